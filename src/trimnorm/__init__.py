@@ -1,0 +1,1 @@
+"""Filtered and scaled batch norm for PyTorch."""
