@@ -1,0 +1,162 @@
+"""One look for every chart, as inline SVG whose text stays text.
+
+with chart() as axes:
+    draw_lines(axes, [Line("control", steps, losses, style=0)])
+    svg = to_svg(axes, "Training loss by step")
+"""
+
+import io
+import math
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import matplotlib
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
+
+INK, MUTED, GRID = "#1c2330", "#5b6575", "#e4e7ec"
+# Dark enough to serve as label text on white, and distinct under the common colour deficiencies.
+COLOURS = (INK, "#0072b2", "#d55e00", "#00855f", "#b0508f", "#a06c00", "#5a4fcf")
+DASHES = ("solid", (0, (5, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)))
+MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">")
+
+_LABEL_POINTS = 9.0
+_LONGEST_LABEL = 34
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "trimnorm",  # the same records give the same bytes
+    "text.parse_math": False,  # a "$" in a user's name is a dollar sign
+    "font.family": "sans-serif",
+    "font.sans-serif": ["DejaVu Sans"],
+    "font.size": _LABEL_POINTS,
+    "text.color": INK,
+    "axes.edgecolor": MUTED,
+    "axes.labelcolor": MUTED,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": GRID,
+    "xtick.color": MUTED,
+    "ytick.color": MUTED,
+    "legend.frameon": False,
+}
+
+
+@dataclass(frozen=True)
+class Line:
+    """A labelled curve, with a band from `low` to `high` if given. NaN leaves a gap."""
+
+    label: str
+    x: Sequence[float]
+    y: Sequence[float]
+    low: Sequence[float] | None = None
+    high: Sequence[float] | None = None
+    style: int = 0
+
+
+@contextmanager
+def chart(width: float = 6.0, height: float = 3.3) -> Iterator[Axes]:
+    """Axes in the house style, sized in inches. Call `to_svg` before leaving the block."""
+    with matplotlib.rc_context(), warnings.catch_warnings():
+        matplotlib.rcdefaults()
+        matplotlib.rcParams.update(_STYLE)
+        # The browser draws the text, with whichever font has the glyph.
+        warnings.filterwarnings("ignore", message="Glyph .* missing")
+        figure = Figure(figsize=(width, height))
+        yield figure.add_subplot()
+
+
+def to_svg(axes: Axes, description: str) -> Markup:
+    """The chart as an element of a page; `description` is what a screen reader says."""
+    text = io.StringIO()
+    figure = axes.get_figure(root=True)
+    assert figure is not None
+    no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    figure.savefig(text, format="svg", bbox_inches="tight", metadata=no_metadata)
+    svg = text.getvalue()
+    svg = svg[svg.index("<svg") :].replace("'DejaVu Sans'", "'DejaVu Sans', Verdana")
+    return Markup('<div class="chart" role="img" aria-label="{}">{}</div>').format(
+        description, Markup(svg)
+    )
+
+
+def line_style(index: int) -> dict[str, Any]:
+    """Keywords for `Axes.plot`. Dash and marker alone tell 36 lines apart, without colour."""
+    return {
+        "color": COLOURS[index % len(COLOURS)],
+        "linestyle": DASHES[index % len(DASHES)],
+        "marker": MARKERS[index % len(MARKERS)],
+        "markersize": 4,
+        "linewidth": 1.4,
+    }
+
+
+def log_axis(axes: Axes, which: str = "y") -> None:
+    """Make an axis logarithmic with plain numbers; matplotlib's own labels need math text."""
+    axis = axes.yaxis if which == "y" else axes.xaxis
+    axes.set(**{f"{which}scale": "log"})
+    low, high = axis.get_view_interval()
+    if high / low < 300:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+    axis.set_major_formatter("{x:g}")
+    axis.set_minor_formatter("")
+
+
+def shorten(label: str) -> str:
+    """Cut the middle out of a label that would crowd out its chart."""
+    if len(label) <= _LONGEST_LABEL:
+        return label
+    half = _LONGEST_LABEL // 2
+    return f"{label[:half]}…{label[1 - half :]}"
+
+
+def draw_lines(axes: Axes, lines: Sequence[Line], *, log: bool = False) -> None:
+    """Draw the curves and name each in the right margin. Set any x scale first."""
+    ends = []
+    for line in lines:
+        drawn = np.flatnonzero(np.isfinite(line.y))
+        if drawn.size == 0:
+            continue
+        style = line_style(line.style)
+        marked = drawn[:: -math.ceil(drawn.size / 10)]
+        axes.plot(line.x, line.y, markevery=list(marked), **style)
+        if line.low is not None and line.high is not None:
+            colour = style["color"]
+            axes.fill_between(line.x, line.low, line.high, color=colour, alpha=0.13, linewidth=0)
+        ends.append((line.y[drawn[-1]], line))
+    if log:
+        log_axis(axes)
+    _label_ends(axes, sorted(ends, key=lambda end: end[0]))
+
+
+def _label_ends(axes: Axes, ends: Sequence[tuple[float, Line]]) -> None:
+    axes.autoscale_view()
+    to_height = axes.transScale + axes.transLimits
+    wanted = [to_height.transform((axes.get_xlim()[1], y))[1] for y, _ in ends]
+    axes_points = axes.bbox.height * 72 / axes.figure.dpi
+    heights = spread(wanted, gap=1.25 * _LABEL_POINTS / axes_points)
+    margin: dict[str, Any] = {"transform": axes.transAxes, "clip_on": False}
+    for (_, line), start, height in zip(ends, wanted, heights, strict=True):
+        style = line_style(line.style)
+        axes.plot([1, 1.035], [start, height], color=style["color"], linewidth=0.5, **margin)
+        axes.plot([1.035, 1.07, 1.105], [height] * 3, markevery=[1], **style, **margin)
+        axes.text(1.12, height, shorten(line.label), color=style["color"], va="center", **margin)
+
+
+def spread(wanted: Sequence[float], gap: float) -> list[float]:
+    """Move ascending heights at least `gap` apart, staying in [0, 1] if there is room."""
+    heights: list[float] = []
+    for height in wanted:
+        heights.append(max(height, heights[-1] + gap if heights else 0.0))
+    ceiling = max(1.0, gap * (len(heights) - 1))
+    for index in reversed(range(len(heights))):
+        heights[index] = min(heights[index], ceiling)
+        ceiling = heights[index] - gap
+    return heights

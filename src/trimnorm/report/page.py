@@ -1,0 +1,27 @@
+"""Fill a template. Every page extends `base.html` and loads nothing from outside itself."""
+
+import math
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+MISSING = "–"
+
+
+def number(value: float | None, spec: str = ".3g") -> str:
+    """Format a figure for reading; a dash stands for one that is missing or not finite."""
+    if value is None or not math.isfinite(value):
+        return MISSING
+    return format(value, spec)
+
+
+def render_page(template: str, *, title: str, **context: object) -> str:
+    """Return the page as text. Strings are escaped; charts arrive as `Markup`."""
+    environment = Environment(
+        loader=PackageLoader("trimnorm.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters["number"] = number
+    return environment.get_template(template).render(title=title, **context)
