@@ -1,0 +1,107 @@
+"""What a floating-point format is, and the ones that have names."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Literal
+
+from trimnorm.errors import UserError
+
+
+@dataclass(frozen=True)
+class Format:
+    """A signed binary floating-point format with subnormals.
+
+    `specials` says which codes are not numbers:
+
+        "ieee"   the top exponent holds the infinities and NaNs
+        "fn"     no infinity; the top code is NaN
+        "fnuz"   no infinity; the code of negative zero is NaN
+        "none"   every code is a number
+    """
+
+    name: str
+    exponent_bits: int
+    mantissa_bits: int
+    bias: int
+    specials: Literal["ieee", "fn", "fnuz", "none"] = "ieee"
+
+    @property
+    def bits(self) -> int:
+        return 1 + self.exponent_bits + self.mantissa_bits
+
+    @property
+    def min_exponent(self) -> int:
+        """The exponent of the smallest normal number."""
+        return 1 - self.bias
+
+    @property
+    def max_exponent(self) -> int:
+        return 2**self.exponent_bits - 1 - self.bias - (self.specials == "ieee")
+
+    @property
+    def largest(self) -> float:
+        steps_below_two = 2 if self.specials == "fn" else 1
+        return math.ldexp(2 - steps_below_two * 2.0**-self.mantissa_bits, self.max_exponent)
+
+    @property
+    def smallest_normal(self) -> float:
+        return math.ldexp(1, self.min_exponent)
+
+    @property
+    def smallest_subnormal(self) -> float:
+        return math.ldexp(1, self.min_exponent - self.mantissa_bits)
+
+    @property
+    def finite_values(self) -> int:
+        """How many different finite numbers the format holds; zero counts once."""
+        reserved = {"ieee": 2**self.mantissa_bits, "fn": 1}.get(self.specials, 0)
+        return 2 * (2 ** (self.bits - 1) - reserved) - 1
+
+
+FORMATS: Mapping[str, Format] = MappingProxyType(
+    {
+        known.name: known
+        for known in (
+            Format("float16", 5, 10, 15),
+            Format("bfloat16", 8, 7, 127),
+            Format("float8_e3m4", 3, 4, 3),
+            Format("float8_e4m3", 4, 3, 7),
+            Format("float8_e4m3fn", 4, 3, 7, "fn"),
+            Format("float8_e4m3fnuz", 4, 3, 8, "fnuz"),
+            Format("float8_e4m3b11fnuz", 4, 3, 11, "fnuz"),
+            Format("float8_e5m2", 5, 2, 15),
+            Format("float8_e5m2fnuz", 5, 2, 16, "fnuz"),
+            Format("float6_e2m3fn", 2, 3, 1, "none"),
+            Format("float6_e3m2fn", 3, 2, 3, "none"),
+            Format("float4_e2m1fn", 2, 1, 1, "none"),
+        )
+    }
+)
+
+
+def get_format(name: str | Format) -> Format:
+    """The format with one of ml_dtypes' names, or IEEE-style widths such as "e5m4"."""
+    if isinstance(name, Format):
+        return name
+    if name in FORMATS:
+        return FORMATS[name]
+    if name == "float8_e8m0fnu":
+        raise UserError(
+            "float8_e8m0fnu holds block scales only, with no sign and no zero; "
+            "to use it, round to an element format with block_size=32"
+        )
+    widths = re.fullmatch(r"e(\d{1,3})m(\d{1,3})", str(name))
+    if widths is None:
+        raise UserError(
+            f"unknown format {name!r}; use one of {', '.join(FORMATS)}, "
+            "or exponent and mantissa widths such as 'e5m4'"
+        )
+    exponent_bits, mantissa_bits = map(int, widths.groups())
+    if not (2 <= exponent_bits <= 11 and mantissa_bits <= 52):
+        raise UserError(
+            f"format {name!r} is out of range; use 2 to 11 exponent bits and 0 to 52 mantissa bits"
+        )
+    return Format(name, exponent_bits, mantissa_bits, 2 ** (exponent_bits - 1) - 1)

@@ -1,0 +1,129 @@
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+from trimnorm.errors import UserError
+from trimnorm.formats import FORMATS, get_format, round_to
+
+every_format = pytest.mark.parametrize("name", FORMATS)
+EVERY_FLOAT16 = np.arange(2**16, dtype=np.uint16).view(np.float16)
+
+
+def numpy_type(name):
+    return np.float16 if name == "float16" else getattr(ml_dtypes, name)
+
+
+def cast(values, name):
+    with np.errstate(all="ignore"):
+        return values.astype(numpy_type(name)).astype(values.dtype)
+
+
+def assert_same_bits(actual, expected):
+    """Equal in every bit, but for the payload of a NaN."""
+    actual = actual.numpy()
+    number = ~np.isnan(expected)
+    np.testing.assert_array_equal(np.isnan(actual), ~number)
+    np.testing.assert_array_equal(actual[number].view(np.uint8), expected[number].view(np.uint8))
+
+
+@every_format
+def test_every_float16_value_rounds_as_in_ml_dtypes(name):
+    assert_same_bits(round_to(torch.tensor(EVERY_FLOAT16), name), cast(EVERY_FLOAT16, name))
+
+
+@every_format
+def test_random_float32_rounds_as_in_ml_dtypes(name):
+    random = np.random.default_rng(0)
+    any_bits = random.integers(2**32, size=100_000, dtype=np.uint32).view(np.float32)
+    in_range = random.normal(size=100_000) * 2.0 ** random.integers(-26, 18, 100_000)
+    values = np.concatenate([any_bits, in_range.astype(np.float32)])
+    assert_same_bits(round_to(torch.tensor(values), name), cast(values, name))
+
+
+@every_format
+def test_limits_agree_with_ml_dtypes(name):
+    ours, theirs = FORMATS[name], ml_dtypes.finfo(numpy_type(name))
+    assert ours.largest == float(theirs.max)
+    assert ours.smallest_normal == float(theirs.smallest_normal)
+    assert ours.smallest_subnormal == float(theirs.smallest_subnormal)
+    codes = np.arange(2**ours.bits, dtype=np.uint16 if ours.bits == 16 else np.uint8)
+    values = codes.view(numpy_type(name)).astype(np.float32)
+    assert ours.finite_values == len(np.unique(values[np.isfinite(values)]))
+
+
+@every_format
+def test_saturation_turns_overflow_into_the_largest_value(name):
+    largest = FORMATS[name].largest
+    x = torch.tensor([math.inf, -3.4e38, 1.0])
+    assert round_to(x, name, saturate=True).tolist() == [largest, -largest, 1.0]
+
+
+def test_saturation_stays_finite_in_a_narrower_dtype():
+    x = torch.tensor([65504.0], dtype=torch.float16)
+    assert round_to(x, "bfloat16", saturate=True).item() == 65280
+
+
+@pytest.mark.parametrize(("widths", "name"), [("e5m10", "float16"), ("e3m4", "float8_e3m4")])
+def test_widths_give_the_ieee_style_format(widths, name):
+    assert_same_bits(round_to(torch.tensor(EVERY_FLOAT16), widths), cast(EVERY_FLOAT16, name))
+
+
+def test_float64_is_rounded_once():
+    x = torch.tensor([1 + 2.0**-11 + 2.0**-40, 1e300, 1e-42, math.pi], dtype=torch.float64)
+    assert round_to(x, "float16")[0] == 1 + 2.0**-10
+    assert torch.equal(round_to(x, "e8m23"), x.float().double())
+    assert torch.equal(round_to(x, "e11m52"), x)
+
+
+@pytest.mark.parametrize("name", ["float4_e2m1fn", "float6_e3m2fn", "float8_e4m3fn"])
+def test_blocks_follow_the_mx_rule(name):
+    random = np.random.default_rng(1)
+    values = (random.normal(size=(70, 3)) * [1e-9, 1, 1e9]).astype(np.float32)
+    largest = float(ml_dtypes.finfo(numpy_type(name)).max)
+    expected = np.empty_like(values)
+    for start in range(0, 70, 32):
+        block = values[start : start + 32]
+        scale = 2 ** (np.floor(np.log2(np.abs(block).max(0))) - math.floor(math.log2(largest)))
+        expected[start : start + 32] = cast((block / scale).clip(-largest, largest), name) * scale
+    assert_same_bits(round_to(torch.tensor(values), name, block_size=32, dim=0), expected)
+
+
+def test_an_infinity_spoils_only_its_own_block():
+    x = torch.tensor([0.0, 0.0, math.inf, 1.0, 3.0, 1.0])
+    expected = torch.tensor([0.0, 0.0, math.nan, math.nan, 3.0, 1.0])
+    torch.testing.assert_close(round_to(x, "float4_e2m1fn", block_size=2), expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"saturate": True}, {"block_size": 2}])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_gradient_passes_straight_through(options, dtype):
+    x = torch.tensor([0.3, 1e6, -1e-9], dtype=dtype, requires_grad=True)
+    rounded = round_to(x, "float8_e4m3fn", **options)
+    rounded.backward(torch.tensor([1.0, 2.0, 3.0], dtype=dtype))
+    assert rounded.dtype == dtype
+    assert x.grad.tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("shape", [(), (0, 3)])
+@pytest.mark.parametrize("block_size", [None, 32])
+def test_scalars_and_empty_tensors_keep_their_shape(shape, block_size):
+    assert round_to(torch.ones(shape), "float16", block_size=block_size).shape == shape
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("fp8", "float8_e4m3fn"), ("e1m3", "2 to 11"), ("float8_e8m0fnu", "block_size")],
+)
+def test_a_bad_format_is_refused_with_a_remedy(name, message):
+    with pytest.raises(UserError, match=message):
+        get_format(name)
+
+
+def test_integers_and_bad_blocks_are_refused():
+    with pytest.raises(UserError, match="int64"):
+        round_to(torch.arange(3), "float16")
+    with pytest.raises(UserError, match="block_size"):
+        round_to(torch.ones(3), "float16", block_size=0)
