@@ -1,0 +1,58 @@
+"""Filtered batch norm as a function."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trimnorm.errors import UserError
+from trimnorm.kernels import checks, reference, route
+from trimnorm.kernels.contract import Running
+
+__all__ = ["filtered_batch_norm"]
+
+
+def filtered_batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+    *,
+    threshold: float | None = 4.0,
+    target_mean: float = 0.0,
+    target_std: float = 1.0,
+    variance_floor: float = 0.0,
+    activation: str | None = None,
+    residual: Tensor | None = None,
+) -> Tensor:
+    """`torch.nn.functional.batch_norm`, with outliers left out of the batch's statistics.
+
+    The keywords are those of `FilteredBatchNorm2d`. The buffers are taken as a layer stores them,
+    with the target folded in; `eps` is the plain one.
+    """
+    settings = checks.checked_settings(
+        threshold, eps, target_mean, target_std, variance_floor, activation
+    )
+    checks.check_tensors(
+        x, residual, running_mean=running_mean, running_var=running_var, weight=weight, bias=bias
+    )
+    running = None
+    if running_mean is not None and running_var is not None:
+        running = Running(running_mean, running_var, momentum)
+    elif running_mean is not None or running_var is not None or not training:
+        raise UserError("pass both running_mean and running_var, or with training=True neither")
+
+    if not training:
+        folded_eps = settings.eps / settings.target_std**2
+        z = F.batch_norm(x, running_mean, running_var, weight, bias, False, 0.0, folded_eps)
+        return reference.activate(z, residual, activation)
+
+    if running is not None and momentum is None:
+        raise UserError("momentum must be a number; for a cumulative average pass 1 / step")
+    checks.check_batch(x, settings)
+    if not torch.compiler.is_compiling() and x.numel():
+        checks.warn_if_nothing_can_be_filtered(x.numel() // x.shape[1], settings.threshold)
+    return route.normalise(x, weight, bias, residual, settings, running, None, None)[0]

@@ -1,0 +1,123 @@
+"""What a backend must do: five steps, and forward and backward made of them."""
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trimnorm.kernels import channels
+from trimnorm.kernels.contract import Gradients, Running, Saved, Settings
+
+
+class Backend(ABC):
+    """One implementation of the method.
+
+    x is dense and not empty (see `layout`). Other tensors of x's shape have its dtype and layout.
+    Per-channel parameters and buffers lie on its device, in any float dtype and with any stride.
+    """
+
+    name: str
+
+    def refusal(self, x: Tensor) -> str | None:
+        """Why this backend cannot serve x, if it cannot."""
+        return None
+
+    @abstractmethod
+    def moments(self, x: Tensor) -> Tensor:
+        """n, μ and v, as a (3, C) tensor."""
+
+    @abstractmethod
+    def kept_moments(self, x: Tensor, bounds: Tensor) -> Tensor:
+        """The same of the values within `bounds`, (2, C); all 0 where there are none."""
+
+    @abstractmethod
+    def apply(
+        self,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        stats: Tensor,
+        settings: Settings,
+    ) -> Tensor:
+        """activation(γ·(s·x̂ + m) + β + residual)."""
+
+    @abstractmethod
+    def backward_sums(
+        self, grad: Tensor, saved: Saved, settings: Settings
+    ) -> tuple[Tensor, Tensor | None]:
+        """Σ g and Σ g·x̂ as a (2, C) tensor, where g is `grad` taken back through the activation.
+
+        With `saved.extra`, also g itself, which is the residual's gradient.
+        """
+
+    @abstractmethod
+    def backward_apply(
+        self, grad: Tensor, saved: Saved, sums: Tensor, settings: Settings
+    ) -> Tensor:
+        """∂L/∂x. Never needs `saved.extra`: it then gets g, and no activation."""
+
+    def forward(
+        self,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        settings: Settings,
+        running: Running | None,
+        tally: Tensor | None,
+    ) -> tuple[Tensor, Tensor]:
+        """The output and `stats`. A fast backend merges the steps."""
+        return self.forward_in_steps(x, weight, bias, residual, settings, running, tally, None)
+
+    def backward(self, grad: Tensor, saved: Saved, settings: Settings) -> Gradients:
+        return self.backward_in_steps(grad, saved, settings, None)
+
+    def forward_in_steps(
+        self,
+        x: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        residual: Tensor | None,
+        settings: Settings,
+        running: Running | None,
+        tally: Tensor | None,
+        group: "dist.ProcessGroup | None",
+    ) -> tuple[Tensor, Tensor]:
+        """Forward over the joined batch of `group`: two collectives, or one without filtering."""
+        kept = everything = _joined(self.moments(x), group)
+        bounds = channels.bounds(everything, settings)
+        if settings.threshold != math.inf:
+            kept = _joined(self.kept_moments(x, bounds), group)
+        stats = channels.settle(everything, kept, bounds, settings)
+        if running is not None:
+            # Like the stock layer, leave the buffers' versions alone: a pending backward of an
+            # eval-mode call may hold them.
+            running = Running(running.mean.data, running.var.data, running.momentum)
+        channels.track(stats, settings, running, tally)
+        return self.apply(x, weight, bias, residual, stats, settings), stats
+
+    def backward_in_steps(
+        self, grad: Tensor, saved: Saved, settings: Settings, group: "dist.ProcessGroup | None"
+    ) -> Gradients:
+        """One collective. γ and β get this rank's share, which data-parallel training reduces."""
+        sums, grad_residual = self.backward_sums(grad, saved, settings)
+        grad_weight, grad_bias = channels.parameter_gradients(
+            sums, saved.weight, saved.bias, settings
+        )
+        if group is not None:
+            dist.all_reduce(sums, group=group)
+        if grad_residual is not None:
+            grad, settings = grad_residual, settings._replace(activation=None)
+        grad_x = self.backward_apply(grad, saved, sums, settings)
+        return Gradients(grad_x, grad_weight, grad_bias, grad_residual)
+
+
+def _joined(moments: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
+    if group is None:
+        return moments
+    parts = [torch.empty_like(moments) for _ in range(group.size())]
+    dist.all_gather(parts, moments, group=group)
+    return channels.join(torch.stack(parts))

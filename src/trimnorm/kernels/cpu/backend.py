@@ -1,0 +1,1 @@
+from trimnorm.kernels.reference import REFERENCE as BACKEND

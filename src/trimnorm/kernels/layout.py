@@ -1,0 +1,36 @@
+"""The two memory layouts that the kernels read.
+
+Planar is (N, C, plane), as in NCHW. Interleaved is (rows, C): channels-last, and any input whose
+planes hold one value.
+"""
+
+import torch
+from torch import Tensor
+
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def memory_format(x: Tensor) -> torch.memory_format:
+    """The format in which the stock layer would return its output."""
+    if x.is_contiguous() or x.dim() not in _CHANNELS_LAST or x.stride(1) != 1:
+        return torch.contiguous_format
+    return _CHANNELS_LAST[x.dim()]
+
+
+def dense(x: Tensor) -> Tensor:
+    return x if x.is_contiguous() else x.contiguous(memory_format=memory_format(x))
+
+
+def laid_out_like(x: Tensor, other: Tensor) -> Tensor:
+    """`other`, of dense x's shape, with its values in the same order in memory."""
+    return other.contiguous(memory_format=memory_format(x))
+
+
+def extent(x: Tensor) -> tuple[int, int, int]:
+    """Dense, non-empty x as contiguous (rows, channels, plane); plane is 1 if interleaved."""
+    shape = x.shape
+    channels = shape[1]
+    per_channel = x.numel() // channels
+    if x.is_contiguous():
+        return shape[0], channels, per_channel // shape[0]
+    return per_channel, channels, 1

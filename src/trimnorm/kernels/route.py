@@ -1,0 +1,72 @@
+"""One training-mode call, sent the way that its surroundings allow."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from trimnorm.errors import UserError
+from trimnorm.kernels import autograd, channels, dispatch, layout, op, reference
+from trimnorm.kernels.contract import Running, Settings
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def normalise(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    residual: Tensor | None,
+    settings: Settings,
+    running: Running | None,
+    tally: Tensor | None,
+    group: "dist.ProcessGroup | None",
+) -> tuple[Tensor, Tensor]:
+    """Normalise checked arguments by the batch's statistics; return the output and `stats`."""
+    if residual is not None and residual.dtype != x.dtype:
+        # As under autocast. The sum takes the wider type, which the kernels do not write.
+        bare = settings._replace(activation=None)
+        z, stats = normalise(x, weight, bias, None, bare, running, tally, group)
+        return reference.activate(z, residual, settings.activation), stats
+
+    forced = dispatch.choice.forced
+    if needs_plain_torch():
+        if forced not in (None, "reference"):
+            raise dispatch.refused(forced, "torch.func, tracing and export need plain torch")
+        if group is not None:
+            raise UserError(
+                "a synchronised norm cannot be traced, exported or run under torch.func in "
+                "training mode; call model.eval() first, or use unsynchronised layers"
+            )
+        y, stats = reference.formula(x, weight, bias, residual, settings)
+    elif _needs_operator(x):
+        group_name = None if group is None else group.group_name
+        y, stats = op.filtered_norm(x, weight, bias, residual, *settings, forced, group_name)
+    else:
+        call = autograd.Call(dispatch.choose(x, forced), settings, running, tally, group)
+        x = layout.dense(x)
+        if residual is not None:
+            residual = layout.laid_out_like(x, residual)
+        if torch.is_grad_enabled():
+            return autograd.FilteredNorm.apply(x, weight, bias, residual, call), call.stats
+        return call.forward(x, weight, bias, residual), call.stats
+    channels.track(stats, settings, running, tally)
+    return y, stats
+
+
+def needs_plain_torch() -> bool:
+    """Whether something is recording or transforming the call that must see torch's own ops."""
+    return (
+        torch.compiler.is_exporting()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch.jit.is_tracing()
+    )
+
+
+def _needs_operator(x: Tensor) -> bool:
+    return (
+        torch.compiler.is_compiling()
+        or type(x) not in _PLAIN_TYPES
+        or torch._C._len_torch_dispatch_stack() > 0
+    )

@@ -1,0 +1,130 @@
+"""What all filtered layers share: their settings, and how those meet a checkpoint."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from trimnorm.kernels import checks
+from trimnorm.kernels.contract import Settings
+from trimnorm.layers.tally import Tally
+
+TARGET_KEY = "target"
+_DEFAULTS = {
+    "target_mean": 0.0,
+    "target_std": 1.0,
+    "variance_floor": 0.0,
+    "activation": None,
+}
+
+
+class FilteredNorm(nn.Module):
+    """Mixed in ahead of a stock norm class."""
+
+    eps: float
+    threshold: float | None
+    target_mean: float
+    target_std: float
+    variance_floor: float
+    activation: str | None
+    _tally: Tally
+    _warned: bool
+
+    # All that `_configure` adds to a stock layer.
+    _ATTRIBUTES = ("threshold", *_DEFAULTS, "_tally", "_warned")
+
+    def _configure(self, settings: Settings, channels: int) -> None:
+        """Take on the settings, but for eps. Parameters and buffers stay as they are."""
+        self.threshold = None if settings.threshold == math.inf else settings.threshold
+        self.target_mean = settings.target_mean
+        self.target_std = settings.target_std
+        self.variance_floor = settings.variance_floor
+        self.activation = settings.activation
+        self._tally = Tally(channels, self._device())
+        self._warned = False
+
+    def _plain_eps(self) -> float:
+        return self.eps
+
+    def _settings(self) -> Settings:
+        # Checked at each call, since people assign to these attributes.
+        return checks.checked_settings(
+            self.threshold,
+            self._plain_eps(),
+            self.target_mean,
+            self.target_std,
+            self.variance_floor,
+            self.activation,
+        )
+
+    def _device(self) -> torch.device | None:
+        tensors = itertools.chain(self.parameters(recurse=False), self.buffers(recurse=False))
+        return next((tensor.device for tensor in tensors), None)
+
+    def _warn_once(self, values: int, sets: int, settings: Settings) -> None:
+        if not torch.compiler.is_compiling() and not self._warned and values:
+            count = int(values // sets)
+            if checks.warn_if_nothing_can_be_filtered(count, settings.threshold):
+                self._warned = True
+
+    def _as_fx_leaf(self, x: Any, residual: Tensor | None) -> Any:
+        """Stay one node under torch.fx, as the stock layer does, and so follow train and eval."""
+        keywords = {} if residual is None else {"residual": residual}
+        return x.tracer.create_proxy("call_module", x.tracer.path_of_module(self), (x,), keywords)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._tally.move(self._device() or self._tally.counts.device)
+        return self
+
+    def extra_repr(self) -> str:
+        changed = [
+            f"{name}={getattr(self, name)!r}"
+            for name, default in _DEFAULTS.items()
+            if getattr(self, name) != default
+        ]
+        return ", ".join([super().extra_repr(), f"threshold={self.threshold}", *changed])
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        target = self.target_mean, self.target_std
+        if target != (0, 1):
+            destination[prefix + TARGET_KEY] = torch.tensor(
+                target, dtype=torch.float32, device=self._device()
+            )
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        state_dict = dict(state_dict)
+        stored = state_dict.pop(prefix + TARGET_KEY, None)
+        if stored is None and any(prefix + key in state_dict for key in ("weight", "running_var")):
+            stored = torch.tensor([0.0, 1.0], device="cpu")
+        if stored is not None and not stored.is_meta and not self._has_target(stored):
+            mean, std = stored.tolist()
+            error_msgs.append(
+                f"{prefix.rstrip('.') or 'the layer'} was saved with target_mean={mean:g}, "
+                f"target_std={std:g}, but has target_mean={self.target_mean:g}, "
+                f"target_std={self.target_std:g}; build it with the saved values, load, "
+                "and then call trimnorm.convert to change them"
+            )
+            return
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def _has_target(self, stored: Tensor) -> bool:
+        # Checkpoints get cast to half precision and averaged, so allow for their rounding.
+        tolerance = max(1e-5, torch.finfo(stored.dtype).eps)
+        pairs = zip(stored.tolist(), (self.target_mean, self.target_std), strict=True)
+        return all(math.isclose(saved, own, rel_tol=tolerance) for saved, own in pairs)

@@ -1,0 +1,128 @@
+"""Filtered batch norm layers."""
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from trimnorm.kernels import checks, reference, route
+from trimnorm.kernels.contract import Running, Settings
+from trimnorm.layers.base import FilteredNorm
+
+
+class FilteredBatchNorm(FilteredNorm, _BatchNorm):
+    """Batch norm whose statistics leave out outliers: y = γ·(s·x̂ + m) + β.
+
+    Takes the stock layer's arguments, and:
+
+    Args:
+        threshold: values further than this many deviations from the channel's mean have no say
+            in the statistics. They are still normalised, not clipped. None turns filtering off.
+        target_mean: m.
+        target_std: s.
+        variance_floor: the kept variance is at least this share of the unfiltered one.
+        activation: "relu" or "silu", fused. `layer(x, residual=r)` is activation(norm(x) + r).
+
+    m and s are folded into `running_mean`, `running_var` and `eps`, so that in eval mode this is
+    the stock layer to any tool that reads those.
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+        *,
+        bias: bool = True,
+        threshold: float | None = 4.0,
+        target_mean: float = 0.0,
+        target_std: float = 1.0,
+        variance_floor: float = 0.0,
+        activation: str | None = None,
+    ) -> None:
+        settings = checks.checked_settings(
+            threshold, eps, target_mean, target_std, variance_floor, activation
+        )
+        # The stock constructor resets the running statistics, which needs these two.
+        self.target_mean, self.target_std = settings.target_mean, settings.target_std
+        folded_eps = settings.eps / settings.target_std**2
+        super().__init__(
+            num_features, folded_eps, momentum, affine, track_running_stats, device, dtype
+        )
+        if not bias:  # older torch has no such argument
+            self.register_parameter("bias", None)
+        self._configure(settings, num_features)
+
+    def reset_running_stats(self) -> None:
+        """Back to μ = 0 and v = 1, folded."""
+        super().reset_running_stats()
+        if self.track_running_stats and (self.target_mean, self.target_std) != (0, 1):
+            assert self.running_mean is not None
+            assert self.running_var is not None
+            var = 1 / self.target_std**2
+            self.running_var.fill_(var)
+            self.running_mean.fill_(0 - self.target_mean * math.sqrt(var + self.eps))
+
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        if isinstance(input, fx.Proxy):
+            return self._as_fx_leaf(input, residual)
+        settings = self._settings()
+        weight, bias, mean, var = self.weight, self.bias, self.running_mean, self.running_var
+        if not torch.jit.is_tracing():  # where each check of a shape would raise a warning
+            self._check_input_dim(input)
+            checks.check_channels(input, self.num_features)
+            checks.check_tensors(
+                input, residual, weight=weight, bias=bias, running_mean=mean, running_var=var
+            )
+        if not self.training and mean is not None:
+            z = F.batch_norm(input, mean, var, weight, bias, False, 0.0, self.eps)
+            return reference.activate(z, residual, settings.activation)
+
+        group = self._group()
+        self._check_batch(input, settings, group is not None)
+        steps = self.num_batches_tracked if self.training and self.track_running_stats else None
+        running = None
+        if self.track_running_stats and mean is not None and var is not None:
+            running = Running(mean, var, self._momentum(steps))
+        tally = self._tally.open_for(input)
+        y, _ = route.normalise(input, weight, bias, residual, settings, running, tally, group)
+        if steps is not None:
+            steps.add_(1)
+        return y
+
+    def _plain_eps(self) -> float:
+        return self.eps * self.target_std**2
+
+    def _group(self) -> "dist.ProcessGroup | None":
+        return None
+
+    def _check_batch(self, x: Tensor, settings: Settings, synchronised: bool) -> None:
+        checks.check_batch(x, settings, synchronised)
+        if not synchronised:
+            self._warn_once(x.numel(), self.num_features, settings)
+
+    def _momentum(self, steps: Tensor | None) -> float | Tensor:
+        if self.momentum is not None or steps is None:
+            return self.momentum or 0.0
+        # A tensor: reading the count would wait for the device, and recompile at every step.
+        return 1 / (steps.to(reference.stats_dtype(steps.device)) + 1)
+
+
+class FilteredBatchNorm1d(FilteredBatchNorm, nn.BatchNorm1d):
+    __doc__ = FilteredBatchNorm.__doc__
+
+
+class FilteredBatchNorm2d(FilteredBatchNorm, nn.BatchNorm2d):
+    __doc__ = FilteredBatchNorm.__doc__
+
+
+class FilteredBatchNorm3d(FilteredBatchNorm, nn.BatchNorm3d):
+    __doc__ = FilteredBatchNorm.__doc__

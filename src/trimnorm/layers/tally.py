@@ -1,0 +1,70 @@
+"""A layer's record of its own filtering, for `status`."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trimnorm.kernels import dispatch, reference, route
+from trimnorm.kernels.contract import COLLAPSED, DROPPED, STEPS, TALLY_ROWS
+
+
+class Reading(NamedTuple):
+    steps: int  # calls that used the batch's statistics
+    dropped: float  # mean share of values left out
+    collapsed: float  # share of steps with collapsed variance, in the worst channel
+    backend: str | None
+
+
+class Tally:
+    """Counts that the kernels add to, on the device.
+
+    Not a buffer: those are cast, broadcast, averaged and compared with the stock layer's.
+    """
+
+    def __init__(self, channels: int, device: torch.device | None) -> None:
+        self.counts = _zeros(channels, device or torch.get_default_device())
+        self.served: tuple[torch.dtype, str | None] | None = None
+
+    def move(self, device: torch.device) -> None:
+        if self.counts.device != device:
+            old, self.counts = self.counts, _zeros(self.counts.shape[1], device)
+            if not old.is_meta:
+                self.counts.copy_(old.cpu().to(self.counts.dtype))
+
+    def open_for(self, x: Tensor) -> Tensor | None:
+        """The counts to add this call to; None for a call that is only being traced."""
+        if route.needs_plain_torch():
+            return None
+        if not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack():
+            return None
+        if self.counts.device != x.device:
+            # Replicas under DataParallel share this object; only the first one counts.
+            if x.is_meta or torch.compiler.is_compiling() or (x.is_cuda and self.counts.is_cuda):
+                return None
+            self.move(x.device)
+        self.served = x.dtype, dispatch.choice.forced
+        return self.counts
+
+    def read(self) -> Reading:
+        """Waits for the device."""
+        if self.served is None or self.counts.is_meta or not self.counts[STEPS].any():
+            return Reading(0, 0.0, 0.0, None)
+        counts = self.counts.cpu()
+        steps = counts[STEPS].max().item()
+        dtype, forced = self.served
+        like_input = self.counts.new_empty((1, 1), dtype=dtype)
+        return Reading(
+            round(steps),
+            counts[DROPPED].mean().item() / steps,
+            counts[COLLAPSED].max().item() / steps,
+            forced or dispatch.choose(like_input, None).name,
+        )
+
+    def reset(self) -> None:
+        self.counts.zero_()
+
+
+def _zeros(channels: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):  # else training could not add to it later
+        return torch.zeros(TALLY_ROWS, channels, dtype=reference.stats_dtype(device), device=device)
