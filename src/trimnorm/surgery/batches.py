@@ -1,0 +1,69 @@
+"""Run a model over a user's batches, and leave its modes as they were."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trimnorm.errors import UserError
+
+Forward = Callable[[Any, Any], Any]  # called as forward(model, batch)
+
+
+def run_batches(
+    model: nn.Module,
+    batches: Iterable[Any],
+    forward: Forward | None = None,
+    *,
+    train: bool = False,
+) -> int:
+    """Run the model on each batch without gradients, and return the number of batches.
+
+    Without `forward`, a batch is a tensor, or a tuple or list whose first item is one; it is moved
+    to the model's device. In train mode, norm layers update their running statistics as usual.
+    """
+    if isinstance(batches, Tensor):
+        raise UserError(
+            f"batches must be an iterable of batches, got one tensor of shape "
+            f"{tuple(batches.shape)}; pass [x], or x.split(batch_size)"
+        )
+    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+        raise UserError(
+            f"batches must be an iterable such as a DataLoader, got {type(batches).__name__}"
+        )
+    count = 0
+    with restored_modes(model), torch.no_grad():
+        # Not model.train(): models override it, to freeze parameters or merge weights.
+        for module in model.modules():
+            module.training = train
+        for batch in batches:
+            (forward or _call_on_input)(model, batch)
+            count += 1
+    if not count:
+        raise UserError("batches is empty; pass at least one batch (a generator runs only once)")
+    return count
+
+
+@contextmanager
+def restored_modes(model: nn.Module) -> Iterator[None]:
+    """Give each module its own mode back, since a model may mix train and eval."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def _call_on_input(model: nn.Module, batch: Any) -> Any:
+    x = batch[0] if isinstance(batch, tuple | list) and batch else batch
+    if not isinstance(x, Tensor):
+        raise UserError(
+            "a batch must be a tensor, or a tuple whose first item is one, got "
+            f"{type(x).__name__}; for other batches pass forward=lambda model, batch: ..."
+        )
+    first = next(itertools.chain(model.parameters(), model.buffers()), x)
+    return model(x.to(first.device))
