@@ -1,0 +1,22 @@
+"""Images, or a user's own samples, from disk to batches."""
+
+from trimnorm.datasets.batches import Batch, Data, DataInfo, Task
+from trimnorm.datasets.config import DataConfig
+from trimnorm.datasets.images import ImageFile, ImageFiles, list_images, read_image
+from trimnorm.datasets.loading import check_data, data_task, fingerprint_data, load_data
+
+__all__ = [
+    "Batch",
+    "Data",
+    "DataConfig",
+    "DataInfo",
+    "ImageFile",
+    "ImageFiles",
+    "Task",
+    "check_data",
+    "data_task",
+    "fingerprint_data",
+    "list_images",
+    "load_data",
+    "read_image",
+]

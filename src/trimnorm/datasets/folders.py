@@ -1,0 +1,143 @@
+"""Image folders in the ILSVRC2012 layout: train/CLASS/... beside val/CLASS/... or test/CLASS/..."""
+
+import os
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trimnorm.datasets.batches import Data, DataInfo
+from trimnorm.datasets.config import DataConfig
+from trimnorm.datasets.fingerprints import combine, digest_files, spread
+from trimnorm.datasets.images import read_image, visible_entries, walk_images
+from trimnorm.datasets.names import nearest
+from trimnorm.datasets.resident import LabelledImages, resident_data
+from trimnorm.datasets.streamed import StreamedSplit
+from trimnorm.datasets.subsets import balanced
+from trimnorm.datasets.transforms import IMAGENET_SIZE, Preprocess, centre_crop, random_crop
+from trimnorm.errors import UserError
+
+VAL_NAMES = ("val", "valid", "validation", "test")
+_LARGEST_RESIDENT_SIDE = 64
+_MOST_RESIDENT_BYTES = 2 * 2**30
+_IMAGES_MEASURED = 32
+
+
+def subfolders(folder: Path) -> dict[str, Path]:
+    """By lower-case name."""
+    return {entry.name.lower(): entry for entry in sorted(folder.glob("*")) if entry.is_dir()}
+
+
+@dataclass(frozen=True)
+class _Listing:
+    """Arrays, not lists: a forked worker would copy every Python object that it touches."""
+
+    folder: Path
+    names: np.ndarray
+    labels: np.ndarray
+
+    def path(self, index: int) -> Path:
+        return self.folder / os.fsdecode(self.names[index])
+
+    def limited(self, limit: int | None) -> "_Listing":
+        chosen = balanced(self.labels, limit)
+        return _Listing(self.folder, self.names[chosen], self.labels[chosen])
+
+    def read_all(self, size: tuple[int, int]) -> LabelledImages:
+        pixels = np.empty((len(self.names), size[1], size[0], 3), np.uint8)
+        for index in range(len(pixels)):
+            pixels[index] = read_image(self.path(index)).resize(size)
+        return LabelledImages(pixels.transpose(0, 3, 1, 2), self.labels)
+
+
+@dataclass(frozen=True)
+class _FolderSamples:
+    listing: _Listing
+    preprocess: Preprocess
+
+    def __len__(self) -> int:
+        return len(self.listing.names)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        image = read_image(self.listing.path(index))
+        return self.preprocess(image), int(self.listing.labels[index])
+
+
+class ImageFolders:
+    def __init__(self, root: Path, validate_on_train: bool) -> None:
+        present = subfolders(root)
+        self.train = _first_with_classes([present["train"]])
+        val_folders = [present[name] for name in VAL_NAMES if name in present]
+        if not val_folders and not validate_on_train:
+            raise UserError(f"{root} has train/, but neither val/ nor test/; add one")
+        self.val = self.train if validate_on_train else _first_with_classes(val_folders)
+        self.classes = _class_names(self.train)
+        for name in _class_names(self.val):
+            if name not in self.classes:
+                raise UserError(
+                    f'{self.val} has the class "{name}", which {self.train} lacks'
+                    f"{nearest(name, self.classes)}"
+                )
+
+    def fingerprint(self) -> str:
+        folders = (self.train, self.val)
+        return combine(*(digest_files(folder, _labelled_images(folder)) for folder in folders))
+
+    def load(self, config: DataConfig, device: torch.device) -> Data:
+        train = self._list(self.train).limited(config.train_limit)
+        val = train if config.validate_on_train else self._list(self.val)
+        val = val.limited(config.val_limit)
+        width, height = _common_size(train)
+        small = max(width, height) <= _LARGEST_RESIDENT_SIDE
+        side = config.image_size or (max(width, height) if small else IMAGENET_SIZE)
+        held_bytes = 3 * max(side, width, height) ** 2 * (len(train.names) + len(val.names))
+        if small and held_bytes <= _MOST_RESIDENT_BYTES:
+            splits = train.read_all((width, height)), val.read_all((width, height))
+            return resident_data(*splits, len(self.classes), config, device)
+
+        train_crop = random_crop(side) if config.augment else centre_crop(side)
+        sizes = len(train.names), len(val.names)
+        return Data(
+            DataInfo("classification", len(self.classes), (3, side, side), *sizes),
+            StreamedSplit(_FolderSamples(train, train_crop), device, config.workers),
+            StreamedSplit(_FolderSamples(val, centre_crop(side)), device, config.workers),
+            config,
+        )
+
+    def _list(self, folder: Path) -> _Listing:
+        names = _labelled_images(folder)
+        label_of = {name: label for label, name in enumerate(self.classes)}
+        labels = np.array([label_of[name.partition("/")[0]] for name in names])
+        return _Listing(folder, np.array([os.fsencode(name) for name in names]), labels)
+
+
+def _labelled_images(folder: Path) -> list[str]:
+    return [name for name in walk_images(folder) if "/" in name]
+
+
+def _class_names(folder: Path) -> list[str]:
+    """The sorted names of the subfolders that hold an image."""
+    return [
+        path.name
+        for path in visible_entries(folder)
+        if path.is_dir() and any(walk_images(Path(path)))
+    ]
+
+
+def _first_with_classes(folders: list[Path]) -> Path:
+    for folder in folders:
+        if _class_names(folder):
+            return folder
+    raise UserError(
+        f"{folders[0]} has no class folders with images; "
+        f"put each image in a folder named after its class, as in {folders[0].name}/cat/1.jpg"
+    )
+
+
+def _common_size(listing: _Listing) -> tuple[int, int]:
+    measured = spread(range(len(listing.names)), _IMAGES_MEASURED)
+    sizes = Counter(read_image(listing.path(index)).size for index in measured)
+    return sizes.most_common(1)[0][0]

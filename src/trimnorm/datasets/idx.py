@@ -1,0 +1,94 @@
+"""Folders of IDX files, as MNIST and Fashion-MNIST are published."""
+
+import gzip
+import math
+import re
+import zlib
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from trimnorm.datasets.batches import Data
+from trimnorm.datasets.config import DataConfig
+from trimnorm.datasets.fingerprints import combine, digest_file
+from trimnorm.datasets.resident import LabelledImages, resident_data
+from trimnorm.errors import UserError
+
+_FILE_NAME = re.compile(r"(?:\w[\w-]*-)?(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?")
+_PARTS = ("train-images", "train-labels", "t10k-images", "t10k-labels")
+_UNSIGNED_BYTES = b"\0\0\x08"
+
+
+def read_idx(path: Path, rank: int) -> np.ndarray:
+    """An array of bytes with `rank` axes."""
+    try:
+        content = path.read_bytes()
+        if path.suffix.lower() == ".gz":
+            content = gzip.decompress(content)
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(
+            f"cannot read {path}: {error}; fetch it again or, if it is unpacked, drop the .gz"
+        ) from error
+    header = 4 + 4 * rank
+    if content[:4] != _UNSIGNED_BYTES + bytes([rank]) or len(content) < header:
+        raise UserError(
+            f"{path} is not an IDX file of unsigned bytes of rank {rank}: "
+            f"it starts with {content[:4]!r}"
+        )
+    shape = np.frombuffer(content, ">u4", rank, offset=4).tolist()
+    if len(content) - header != math.prod(shape) or 0 in shape:
+        raise UserError(
+            f"{path} is damaged: its header announces the shape {shape}, "
+            f"and {len(content) - header} bytes follow; fetch it again"
+        )
+    return np.frombuffer(content, np.uint8, offset=header).reshape(shape)
+
+
+def find_idx_files(folder: Path) -> dict[str, Path]:
+    """By part, such as "train-images". A file may lie there both packed and unpacked."""
+    found: dict[str, Path] = {}
+    for path in sorted(folder.glob("*")):
+        if (match := _FILE_NAME.fullmatch(path.name.lower())) and path.is_file():
+            part = f"{match[1]}-{match[2]}".replace("test", "t10k")
+            first = found.setdefault(part, path)
+            if _set_name(first) != _set_name(path):
+                raise UserError(f"{folder} holds both {first.name} and {path.name}; keep one set")
+    return found
+
+
+def _set_name(path: Path) -> str:
+    """What comes before the split in a name such as emnist-digits-train-images-idx3-ubyte."""
+    return re.split("train|t10k|test", path.name.lower())[0]
+
+
+class IdxFolder:
+    def __init__(self, folder: Path) -> None:
+        self.files = find_idx_files(folder)
+        for part in _PARTS:
+            if part not in self.files:
+                rank = 3 if part.endswith("images") else 1
+                raise UserError(f"{folder} has IDX files, but no {part}-idx{rank}-ubyte (or .gz)")
+
+    def fingerprint(self) -> str:
+        return combine(*(digest_file(self.files[part]) for part in _PARTS))
+
+    def load(self, config: DataConfig, device: torch.device) -> Data:
+        train, val = self.read("train"), self.read("t10k")
+        if train.pixels.shape[2:] != val.pixels.shape[2:]:
+            raise UserError(
+                f"the images in {self.files['t10k-images']} are {val.pixels.shape[2:]}, "
+                f"but the training images are {train.pixels.shape[2:]}"
+            )
+        classes = int(max(train.labels.max(), val.labels.max())) + 1
+        return resident_data(train, val, classes, config, device)
+
+    def read(self, split: str) -> LabelledImages:
+        images_file, labels_file = self.files[f"{split}-images"], self.files[f"{split}-labels"]
+        pixels, labels = read_idx(images_file, 3), read_idx(labels_file, 1)
+        if len(pixels) != len(labels):
+            raise UserError(
+                f"{images_file} has {len(pixels)} images, "
+                f"but {labels_file.name} has {len(labels)} labels"
+            )
+        return LabelledImages(pixels[:, None], labels)

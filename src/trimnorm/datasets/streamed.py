@@ -1,0 +1,119 @@
+"""Samples that are read as they are needed, by worker processes."""
+
+import multiprocessing
+import os
+import random
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader, Dataset, default_collate
+
+from trimnorm.datasets.batches import Batch
+from trimnorm.errors import UserError
+
+Sample = tuple[Any, Any]
+
+
+class Samples(Protocol):
+    """(input, target) pairs by index. Reading one may draw from the global generators."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> Sample: ...
+
+
+def stack(samples: list[Sample]) -> Batch:
+    try:
+        inputs, targets = default_collate(samples)
+    except (RuntimeError, TypeError) as error:
+        raise UserError(
+            f"the samples do not stack into a batch ({error}); make them tensors of one shape"
+        ) from error
+    # Only a detector's inputs are a list: Batch.size relies on that.
+    return Batch(tuple(inputs) if isinstance(inputs, list) else inputs, targets)
+
+
+@contextmanager
+def private_generators() -> Iterator[None]:
+    """Put the global generators of Python, NumPy and torch (CPU) back as they were."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    torch_state = torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
+
+
+def seed_generators(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+
+
+@dataclass
+class _BatchReader(Dataset):
+    samples: Samples
+    collate: Callable[[list[Sample]], Batch]
+
+    def __getitem__(self, request: list[tuple[int, int]]) -> Batch | UserError:
+        try:
+            with private_generators():
+                return self.collate([self._read(index, seed) for index, seed in request])
+        except UserError as error:
+            return error  # raised in a worker, its message would be wrapped in a traceback
+
+    def _read(self, index: int, seed: int) -> Sample:
+        seed_generators(seed)
+        return self.samples[index]
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+@dataclass(frozen=True)
+class StreamedSplit:
+    samples: Samples
+    device: torch.device
+    workers: int | None
+    collate: Callable[[list[Sample]], Batch] = stack
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def batches(self, plan: Sequence[np.ndarray], seeds: np.ndarray | None) -> Iterator[Batch]:
+        draws = np.arange(len(self)) if seeds is None else seeds
+        requests = (list(zip(part.tolist(), draws[part].tolist(), strict=True)) for part in plan)
+        loader = DataLoader(
+            _BatchReader(self.samples, self.collate),
+            batch_size=None,
+            sampler=requests,
+            num_workers=min(self._worker_count(), len(plan)),
+            collate_fn=_unchanged,
+            pin_memory=self.device.type == "cuda",
+            generator=torch.Generator(),  # or the loader would draw from the global one
+        )
+        for batch in loader:
+            if isinstance(batch, UserError):
+                raise batch
+            yield tree_map_only(torch.Tensor, self._to_device, batch)
+
+    def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device, non_blocking=self.device.type == "cuda")
+
+    def _worker_count(self) -> int:
+        if multiprocessing.current_process().daemon:
+            return 0  # a daemon may have no children
+        if self.workers is not None:
+            return self.workers
+        cores = os.cpu_count() or 1
+        # On a CPU the training step itself needs most of the cores.
+        cores_per_worker = torch.cuda.device_count() if self.device.type == "cuda" else 4
+        return min(8, cores // cores_per_worker)

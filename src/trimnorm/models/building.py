@@ -1,0 +1,143 @@
+"""From a [model] table to a network."""
+
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from trimnorm.datasets import DataInfo, Task
+from trimnorm.datasets.fingerprints import combine, digest_file
+from trimnorm.datasets.names import nearest
+from trimnorm.datasets.user_code import UserFunction, is_reference
+from trimnorm.errors import UserError
+from trimnorm.models import classifiers, zoo
+from trimnorm.models.config import TIMM_PREFIX, ModelConfig
+from trimnorm.models.detectors import DETECTORS, detector_options, mask_rcnn
+from trimnorm.models.weights import apply_weights, published_weights, read_weights, weights_file
+
+Builder = Callable[[ModelConfig, classifiers.Shape, int], nn.Module]
+
+# Each built-in classifier, with the keys that shape it.
+CLASSIFIERS: dict[str, tuple[Builder, tuple[str, ...]]] = {
+    "small-cnn": (classifiers.small_cnn, ("width", "head")),
+    "lenet5": (classifiers.lenet5, ()),
+    "resnet18": (classifiers.resnet18, ("width",)),
+    "resnet18-32": (partial(classifiers.resnet18, small=True), ("width",)),
+    "vgg16": (classifiers.vgg16, ("width",)),
+    "vgg16-32": (partial(classifiers.vgg16, small=True), ("width",)),
+}
+_GREATEST_WIDTH = 16
+
+
+def check_model(config: ModelConfig, base: Path, task: Task | None = None) -> None:
+    """Refuse wrong names, files and keys. Runs no user code and downloads nothing."""
+    name = config.name
+    usable = _usable_keys(name)
+    for key in ("width", "head", "backbone_weights", "loss", "args"):
+        if key not in usable and getattr(config, key) != getattr(ModelConfig(), key):
+            raise UserError(f"model.{key} does not apply to {name}; remove it")
+    if not 0 < config.width <= _GREATEST_WIDTH:
+        raise UserError(
+            f"model.width multiplies the channels and must be above 0 and at most "
+            f"{_GREATEST_WIDTH}, got {config.width}"
+        )
+    if name in DETECTORS:
+        _check_detector(config)
+    if task is not None and not is_reference(name) and (name in DETECTORS) != (task == "detection"):
+        remedy = 'COCO data needs "mask-rcnn"' if task == "detection" else "it needs COCO data"
+        raise UserError(f'model.name "{name}" does not suit {task} data; {remedy}')
+    _user_functions(config, base)
+    for key, weights, owner in _weights(config):
+        if weights_file(key, weights, base) is None:
+            published_weights(key, weights, owner)
+            if config.width != 1:
+                raise UserError(f'"{weights}" has width 1, but model.width is {config.width}')
+
+
+def fingerprint_model(config: ModelConfig, base: Path) -> str:
+    """A digest of the files that the model comes from; empty if there are none."""
+    files = [weights_file(key, weights, base) for key, weights, _ in _weights(config)]
+    digests = [digest_file(file) for file in files if file]
+    digests += [function.fingerprint() for function in _user_functions(config, base)]
+    return combine(*digests) if digests else ""
+
+
+def build_model(config: ModelConfig, info: DataInfo, base: Path) -> nn.Module:
+    """On the CPU, with stock norms, initialised from torch's global generator."""
+    check_model(config, base, info.task)
+    if is_reference(config.name):
+        offered = {"num_classes": info.classes, "in_channels": info.shape and info.shape[0]}
+        model, _ = user_model(config, base, {k: v for k, v in offered.items() if v})
+    else:
+        model = named_model(config, info, base)
+    if weights := config.start_weights:
+        state = read_weights("model.weights", weights, config.name, base)
+        apply_weights(model, state, weights, info.classes)
+    return model
+
+
+def user_model(config: ModelConfig, base: Path, offered: dict[str, Any]) -> tuple[nn.Module, Any]:
+    """The model that a user's function returns, and its preprocessing if it returns that too."""
+    function = UserFunction("model.name", config.name, base)
+    result = function.call(config.args, offered)
+    model, preprocess = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
+    if not isinstance(model, nn.Module):
+        raise UserError(f"{function.setting} returned a {type(model).__name__}, not an nn.Module")
+    return model, preprocess
+
+
+def named_model(config: ModelConfig, info: DataInfo, base: Path) -> nn.Module:
+    """A built-in, torchvision or timm model, before `weights` are loaded."""
+    name, shape = config.name, info.shape
+    if info.classes is None:
+        raise UserError(
+            f"{name} needs the number of classes, which the data does not tell; give the Dataset "
+            "integer labels and a list `classes`, or name your own model as module:function"
+        )
+    if name in DETECTORS:
+        return mask_rcnn(config, shape[1] if shape else None, info.classes, base)
+    if shape is None or len(shape) != 3:
+        raise UserError(
+            f"{name} takes images shaped (channels, height, width), but the data's inputs are "
+            f"{shape or 'not tensors'}; name your own model as module:function"
+        )
+    if name in CLASSIFIERS:
+        return CLASSIFIERS[name][0](config, shape, info.classes)
+    return classifiers.accept_grey(zoo.zoo_classifier(config, info.classes), shape)
+
+
+def _usable_keys(name: str) -> tuple[str, ...]:
+    if name in CLASSIFIERS:
+        return ("loss", *CLASSIFIERS[name][1])
+    if name in DETECTORS:
+        return ("backbone_weights", "args")
+    if is_reference(name) or name in zoo.torchvision_names() or zoo.timm_name(name):
+        return ("loss", "args")
+    known = [*CLASSIFIERS, *DETECTORS, *zoo.torchvision_names()]
+    if zoo.has_timm():
+        known += [TIMM_PREFIX + other for other in zoo.import_timm().list_models()]
+    raise UserError(f'model.name "{name}" is not a known model{nearest(name, known)}')
+
+
+def _check_detector(config: ModelConfig) -> None:
+    if config.start_weights and config.start_backbone_weights:
+        raise UserError("model.weights would replace model.backbone_weights; keep one of the two")
+    for key in config.args:
+        if key not in detector_options():
+            raise UserError(f"model.args.{key} is not known{nearest(key, detector_options())}")
+
+
+def _weights(config: ModelConfig) -> list[tuple[str, str, str]]:
+    """The key, the value and the architecture of each set of weights to load."""
+    if weights := config.start_backbone_weights:
+        return [("model.backbone_weights", weights, DETECTORS[config.name].backbone)]
+    return [("model.weights", config.start_weights, config.name)] if config.start_weights else []
+
+
+def _user_functions(config: ModelConfig, base: Path) -> list[UserFunction]:
+    functions = [] if config.loss is None else [UserFunction("model.loss", config.loss, base)]
+    if is_reference(config.name):
+        functions.append(UserFunction("model.name", config.name, base))
+    return functions

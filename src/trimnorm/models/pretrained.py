@@ -1,0 +1,84 @@
+"""A model to look into, with the preprocessing that its weights were trained with."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from trimnorm.datasets import DataInfo
+from trimnorm.datasets.transforms import IMAGENET_SIZE, Preprocess, centre_crop
+from trimnorm.datasets.user_code import is_reference
+from trimnorm.errors import UserError
+from trimnorm.models import zoo
+from trimnorm.models.building import check_model, named_model, user_model
+from trimnorm.models.config import ModelConfig
+from trimnorm.models.detectors import DETECTORS
+from trimnorm.models.weights import (
+    DEFAULT_WEIGHTS,
+    State,
+    apply_weights,
+    published_weights,
+    read_weights,
+    weights_file,
+)
+
+_SMALL_IMAGE_MODELS = ("small-cnn", "lenet5", "resnet18-32", "vgg16-32")
+_SMALL_SIZE = 32
+
+
+class Pretrained(NamedTuple):
+    model: nn.Module
+    preprocess: Preprocess
+    weights: str | None  # None: random, or whatever the user's function loaded
+
+
+def load_pretrained(name: str, weights: str | None = None, base: Path = Path()) -> Pretrained:
+    """In eval mode. Without `weights`, a published model downloads its default ones.
+
+    `weights` is a file, a name, or "none" for random weights, which are the same every time.
+    """
+    if name in DETECTORS:
+        raise UserError(f"{name} is not a classifier; in Python, pass it to trimnorm.inspect")
+    published = not is_reference(name) and name not in _SMALL_IMAGE_MODELS
+    if weights is None and published and "." not in name:
+        weights = DEFAULT_WEIGHTS
+    config = ModelConfig(name, weights=weights)
+    check_model(config, base)
+    weights = config.start_weights
+    state = read_weights("weights", weights, name, base) if weights else {}
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        if is_reference(name):
+            model, preprocess = user_model(config, base, {})
+        else:
+            side = IMAGENET_SIZE if published else _SMALL_SIZE
+            info = DataInfo("classification", _count_classes(state), (3, side, side), 0, 0)
+            model = named_model(config, info, base)
+            preprocess = _published_preprocess(config, base) if published else centre_crop(side)
+    if weights:
+        apply_weights(model, state, weights)
+    return Pretrained(model.eval(), preprocess or centre_crop(), weights)
+
+
+def _count_classes(state: State) -> int:
+    matrices = [tensor for tensor in state.values() if tensor.ndim > 1]
+    return len(matrices[-1]) if matrices else 1000
+
+
+def _published_preprocess(config: ModelConfig, base: Path) -> Preprocess:
+    """That of the named weights; for a file or random ones, that of the model's default weights."""
+    weights = config.start_weights
+    if weights and weights_file("weights", weights, base) is None:
+        source = published_weights("weights", weights, config.name)
+    else:
+        default = zoo.timm_name(config.name)
+        source = default or published_weights("weights", DEFAULT_WEIGHTS, config.name)
+    if not isinstance(source, str):
+        return source.transforms()
+    timm = zoo.import_timm()
+    settings = timm.models.get_pretrained_cfg(source)
+    if settings is None:
+        return centre_crop()
+    data_config = timm.data.resolve_data_config(pretrained_cfg=settings.to_dict())
+    return timm.data.create_transform(**data_config)
