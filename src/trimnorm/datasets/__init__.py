@@ -4,6 +4,7 @@ from trimnorm.datasets.batches import Batch, Data, DataInfo, Task
 from trimnorm.datasets.config import DataConfig
 from trimnorm.datasets.images import ImageFile, ImageFiles, list_images, read_image
 from trimnorm.datasets.loading import check_data, data_task, fingerprint_data, load_data
+from trimnorm.datasets.transforms import Preprocessing
 
 __all__ = [
     "Batch",
@@ -12,6 +13,7 @@ __all__ = [
     "DataInfo",
     "ImageFile",
     "ImageFiles",
+    "Preprocessing",
     "Task",
     "check_data",
     "data_task",

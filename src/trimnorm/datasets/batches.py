@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from trimnorm.datasets.config import DataConfig
+from trimnorm.datasets.transforms import Preprocessing
 from trimnorm.errors import UserError
 
 Task = Literal["classification", "detection"]
@@ -71,6 +72,7 @@ class Data:
     train: Split
     val: Split
     config: DataConfig
+    preprocessing: Preprocessing | None = None  # None for a detector's or a user's data
 
     def steps_per_epoch(self, batch_size: int, world_size: int = 1) -> int:
         """Full batches only, so that no norm takes its statistics from a few leftover samples."""

@@ -17,7 +17,7 @@ from trimnorm.datasets.names import nearest
 from trimnorm.datasets.resident import LabelledImages, resident_data
 from trimnorm.datasets.streamed import StreamedSplit
 from trimnorm.datasets.subsets import balanced
-from trimnorm.datasets.transforms import IMAGENET_SIZE, Preprocess, centre_crop, random_crop
+from trimnorm.datasets.transforms import IMAGENET_SIZE, Preprocess, Preprocessing, RandomCrop
 from trimnorm.errors import UserError
 
 VAL_NAMES = ("val", "valid", "validation", "test")
@@ -98,13 +98,15 @@ class ImageFolders:
             splits = train.read_all((width, height)), val.read_all((width, height))
             return resident_data(*splits, len(self.classes), config, device)
 
-        train_crop = random_crop(side) if config.augment else centre_crop(side)
+        centre_crop = Preprocessing(side, side)
+        train_crop = RandomCrop(centre_crop) if config.augment else centre_crop
         sizes = len(train.names), len(val.names)
         return Data(
             DataInfo("classification", len(self.classes), (3, side, side), *sizes),
             StreamedSplit(_FolderSamples(train, train_crop), device, config.workers),
-            StreamedSplit(_FolderSamples(val, centre_crop(side)), device, config.workers),
+            StreamedSplit(_FolderSamples(val, centre_crop), device, config.workers),
             config,
+            centre_crop,
         )
 
     def _list(self, folder: Path) -> _Listing:

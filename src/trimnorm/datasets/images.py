@@ -35,7 +35,7 @@ def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def walk_files(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[str]:
-    """Relative names of all files below `folder`, sorted. Links are followed, but not in circles."""
+    """Sorted relative names of the files below `folder`. Follows links, but not in circles."""
     real = folder.resolve()
     if real in ancestors:
         return

@@ -11,6 +11,7 @@ from torch import Tensor
 from trimnorm.datasets.batches import Batch, Data, DataInfo
 from trimnorm.datasets.config import DataConfig
 from trimnorm.datasets.subsets import balanced
+from trimnorm.datasets.transforms import Preprocessing
 from trimnorm.errors import UserError
 
 _MOST_RESIZED_BYTES = 4 * 2**30
@@ -89,7 +90,12 @@ def resident_data(
         on_device(train_pixels, train.labels, augmentation),
         on_device(val_pixels, val.labels, Augmentation()),
         config,
+        Preprocessing(shape[1], shape[2], _in_unit_range(mean), _in_unit_range(std), crop=False),
     )
+
+
+def _in_unit_range(moment: Tensor) -> tuple[float, ...]:
+    return tuple(value / 255 for value in moment.flatten().tolist())
 
 
 def _standard_augmentation(shape: tuple[int, ...]) -> Augmentation:

@@ -1,35 +1,54 @@
-"""The usual ImageNet recipes, from a Pillow image to a standardised tensor.
-
-torchvision is imported on use: it takes a second or two, and the embedded data needs none of it.
-"""
+"""From a Pillow image to a standardised tensor."""
 
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from PIL import Image
 
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
 IMAGENET_SIZE = 224
 
 Preprocess = Callable[[Image.Image], torch.Tensor]
 
 
-def random_crop(size: int) -> Preprocess:
-    from torchvision.transforms import v2
+@dataclass(frozen=True)
+class Preprocessing:
+    """How a validation image becomes an input. The defaults are ImageNet's usual recipe."""
 
-    return _standardised(v2.RandomResizedCrop(size), v2.RandomHorizontalFlip())
+    height: int = IMAGENET_SIZE
+    width: int = IMAGENET_SIZE
+    mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # one value for a grey input
+    std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    crop: bool = True  # a square from the centre, 7/8 of the shorter side; or the whole image
+
+    def __call__(self, image: Image.Image) -> torch.Tensor:
+        if not self.crop:
+            return self.standardise(
+                image.resize((self.width, self.height), Image.Resampling.BILINEAR)
+            )
+        # Imported on use: it takes a second or two, and the embedded data needs none of it.
+        from torchvision.transforms.v2.functional import center_crop, resize
+
+        enlarged = resize(image, [round(self.height * 8 / 7)])
+        return self.standardise(center_crop(enlarged, [self.height, self.width]))
+
+    def standardise(self, image: Image.Image) -> torch.Tensor:
+        pixels = np.atleast_3d(np.array(image.convert("L" if len(self.mean) == 1 else "RGB")))
+        scaled = torch.from_numpy(pixels).permute(2, 0, 1).contiguous() / 255
+        mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
+        return scaled.sub_(mean).div_(std)
 
 
-def centre_crop(size: int = IMAGENET_SIZE) -> Preprocess:
-    from torchvision.transforms import v2
+class RandomCrop:
+    """ImageNet's usual augmentation: a crop of random size and shape, flipped half the time."""
 
-    return _standardised(v2.Resize(round(size * 256 / 224)), v2.CenterCrop(size))
+    def __init__(self, preprocessing: Preprocessing) -> None:
+        from torchvision.transforms import v2
 
+        self.preprocessing = preprocessing
+        size = preprocessing.height, preprocessing.width
+        self.augment = v2.Compose([v2.RandomResizedCrop(size), v2.RandomHorizontalFlip()])
 
-def _standardised(*steps: Any) -> Preprocess:
-    from torchvision.transforms import v2
-
-    to_float = [v2.PILToTensor(), v2.ToDtype(torch.float32, scale=True)]
-    return v2.Compose([*steps, *to_float, v2.Normalize(IMAGENET_MEAN, IMAGENET_STD)])
+    def __call__(self, image: Image.Image) -> torch.Tensor:
+        return self.preprocessing.standardise(self.augment(image))

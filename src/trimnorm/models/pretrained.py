@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from trimnorm.datasets import DataInfo
-from trimnorm.datasets.transforms import IMAGENET_SIZE, Preprocess, centre_crop
+from trimnorm.datasets.transforms import IMAGENET_SIZE, Preprocess, Preprocessing
 from trimnorm.datasets.user_code import is_reference
 from trimnorm.errors import UserError
 from trimnorm.models import zoo
@@ -25,6 +25,7 @@ from trimnorm.models.weights import (
 
 _SMALL_IMAGE_MODELS = ("small-cnn", "lenet5", "resnet18-32", "vgg16-32")
 _SMALL_SIZE = 32
+_WHOLE_SMALL_IMAGE = Preprocessing(_SMALL_SIZE, _SMALL_SIZE, crop=False)
 
 
 class Pretrained(NamedTuple):
@@ -55,10 +56,10 @@ def load_pretrained(name: str, weights: str | None = None, base: Path = Path()) 
             side = IMAGENET_SIZE if published else _SMALL_SIZE
             info = DataInfo("classification", _count_classes(state), (3, side, side), 0, 0)
             model = named_model(config, info, base)
-            preprocess = _published_preprocess(config, base) if published else centre_crop(side)
+            preprocess = _published_preprocess(config, base) if published else _WHOLE_SMALL_IMAGE
     if weights:
         apply_weights(model, state, weights)
-    return Pretrained(model.eval(), preprocess or centre_crop(), weights)
+    return Pretrained(model.eval(), preprocess or Preprocessing(), weights)
 
 
 def _count_classes(state: State) -> int:
@@ -79,6 +80,6 @@ def _published_preprocess(config: ModelConfig, base: Path) -> Preprocess:
     timm = zoo.import_timm()
     settings = timm.models.get_pretrained_cfg(source)
     if settings is None:
-        return centre_crop()
+        return Preprocessing()
     data_config = timm.data.resolve_data_config(pretrained_cfg=settings.to_dict())
     return timm.data.create_transform(**data_config)
