@@ -1,0 +1,68 @@
+"""The method in float64, one channel at a time, with gradients from autograd.
+
+It shares no code with the package.
+"""
+
+import math
+from types import SimpleNamespace
+
+import torch
+
+ACTIVATIONS = {None: lambda z: z, "relu": torch.relu, "silu": torch.nn.functional.silu}
+
+
+def channel_statistics(values, threshold, eps, variance_floor):
+    """μ′, v′, k, and how near a value lies to the threshold, in deviations."""
+    kept, margin = values, math.inf
+    if threshold is not None:
+        z = ((values - values.mean()) / (values.var(correction=0) + eps).sqrt()).abs().detach()
+        kept, margin = values[z <= threshold], (z - threshold).abs().min().item()
+    if len(kept) < 2 or kept.var(correction=0) < eps:
+        kept = values
+    var = max(kept.var(correction=0), variance_floor * values.var(correction=0))
+    return kept.mean(), var, len(kept), margin
+
+
+def formula(
+    x,
+    weight=None,
+    bias=None,
+    residual=None,
+    grad=None,
+    *,
+    threshold=4.0,
+    eps=1e-5,
+    target_mean=0.0,
+    target_std=1.0,
+    variance_floor=0.0,
+    activation=None,
+):
+    inputs = {"x": x, "weight": weight, "bias": bias, "residual": residual}
+    inputs = {
+        k: t.detach().cpu().double().requires_grad_() for k, t in inputs.items() if t is not None
+    }
+    outputs, statistics = [], []
+    for c, values in enumerate(inputs["x"].unbind(1)):
+        mean, var, kept, margin = channel_statistics(
+            values.flatten(), threshold, eps, variance_floor
+        )
+        z = target_std * (values - mean) / (var + eps).sqrt() + target_mean
+        z = z if weight is None else z * inputs["weight"][c]
+        outputs.append(z if bias is None else z + inputs["bias"][c])
+        statistics.append([mean.item(), var.item() * kept / max(kept - 1, 1), kept, margin])
+    z = torch.stack(outputs, 1) + inputs.get("residual", 0)
+    y = ACTIVATIONS[activation](z)
+    mean, var, kept, margin = torch.tensor(statistics, dtype=torch.float64).T
+    grads = {}
+    if grad is not None:
+        found = torch.autograd.grad(y, list(inputs.values()), grad.cpu().double())
+        grads = dict(zip(inputs, found, strict=True))
+    return SimpleNamespace(
+        y=y.detach(), z=z.detach(), grads=grads, mean=mean, var=var, kept=kept, margin=margin.min()
+    )
+
+
+def stored_after_one_step(want, momentum=0.1, eps=1e-5, target_mean=0.0, target_std=1.0, **_):
+    """A fresh layer's running mean and variance after that batch."""
+    var = (1 - momentum + momentum * want.var) / target_std**2
+    return momentum * want.mean - target_mean * (var + eps / target_std**2).sqrt(), var
