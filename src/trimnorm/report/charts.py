@@ -88,9 +88,9 @@ def to_svg(axes: Axes, description: str) -> Markup:
 
 
 def line_style(index: int) -> dict[str, Any]:
-    """Keywords for `Axes.plot`. Dash and marker alone tell 36 lines apart, without colour."""
+    """Keywords for `Axes.plot`; only 0 is black. Dash and marker alone tell 36 lines apart."""
     return {
-        "color": COLOURS[index % len(COLOURS)],
+        "color": COLOURS[1 + (index - 1) % (len(COLOURS) - 1)] if index else INK,
         "linestyle": DASHES[index % len(DASHES)],
         "marker": MARKERS[index % len(MARKERS)],
         "markersize": 4,

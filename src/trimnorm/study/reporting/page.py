@@ -1,0 +1,88 @@
+"""Assemble report.html."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from trimnorm.report.page import render_page
+from trimnorm.report.tables import Figure, Table
+from trimnorm.study.reporting import figures, rankings, tables, verdict
+from trimnorm.study.reporting.metrics import count
+from trimnorm.study.reporting.results import Summary, gather
+
+# Past these a page is too long to read and too slow to draw. summary.csv has every trial.
+MAX_GROUPS = 50
+MAX_PANELS = 12
+MAX_ARMS_DRAWN = 60
+MAX_TRIALS = 500
+_COLUMNS = 5  # groups side by side in one table
+
+
+def render_report(summary: Summary) -> str:
+    study, groups = summary.study, summary.groups[:MAX_GROUPS]
+    compared = groups if groups[0].others else []
+    all_panels = [panel for group in summary.groups for panel in figures.panels(group)]
+    all_sweeps = list(islice(figures.sweeps(summary), MAX_PANELS + 1))
+    drawn = [group for group in compared[:MAX_PANELS] if len(group.arms) <= MAX_ARMS_DRAWN]
+    columns = [groups[start : start + _COLUMNS] for start in range(0, len(groups), _COLUMNS)]
+    troubled = [trial for trial in study.trials if trial.status in ("diverged", "failed")]
+    curves = (
+        figures.curves(summary, panel, metric)
+        for metric in summary.metrics
+        for panel in all_panels[:MAX_PANELS]
+    )
+    swept = {
+        alike[0].key: _drawn(
+            figures.against_value(sweep, metric) for metric in summary.metrics for sweep in alike
+        )
+        for alike in gather(all_sweeps[:MAX_PANELS], lambda sweep: sweep.key)
+    }
+    return render_page(
+        "study.html",
+        title=study.name,
+        description=study.description,
+        size=describe_size(summary),
+        progress=verdict.progress(summary),
+        abridged=len(groups) < len(summary.groups)
+        or max(len(all_panels), len(all_sweeps)) > MAX_PANELS
+        or len(study.trials) > MAX_TRIALS,
+        verdicts=[(group.title, verdict.findings(summary, group)) for group in groups],
+        caveat=verdict.caveat(summary),
+        side_by_side=[tables.side_by_side(summary, row) for row in columns if len(groups) > 1],
+        control=groups[0].control.label,
+        comparisons=len(groups[0].others),
+        deciding=summary.deciding.name,
+        one_seed=len(summary.seeds) == 1,
+        intervals=_drawn(figures.intervals(summary, group) for group in drawn),
+        differences=[tables.differences(summary, group) for group in compared],
+        curves=_drawn(curves),
+        swept={key: charts for key, charts in swept.items() if charts},
+        rankings=_filled(rankings.rankings(summary, group) for group in compared),
+        finals=[tables.final_figures(group, summary.metrics) for group in groups],
+        by_step=_filled(tables.by_step(summary, group) for group in groups if summary.detection),
+        paper=study.paper,
+        published=_filled(rankings.figures_beside_the_paper(summary, group) for group in groups),
+        published_rankings=[
+            table
+            for group in groups
+            for table in rankings.rankings_beside_the_paper(summary, group)
+        ],
+        shares=_filled(tables.filtered_shares(group) for group in groups),
+        troubled=tables.trial_list(summary, troubled[:MAX_TRIALS]),
+        trials=tables.trial_list(summary, study.trials[:MAX_TRIALS]),
+        setup=tables.setup(summary),
+    )
+
+
+def describe_size(summary: Summary) -> str:
+    factors = [count(len(summary.groups[0].arms), "arm"), count(len(summary.seeds), "seed")]
+    if len(summary.groups) > 1:
+        factors.insert(1, count(len(summary.groups), "setting"))
+    return f"{' × '.join(factors)} = {count(len(summary.study.trials), 'trial')}"
+
+
+def _drawn(charts: Iterable[Figure | None]) -> list[Figure]:
+    return [chart for chart in charts if chart]
+
+
+def _filled(candidates: Iterable[Table]) -> list[Table]:
+    return [table for table in candidates if table.rows]

@@ -1,0 +1,96 @@
+"""Arms in order of each metric, and a paper's own rankings and figures beside ours."""
+
+import math
+import statistics
+from collections.abc import Iterator
+from itertools import zip_longest
+
+from trimnorm.report.page import MISSING
+from trimnorm.report.tables import Cell, Table
+from trimnorm.study.comparison import paired_difference
+from trimnorm.study.records import Json
+from trimnorm.study.reporting.metrics import Metric, write_settings
+from trimnorm.study.reporting.results import Arm, Group, Summary
+
+
+def rankings(summary: Summary, group: Group) -> Table:
+    headings = [Cell(metric.title.removesuffix(" (%)")) for metric in summary.metrics]
+    columns = [_ranked(group.arms, metric) for metric in summary.metrics]
+    return _places(group.title, headings, columns)
+
+
+def rankings_beside_the_paper(summary: Summary, group: Group) -> Iterator[Table]:
+    """For each metric that the paper ranks by, our order of the same arms beside its own."""
+    metrics = {metric.key: metric for metric in summary.task_metrics}
+    for ranking in (summary.study.paper or {}).get("rankings", []):
+        metric = metrics.get(ranking["metric"])
+        arms = [arm for entry in ranking["order"] for arm in _matching(group, entry)]
+        if metric and arms:
+            theirs = [Cell(_name(group, entry)) for entry in ranking["order"]]
+            title = " · ".join(filter(None, (f"Ranking by {metric.name}", group.title)))
+            headings = [Cell("Ours"), Cell("The paper's", "shaded")]
+            yield _places(title, headings, [_ranked(arms, metric), theirs])
+
+
+def figures_beside_the_paper(summary: Summary, group: Group) -> Table:
+    figures = (summary.study.paper or {}).get("figures", [])
+    metrics = [
+        metric
+        for metric in summary.task_metrics
+        if any(metric.key in entry["metrics"] for entry in figures)
+    ]
+    headings = [Cell("Arm")]
+    for metric in metrics:
+        headings.append(Cell(f"{metric.title}, ours", "num"))
+        headings.append(Cell(f"{metric.title}, the paper's", "num shaded"))
+    rows = []
+    for entry in figures:
+        step = entry.get("step")
+        for arm in _matching(group, entry):
+            row = [Cell(arm.label if step is None else f"{arm.label}, step {step:,}")]
+            for metric in metrics:
+                ours = arm.values(metric).values() if step is None else arm.values_at(metric, step)
+                theirs = entry["metrics"].get(metric.key, MISSING)
+                row += [Cell(metric.write_mean(ours)), Cell(str(theirs))]
+            rows.append(row)
+    return Table(group.title, headings, rows)
+
+
+def _places(title: str, headings: list[Cell], columns: list[list[Cell]]) -> Table:
+    places = zip_longest(*columns, fillvalue=Cell(MISSING))
+    rows = [[Cell(str(place)), *row] for place, row in enumerate(places, 1)]
+    return Table(title, [Cell("Rank"), *headings], rows)
+
+
+def _ranked(candidates: list[Arm], metric: Metric) -> list[Cell]:
+    def score(arm: Arm) -> float:
+        return metric.direction * statistics.fmean(arm.values(metric).values())
+
+    arms = sorted((arm for arm in candidates if arm.values(metric)), key=score, reverse=True)
+    # The leader is picked after the fact, so the correction counts every pair of arms.
+    pairs = math.comb(len(candidates), 2)
+    cells = []
+    for arm in arms:
+        text = arm.label + " (some diverged)" * bool(arm.having("diverged"))
+        if arm is not arms[0]:
+            gap = paired_difference(arm.values(metric), arms[0].values(metric), pairs)
+            if gap is None or not gap.sign:
+                text = f"≈ {text}"
+        cells.append(Cell(text))
+    return cells
+
+
+def _matching(group: Group, entry: Json) -> list[Arm]:
+    settings = entry.get("settings", {})
+    return [
+        arm
+        for arm in group.arms
+        if arm.first.arm == entry["arm"] and settings.items() <= arm.first.settings.items()
+    ]
+
+
+def _name(group: Group, entry: Json) -> str:
+    arms = _matching(group, entry)
+    if len(arms) == 1:
+        return arms[0].label
+    return f"{entry['arm']} {write_settings(entry.get('settings', {}))}".strip()

@@ -1,0 +1,183 @@
+"""The tables of results."""
+
+import math
+import statistics
+from collections.abc import Sequence
+
+from trimnorm.report.page import MISSING
+from trimnorm.report.tables import Cell, Table
+from trimnorm.study.records import TrialRecord
+from trimnorm.study.reporting.metrics import Metric, count, write_settings, write_value
+from trimnorm.study.reporting.results import Arm, Group, Summary, is_number, lines_of
+from trimnorm.study.reporting.verdict import Outcome, judge
+
+_STATUS_TONES = {"finished": "good", "diverged": "warn", "failed": "bad"}
+
+
+def numeric(heading: str) -> Cell:
+    return Cell(heading, "num")
+
+
+def side_by_side(summary: Summary, groups: Sequence[Group]) -> Table:
+    """The deciding metric of every arm, with a column for each group."""
+    metric = summary.deciding
+    columns = [[_coloured_mean(group, arm, metric) for arm in group.arms] for group in groups]
+    names = [Cell(arm.label) for arm in groups[0].arms]
+    headings = [Cell("Arm"), *(numeric(group.title) for group in groups)]
+    rows = [list(row) for row in zip(names, *columns, strict=True)]
+    return Table(f"{metric.title}, side by side", headings, rows)
+
+
+def final_figures(group: Group, metrics: Sequence[Metric]) -> Table:
+    headings = [Cell("Arm"), numeric("Seeds"), *(numeric(metric.title) for metric in metrics)]
+    rows = [
+        [Cell(arm.label), _seeds(arm), *(_mean(arm, metric) for metric in metrics)]
+        for arm in group.arms
+    ]
+    return Table(group.title, headings, rows)
+
+
+def differences(summary: Summary, group: Group) -> Table:
+    metrics = sorted(summary.metrics, key=lambda metric: metric != summary.deciding)
+    headings = [Cell("Arm"), Cell("Verdict"), *(numeric(metric.title) for metric in metrics)]
+    headings.append(numeric("Steps to the control's final loss"))
+    blanks = [Cell("")] * len(metrics)
+    control = [Cell(group.control.label), Cell("the control", "muted"), *blanks]
+    rows = [[*control, _steps(group, group.control)]]
+    for arm in group.others:
+        outcome = judge(group, arm, summary.deciding)
+        figures = [difference_cell(group, arm, metric) for metric in metrics]
+        verdict = Cell(outcome.value, tag=outcome.tone)
+        rows.append([Cell(arm.label), verdict, *figures, _steps(group, arm)])
+    return Table(group.title, headings, rows)
+
+
+def difference_cell(group: Group, arm: Arm, metric: Metric) -> Cell:
+    difference = group.difference(arm, metric)
+    if difference is None:
+        return Cell(MISSING)
+    interval = f"({metric.write_interval(difference.interval)})" if difference.interval else ""
+    emphasis = _emphasis(judge(group, arm, metric))
+    return Cell(metric.write(difference.mean, "+"), emphasis, interval)
+
+
+def by_step(summary: Summary, group: Group) -> Table:
+    """Detection metrics at each evaluation, as detection papers give them."""
+    metrics = [metric for metric in summary.metrics if metric.percent]
+    trials = [trial for arm in group.arms for trial in arm.trials]
+    steps = sorted({line["step"] for trial in trials for line in lines_of(trial, "eval")})
+    rows = []
+    for step in steps[:: -math.ceil(len(steps) / 12) or 1][::-1]:
+        for arm in group.arms:
+            figures = [Cell(metric.write_mean(arm.values_at(metric, step))) for metric in metrics]
+            rows.append([Cell(f"{step:,}" * (arm is group.control)), Cell(arm.label), *figures])
+    headings = [Cell("Step"), Cell("Arm"), *(numeric(metric.title) for metric in metrics)]
+    return Table(group.title, headings, rows)
+
+
+def filtered_shares(group: Group) -> Table:
+    """The share of each layer's input that was left out of its statistics."""
+    arms = [(arm, shares) for arm in group.arms if (shares := _shares(arm))]
+    layers = dict.fromkeys(layer for _, shares in arms for layer in shares)
+    largest = max((share for _, shares in arms for share in shares.values()), default=0) or 1
+
+    def cell(share: float | None) -> Cell:
+        if share is None:
+            return Cell(MISSING)
+        return Cell(f"{100 * share:.3f}%", bar=min(1, share / largest))
+
+    rows = [[Cell(layer), *(cell(shares.get(layer)) for _, shares in arms)] for layer in layers]
+    if rows:
+        rows.append([Cell("A Gaussian, to compare"), *(cell(_gaussian(arm)) for arm, _ in arms)])
+    return Table(group.title, [Cell("Layer"), *(numeric(arm.label) for arm, _ in arms)], rows)
+
+
+def trial_list(summary: Summary, trials: Sequence[TrialRecord]) -> Table:
+    metric = summary.deciding
+    headings = [Cell("Trial"), numeric("Seed"), Cell("Status"), numeric("Steps")]
+    headings += [numeric(metric.title), Cell("Folder, and cause of failure")]
+    rows = []
+    for trial in trials:
+        value = trial.metrics.get(metric.key)
+        steps = f"{trial.steps:,} of {trial.total_steps:,}" if trial.total_steps else MISSING
+        rows.append(
+            [
+                Cell(trial_name(trial)),
+                Cell(str(trial.seed)),
+                Cell(trial.status, tag=_STATUS_TONES.get(trial.status, "plain")),
+                Cell(steps),
+                Cell(metric.write(value) if is_number(value) else MISSING),
+                Cell(trial.folder, "long", trial.error or ""),
+            ]
+        )
+    return Table("", headings, rows)
+
+
+def trial_name(trial: TrialRecord) -> str:
+    return ", ".join(filter(None, (trial.label, write_settings(trial.condition))))
+
+
+def setup(summary: Summary) -> Table:
+    """Every setting and version, with all the values that it took."""
+    parts: dict[str, dict[str, dict[str, None]]] = {}
+    for trial in summary.study.trials:
+        tables = {f"[{name}]": trial.config[name] for name in ("data", "model", "train")}
+        tables["Ran on"] = trial.environment | {"backend": trial.backend}
+        for name, table in tables.items():
+            for key, value in table.items():
+                if value not in (None, {}, []):
+                    parts.setdefault(name, {}).setdefault(key, {})[write_value(value)] = None
+    rows = [
+        [Cell(name), Cell(write_settings({key: " | ".join(seen) for key, seen in keys.items()}))]
+        for name, keys in parts.items()
+    ]
+    rows.append([Cell("Seeds"), Cell(", ".join(map(str, summary.seeds)))])
+    return Table("", [Cell("Part"), Cell("Settings")], rows)
+
+
+def _mean(arm: Arm, metric: Metric) -> Cell:
+    return Cell(metric.write_mean(arm.values(metric).values()))
+
+
+def _coloured_mean(group: Group, arm: Arm, metric: Metric) -> Cell:
+    text = _mean(arm, metric).text
+    outcome = judge(group, arm, metric)
+    if arm.having("diverged"):
+        return Cell(f"({len(arm.having('diverged'))} diverged) {text}", "warn")
+    emphasis = _emphasis(outcome)
+    return Cell(f"({outcome.value}) {text}" if emphasis else text, emphasis)
+
+
+def _emphasis(outcome: Outcome) -> str:
+    return f"best {outcome.tone}" if outcome in (Outcome.BETTER, Outcome.WORSE) else ""
+
+
+def _seeds(arm: Arm) -> Cell:
+    finished, planned = len(arm.finished), len(arm.trials)
+    return Cell(str(planned)) if finished == planned else Cell(f"{finished} of {planned}", "warn")
+
+
+def _steps(group: Group, arm: Arm) -> Cell:
+    steps = group.steps_to_control(arm)
+    reached = [step for step in steps if step is not None]
+    if not reached:
+        return Cell("not reached" if steps else MISSING, "muted")
+    mean = f"{statistics.fmean(reached):,.0f}"
+    if len(reached) < len(steps):
+        return Cell(mean, detail=f"in {len(reached)} of {count(len(steps), 'seed')}")
+    return Cell(mean)
+
+
+def _shares(arm: Arm) -> dict[str, float]:
+    by_layer: dict[str, list[float]] = {}
+    for trial in arm.finished or arm.trials:
+        for last in lines_of(trial, "eval")[-1:]:
+            for layer, share in (last.get("filtered") or {}).items():
+                if is_number(share):
+                    by_layer.setdefault(layer, []).append(share)
+    return {layer: statistics.fmean(shares) for layer, shares in by_layer.items()}
+
+
+def _gaussian(arm: Arm) -> float | None:
+    threshold = arm.first.config["norm"].get("threshold")
+    return math.erfc(threshold / math.sqrt(2)) if is_number(threshold) else None

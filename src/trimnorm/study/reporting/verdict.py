@@ -1,0 +1,168 @@
+"""What the seeds allow one to say, in plain sentences."""
+
+from collections import Counter
+from dataclasses import dataclass
+from enum import Enum
+
+from trimnorm.study.reporting.metrics import Metric, count
+from trimnorm.study.reporting.results import ENDED, Arm, Group, Summary, gather
+
+_SENTENCES = 4  # with more arms than this, those with the same outcome share a sentence
+_NAMES = 6  # arms named in one sentence
+
+
+class Outcome(Enum):
+    """How an arm stands against the control, in the order in which the verdict tells it."""
+
+    BETTER = "better"
+    WORSE = "worse"
+    UNSTABLE = "diverged"
+    UNDECIDED = "can't separate"
+    IDENTICAL = "identical"
+    TOO_FEW = "too few seeds"
+
+    @property
+    def tone(self) -> str:
+        return {"BETTER": "good", "WORSE": "bad", "UNSTABLE": "warn"}.get(self.name, "plain")
+
+
+@dataclass(frozen=True)
+class Finding:
+    text: str
+    outcome: Outcome | None = None
+
+
+def judge(group: Group, arm: Arm, metric: Metric) -> Outcome:
+    difference = group.difference(arm, metric)
+    lost = {trial.seed for trial in arm.having("diverged")}
+    # Judging an arm by the seeds that it survived would flatter it.
+    if lost - {trial.seed for trial in group.control.having("diverged")}:
+        return Outcome.UNSTABLE
+    if difference is None or difference.pairs < 2:
+        return Outcome.TOO_FEW
+    if difference.sign:
+        return Outcome.BETTER if difference.sign == metric.direction else Outcome.WORSE
+    if difference.interval is None and difference.mean == 0:
+        return Outcome.IDENTICAL
+    return Outcome.UNDECIDED
+
+
+def findings(summary: Summary, group: Group) -> list[Finding]:
+    """The verdict on one group."""
+    if not any(arm.having(*ENDED) for arm in group.arms):
+        return [Finding("No trial has ended yet.")]
+    if not group.others:
+        told = [Finding("There is only one arm, so there is nothing to compare.")]
+    elif len(summary.seeds) == 1:
+        told = [
+            Finding(
+                "One seed can't tell a real difference from chance, so this report claims nothing. "
+                "Add seeds, such as seeds = [0, 1, 2]; only the new trials will run."
+            )
+        ]
+    else:
+        return _comparisons(group, summary.deciding) + _divergence([group.control])
+    return told + _divergence(group.arms)
+
+
+def progress(summary: Summary) -> str:
+    """Empty if every trial finished."""
+    statuses = Counter(trial.status for trial in summary.study.trials)
+    total = len(summary.study.trials)
+    if statuses["finished"] == total:
+        return ""
+    words = {
+        "diverged": "diverged",
+        "failed": "failed",
+        "running": "running or interrupted",
+        "pending": "not started",
+    }
+    rest = ", ".join(f"{statuses[key]:,} {word}" for key, word in words.items() if statuses[key])
+    text = f"{statuses['finished']:,} of {count(total, 'trial')} finished; {rest}."
+    if statuses["running"] or statuses["pending"]:
+        return f"This study is unfinished, so its verdict may change. {text}"
+    return text
+
+
+def caveat(summary: Summary) -> str:
+    """Empty where nothing was compared."""
+    if len(summary.seeds) == 1 or not summary.groups[0].others:
+        return ""
+    return (
+        "The size of any gain depends on the network, the data and the length of training. "
+        "“Can't separate” does not mean equal: more seeds narrow the intervals."
+    )
+
+
+def _comparisons(group: Group, metric: Metric) -> list[Finding]:
+    outcomes = {arm.label: judge(group, arm, metric) for arm in group.others}
+    order = list(Outcome)
+    arms = sorted(group.others, key=lambda arm: order.index(outcomes[arm.label]))
+    brief = len(arms) > _SENTENCES
+    told = []
+    for alike in gather(arms, lambda arm: outcomes[arm.label]):
+        outcome = outcomes[alike[0].label]
+        together = brief or outcome is Outcome.TOO_FEW
+        for subjects in [alike] if together else [[arm] for arm in alike]:
+            told.append(Finding(_sentence(group, subjects, outcome, metric), outcome))
+    return told
+
+
+def _sentence(group: Group, arms: list[Arm], outcome: Outcome, metric: Metric) -> str:
+    names, control, single = (
+        _list([_name(arm) for arm in arms]),
+        _name(group.control),
+        len(arms) == 1,
+    )
+    if outcome is Outcome.UNSTABLE:
+        return _diverged(arms)
+    if outcome is Outcome.TOO_FEW:
+        return f"Comparing {names} with {control} needs two seeds that both have finished."
+    if outcome is Outcome.IDENTICAL:
+        return f"{names} had the same {metric.name} as {control} with every seed."
+    if outcome is Outcome.UNDECIDED:
+        claim = f"The seeds can't separate {names} from {control}"
+        return f"{claim}: {_evidence(group, arms[0], metric)}." if single else f"{claim}."
+    claim = f"{names} {'is' if single else 'are'} {outcome.value} than {control}"
+    widest = max(arms, key=lambda arm: _gap(group, arm, metric))
+    if not single:
+        claim += f". The gap is widest for {_name(widest)}"
+    return f"{claim}: {_evidence(group, widest, metric)}."
+
+
+def _evidence(group: Group, arm: Arm, metric: Metric) -> str:
+    difference = group.difference(arm, metric)
+    assert difference is not None
+    change = f"{metric.name} {metric.write(difference.mean, '+')}{' points' * metric.percent}"
+    seeds = count(difference.pairs, "seed")
+    if difference.interval is None:
+        return f"{change} in each of {seeds}, which leaves no spread to judge by"
+    return f"{change} (95% interval {metric.write_interval(difference.interval)}, {seeds})"
+
+
+def _gap(group: Group, arm: Arm, metric: Metric) -> float:
+    difference = group.difference(arm, metric)
+    return abs(difference.mean) if difference else 0.0
+
+
+def _divergence(arms: list[Arm]) -> list[Finding]:
+    unstable = [arm for arm in arms if arm.having("diverged")]
+    return [Finding(_diverged(unstable), Outcome.UNSTABLE)] if unstable else []
+
+
+def _diverged(arms: list[Arm]) -> str:
+    shares = [
+        f"{_name(arm)} ({len(arm.having('diverged'))} of {count(len(arm.trials), 'seed')})"
+        for arm in arms
+    ]
+    return f"Training diverged for {_list(shares)}."
+
+
+def _name(arm: Arm) -> str:
+    return f"“{arm.label}”"
+
+
+def _list(names: list[str]) -> str:
+    if len(names) > _NAMES:
+        names = [*names[: _NAMES - 1], f"{len(names) - _NAMES + 1:,} more arms"]
+    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))

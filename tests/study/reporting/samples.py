@@ -1,0 +1,88 @@
+"""Study records made by hand, so that reports are tested without training."""
+
+import json
+import math
+import random
+import zlib
+from dataclasses import asdict, fields
+
+from trimnorm.study.records import StudyRecord, Trial, TrialRecord
+from trimnorm.study.reporting.results import Summary
+
+
+def trial(arm, seed, top1=80.0, *, swept=None, condition=None, status="finished", **changes):
+    swept, condition = swept or {}, condition or {}
+    label = " ".join([arm, *(f"{key}={value}" for key, value in swept.items())])
+    norm = {"norm": "stock" if arm == "control" else "filtered", **swept}
+    noise = random.Random(f"{label}{seed}")
+    floor = (100 - top1) / 40
+    history = []
+    for step in range(1, {"finished": 100, "diverged": 30, "running": 45}.get(status, 0) + 1):
+        loss = floor + 2 * math.exp(-step / 15) + noise.uniform(0, 0.05)
+        clock = {"step": 4 * step, "epoch": step / 25}
+        history.append({"kind": "train", **clock, "loss": loss})
+        if step % 25 == 0:
+            accuracy = top1 * (1 - (100 - step) / 400)
+            scores = {"top1": accuracy, "top5": 80 + accuracy / 5}
+            scores |= {"train_loss": loss, "val_loss": loss + 0.1}
+            shares = {"filtered": {"norm1": 0.01 * (seed + 1), "norm2": 0.0}}
+            history.append(
+                {"kind": "eval", **clock, **scores, **({} if arm == "control" else shares)}
+            )
+    record = {
+        "folder": f"trial-{zlib.crc32(repr((label, condition, seed)).encode()):x}",
+        "arm": arm,
+        "label": label,
+        "swept": swept,
+        "condition": condition,
+        "settings": norm | condition,
+        "seed": seed,
+        "config": {"data": condition, "model": {"name": "small-cnn"}, "train": {}, "norm": norm},
+        "status": status,
+        "metrics": scores if status == "finished" else {},
+        "steps": 4 * sum(line["kind"] == "train" for line in history),
+        "total_steps": 400,
+        "history": history,
+    }
+    return TrialRecord(**record | changes)
+
+
+def arm(name, accuracies, **more):
+    """One trial for each seed; a status may stand in place of an accuracy."""
+    return [
+        trial(name, seed, status=value, **more)
+        if isinstance(value, str)
+        else trial(name, seed, value, **more)
+        for seed, value in enumerate(accuracies)
+    ]
+
+
+def detector(name, seed, ap):
+    """A trial evaluated at steps 200 and 400, where its mask AP is ap / 2 and ap."""
+    history = [line for line in trial(name, seed).history if line["kind"] == "train"]
+    for step in (200, 400):
+        mask = ap * step / 400
+        scores = {"seg_ap": mask, "seg_ap50": mask + 20, "box_ap": mask + 3, "box_ap50": mask + 23}
+        scores |= {"train_loss": 1.0, "val_loss": None}
+        history.append({"kind": "eval", "step": step, "epoch": step / 100, **scores})
+    return trial(name, seed, metrics=scores, history=history)
+
+
+def summary(*arms, name="sample", description="", paper=None):
+    return Summary(StudyRecord(name, description, paper, [one for seeds in arms for one in seeds]))
+
+
+def save(summary, folder):
+    """Write a study's folder in format 1."""
+    study = asdict(summary.study)
+    for record in study["trials"]:
+        history = record.pop("history")
+        if record["status"] != "pending":
+            path = folder / record["folder"]
+            path.mkdir(parents=True)
+            (path / "trial.json").write_text(json.dumps({"format_version": 1, **record}))
+            (path / "metrics.jsonl").write_text("".join(f"{json.dumps(x)}\n" for x in history))
+    plan = [{key.name: record[key.name] for key in fields(Trial)} for record in study["trials"]]
+    folder.mkdir(exist_ok=True)
+    (folder / "study.json").write_text(json.dumps(study | {"format_version": 1, "trials": plan}))
+    return folder
