@@ -92,11 +92,7 @@ class Backend(ABC):
         if settings.threshold != math.inf:
             kept = _joined(self.kept_moments(x, bounds), group)
         stats = channels.settle(everything, kept, bounds, settings)
-        if running is not None:
-            # Like the stock layer, leave the buffers' versions alone: a pending backward of an
-            # eval-mode call may hold them.
-            running = Running(running.mean.data, running.var.data, running.momentum)
-        channels.track(stats, settings, running, tally)
+        channels.track(stats, settings, running and running.unversioned(), tally)
         return self.apply(x, weight, bias, residual, stats, settings), stats
 
     def backward_in_steps(

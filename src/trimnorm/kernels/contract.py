@@ -38,6 +38,13 @@ class Running(NamedTuple):
     var: Tensor
     momentum: float | Tensor  # a float64 scalar on the device, for a cumulative average
 
+    def unversioned(self) -> "Running":
+        """The same memory, but autograd does not see writes, as with the stock layer's update.
+
+        The pending backward of an eval-mode call may hold these buffers.
+        """
+        return Running(self.mean.data, self.var.data, self.momentum)
+
 
 class Saved(NamedTuple):
     """What forward leaves for backward."""

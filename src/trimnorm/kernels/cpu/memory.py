@@ -1,0 +1,3 @@
+import torch
+
+empty_like = torch.empty_like

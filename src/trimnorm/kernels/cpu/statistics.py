@@ -1,0 +1,137 @@
+"""The stages that turn one channel's partial sums into its statistics, in float64."""
+
+import math
+from typing import Any
+
+from trimnorm.kernels.contract import (
+    ALL_MEAN,
+    ALL_VAR,
+    COLLAPSE_RATIO,
+    COLLAPSED,
+    COUNT,
+    DROPPED,
+    HIGH,
+    KEPT,
+    LOW,
+    MEAN,
+    STEPS,
+    VAR,
+)
+from trimnorm.kernels.cpu.cells import coefficient, set_coefficient, set_stat, stat, total
+from trimnorm.kernels.cpu.job import CENTRE, compiled
+from trimnorm.kernels.cpu.simd import pointer, read, wide_zero
+
+# Sums around a centre lose the ratio of Σ d² to n·v in accuracy. Past this they are taken again.
+WORST_CANCELLATION = 16.0
+
+
+@compiled
+def _value(job: Any, like: Any, c: int, position: int) -> float:
+    row, column = divmod(position, job.plane)
+    return read(pointer(like, job.x), (row * job.channels + c) * job.plane + column)
+
+
+@compiled
+def pick_centre(job: Any, like: Any, c: int) -> None:
+    """The median of three values: most likely a kept one, near the kept mean."""
+    n = job.rows * job.plane
+    a, b = _value(job, like, c, n // 7), _value(job, like, c, n * 6 // 11)
+    middle = max(min(a, b), min(max(a, b), _value(job, like, c, n * 12 // 13)))
+    set_coefficient(job, like, CENTRE, c, middle)
+
+
+@compiled
+def _careful_moments(job: Any, like: Any, c: int, low: float, high: float) -> tuple[float, float]:
+    """Two plain passes in float64, for the rare channel with a bad centre or an overflow."""
+    x, mean, var = pointer(like, job.x), 0.0, 0.0
+    for _ in range(2):
+        count = deviations = squares = 0.0
+        for row in range(job.rows):
+            start = (row * job.channels + c) * job.plane
+            for i in range(start, start + job.plane):
+                value = read(x, i)
+                if not (value < low or value > high):
+                    count += 1
+                    deviations += value - mean
+                    squares += (value - mean) * (value - mean)
+        step = deviations / count
+        mean, var = mean + step, squares / count - step * step
+    return mean, 0.0 if var < 0 else var
+
+
+@compiled
+def _moments(
+    job: Any, like: Any, c: int, slot: int, count: float, low: float, high: float
+) -> tuple[float, float]:
+    if count == 0:
+        return 0.0, 0.0
+    step, squares = total(job, like, 0, c, slot) / count, total(job, like, 1, c, slot) / count
+    var = squares - step * step
+    if squares <= WORST_CANCELLATION * var < math.inf:
+        return coefficient(job, like, CENTRE, c) + step, var
+    return _careful_moments(job, like, c, low, high)
+
+
+@compiled
+def _set_moments(job: Any, first_row: int, c: int, count: float, mean: float, var: float) -> None:
+    set_stat(job, first_row, c, count)
+    set_stat(job, first_row + 1, c, mean)
+    set_stat(job, first_row + 2, c, var)
+
+
+@compiled
+def finish_all(job: Any, like: Any, c: int, slot: int) -> None:
+    """Until `finish_kept`, if that runs at all, every value counts as kept."""
+    count = float(job.rows * job.plane)
+    mean, var = _moments(job, like, c, slot, count, -math.inf, math.inf)
+    _set_moments(job, COUNT, c, count, mean, var)
+    _set_moments(job, KEPT, c, count, mean, var)
+
+
+@compiled
+def set_bounds(job: Any, c: int) -> None:
+    reach = job.threshold * math.sqrt(stat(job, ALL_VAR, c) + job.eps)
+    set_stat(job, LOW, c, stat(job, ALL_MEAN, c) - reach)
+    set_stat(job, HIGH, c, stat(job, ALL_MEAN, c) + reach)
+
+
+@compiled
+def finish_kept(job: Any, like: Any, c: int, slot: int) -> None:
+    count = total(job, like, 2, c, slot)
+    mean, var = _moments(job, like, c, slot, count, stat(job, LOW, c), stat(job, HIGH, c))
+    _set_moments(job, KEPT, c, count, mean, var)
+
+
+@compiled
+def settle(job: Any, like: Any, c: int) -> None:
+    """The edge rules and the floor; then the running statistics and the tally."""
+    count, all_var = stat(job, COUNT, c), stat(job, ALL_VAR, c)
+    if not (stat(job, KEPT, c) >= 2 and stat(job, VAR, c) >= job.eps):
+        set_stat(job, LOW, c, -math.inf)
+        set_stat(job, HIGH, c, math.inf)
+        _set_moments(job, KEPT, c, count, stat(job, ALL_MEAN, c), all_var)
+    if stat(job, VAR, c) < job.variance_floor * all_var:
+        set_stat(job, VAR, c, job.variance_floor * all_var)
+    if job.running_mean:
+        _update_running(job, like, c)
+    if job.tally:
+        tally, channels = pointer(0.0, job.tally), job.channels
+        tally[STEPS * channels + c] += 1
+        tally[DROPPED * channels + c] += 1 - stat(job, KEPT, c) / count
+        tally[COLLAPSED * channels + c] += stat(job, VAR, c) < COLLAPSE_RATIO * all_var
+
+
+@compiled
+def _update_running(job: Any, like: Any, c: int) -> None:
+    zero = wide_zero(like)
+    means, variances = pointer(zero, job.running_mean), pointer(zero, job.running_var)
+    momentum, gain, kept = job.momentum, job.target_std * job.target_std, stat(job, KEPT, c)
+    unbiased = stat(job, VAR, c) * kept / (kept - 1)
+    var = type(zero)((1 - momentum) * variances[c] + momentum * unbiased / gain)
+    mean = (1 - momentum) * means[c] + momentum * stat(job, MEAN, c)
+    if job.target_mean:
+        eps = job.eps / gain
+        unfolding = (1 - momentum) * math.sqrt(variances[c] + eps) - math.sqrt(var + eps)
+        mean += job.target_mean * unfolding
+    if math.isfinite(var) and math.isfinite(type(zero)(mean)):
+        means[c], variances[c] = mean, var

@@ -1,0 +1,95 @@
+"""Runs a job on Numba's thread pool, or in the calling thread where the pool is not safe.
+
+Which thread takes a part never changes the result.
+"""
+
+import functools
+import os
+import threading
+from typing import Any
+
+import numba
+import torch
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from trimnorm.kernels.cpu.job import SWEEPS
+
+# Below this many values for each, waking a thread costs more than it saves.
+VALUES_PER_THREAD = 16384
+
+# Held while the pool runs: Numba's fallback pool aborts when two threads enter it.
+_pool = threading.Lock()
+# The pool does not survive a fork, so a child finds it taken for good.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: _pool.acquire(blocking=False))
+
+
+def threads_for(values: int) -> int:
+    return max(1, min(torch.get_num_threads(), values // VALUES_PER_THREAD))
+
+
+def run(worker: Any, job: bytes, stages: int, planar: bool, threads: int) -> None:
+    phases = (stages,) if planar else _phases(stages)
+    if threads > 1 and _pool.acquire(blocking=False):
+        try:
+            _start_pool()
+            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+            for phase in phases:
+                _in_parallel(worker.address, job, phase, threads)
+        finally:
+            _pool.release()
+    else:
+        for phase in phases:
+            worker.ctypes(job, phase, 0, 1)
+
+
+@functools.cache
+def _phases(stages: int) -> tuple[int, ...]:
+    """The stages in groups, with all threads waiting before and after each sweep."""
+    phases = [0]
+    for bit in range(stages.bit_length()):
+        stage = stages & (1 << bit)
+        if stage & SWEEPS:
+            phases += [stage, 0]
+        else:
+            phases[-1] |= stage
+    return tuple(filter(None, phases))
+
+
+@functools.cache
+def _start_pool() -> None:
+    # Numba shares torch's OpenMP runtime where it can, and sets its thread count on starting.
+    before = torch.get_num_threads()
+    numba.get_num_threads()
+    if torch.get_num_threads() != before:
+        torch.set_num_threads(before)
+
+
+@intrinsic
+def _address_of(_: Any, data: Any) -> Any:
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        view = cgutils.create_struct_proxy(data)(context, builder, values[0])
+        return builder.ptrtoint(view.data, ir.IntType(64))
+
+    return numba.int64(data), codegen
+
+
+@intrinsic
+def _call(_: Any, worker: Any, job: Any, stages: Any, thread: Any, threads: Any) -> Any:
+    """By address, so that one small parallel function serves every dtype's worker."""
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        function = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 4)
+        builder.call(builder.inttoptr(values[0], function.as_pointer()), values[1:])
+        return context.get_dummy_value()
+
+    return numba.void(*[numba.int64] * 5), codegen
+
+
+@numba.njit(parallel=True, nogil=True, cache=True)
+def _in_parallel(worker: int, job: Any, stages: int, threads: int) -> None:
+    start = _address_of(job)
+    for thread in numba.prange(threads):
+        _call(worker, start, stages, thread, threads)

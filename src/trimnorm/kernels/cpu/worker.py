@@ -1,0 +1,83 @@
+"""What one thread does for a job, compiled once per dtype and cached on disk."""
+
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from numba import types
+
+from trimnorm.kernels.cpu import coefficients, statistics, sweeps
+from trimnorm.kernels.cpu import job as stage
+from trimnorm.kernels.cpu.job import JOB, compiled
+
+# See `simd` for the half types.
+STORED_AS = {
+    torch.float32: np.float32,
+    torch.float64: np.float64,
+    torch.float16: np.int16,
+    torch.bfloat16: np.uint16,
+}
+
+
+@compiled
+def _run_share(job: Any, like: Any, stages: int, thread: int, threads: int) -> None:
+    """Planar: each channel goes through all stages while it is in cache.
+
+    Interleaved: `stages` is one sweep, shared out by chunks, or holds none.
+    """
+    by_chunk = job.plane == 1 and stages & stage.SWEEPS != 0
+    parts = job.chunks if by_chunk else job.channels
+    for part in range(parts * thread // threads, parts * (thread + 1) // threads):
+        slot = part if by_chunk else thread
+        if stages & stage.PICK_CENTRE:
+            statistics.pick_centre(job, like, part)
+        if stages & stage.SUM_ALL:
+            sweeps.sum_all(job, like, part, slot)
+        if stages & stage.FINISH_ALL:
+            statistics.finish_all(job, like, part, slot)
+        if stages & stage.SET_BOUNDS:
+            statistics.set_bounds(job, part)
+        if stages & stage.LOAD_BOUNDS:
+            coefficients.load_bounds(job, like, part)
+        if stages & stage.SUM_KEPT:
+            sweeps.sum_kept(job, like, part, slot)
+        if stages & stage.FINISH_KEPT:
+            statistics.finish_kept(job, like, part, slot)
+        if stages & stage.SETTLE:
+            statistics.settle(job, like, part)
+        if stages & stage.LOAD_AFFINE:
+            coefficients.load_affine(job, like, part)
+        if stages & stage.APPLY:
+            sweeps.apply(job, like, part, slot)
+        if stages & stage.SUM_GRAD:
+            sweeps.sum_grad(job, like, part, slot)
+        if stages & stage.FINISH_GRAD:
+            coefficients.finish_grad(job, like, part, slot)
+        if stages & stage.LOAD_SLOPES:
+            coefficients.load_slopes(job, like, part)
+        if stages & stage.APPLY_GRAD:
+            sweeps.apply_grad(job, like, part, slot)
+
+
+@functools.cache
+def worker_for(dtype: torch.dtype) -> Any:
+    """A C function of (job, stages, thread, threads)."""
+    like = STORED_AS[dtype](0)
+
+    def work(job: Any, stages: int, thread: int, threads: int) -> None:
+        _run_share(numba.carray(job, 1, JOB)[0], like, stages, thread, threads)
+
+    # Numba's cache only watches this file, so the name stands for all that is compiled in.
+    work.__qualname__ = f"work_{type(like).__name__}_{_source_digest()}"
+    signature = types.void(types.voidptr, types.int64, types.int64, types.int64)
+    return numba.cfunc(signature, cache=True, error_model="numpy")(work)
+
+
+def _source_digest() -> str:
+    folder = Path(__file__).parent
+    sources = [*sorted(folder.glob("*.py")), folder.parent / "contract.py"]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
