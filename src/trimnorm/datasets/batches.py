@@ -29,8 +29,10 @@ class Batch(NamedTuple):
 
     @property
     def size(self) -> int:
-        if isinstance(self.inputs, Tensor | list):
+        if isinstance(self.inputs, Tensor):
             return len(self.inputs)
+        if isinstance(self.targets, list) and all(isinstance(t, dict) for t in self.targets):
+            return len(self.targets)
         return len(tree_leaves(self.inputs)[0])
 
 

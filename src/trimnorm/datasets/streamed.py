@@ -34,8 +34,7 @@ def stack(samples: list[Sample]) -> Batch:
         raise UserError(
             f"the samples do not stack into a batch ({error}); make them tensors of one shape"
         ) from error
-    # Only a detector's inputs are a list: Batch.size relies on that.
-    return Batch(tuple(inputs) if isinstance(inputs, list) else inputs, targets)
+    return Batch(inputs, targets)
 
 
 @contextmanager

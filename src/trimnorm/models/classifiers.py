@@ -14,14 +14,16 @@ _VGG16_STAGES = ((64, 2), (128, 2), (256, 3), (512, 3), (512, 3))
 
 
 def small_cnn(config: ModelConfig, shape: Shape, classes: int) -> nn.Module:
-    """Three conv-norm-ReLU blocks, the last two of stride 2, then a linear layer."""
+    """Three conv-norm-ReLU blocks, with max pooling between them, then a linear layer."""
     layers: dict[str, nn.Module] = {}
     inputs = shape[0]
-    for block, (channels, stride) in enumerate([(16, 1), (32, 2), (64, 2)], 1):
+    for block, channels in enumerate([16, 32, 64], 1):
         outputs = _scaled(channels, config.width)
-        layers[f"conv{block}"] = nn.Conv2d(inputs, outputs, 3, stride, padding=1, bias=False)
+        layers[f"conv{block}"] = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
         layers[f"norm{block}"] = nn.BatchNorm2d(outputs)
         layers[f"relu{block}"] = nn.ReLU()
+        if block < 3:
+            layers[f"pool{block}"] = nn.MaxPool2d(2, ceil_mode=True)
         inputs = outputs
     if config.head == "flatten":
         inputs *= _area_after_halving(shape, times=2)

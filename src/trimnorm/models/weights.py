@@ -100,7 +100,13 @@ def _head_names(model: nn.Module) -> set[str]:
 
 def _read_file(path: Path) -> State:
     try:
+        if path.suffix == ".safetensors":
+            from safetensors.torch import load_file
+
+            return load_file(path)
         content = torch.load(path, map_location="cpu", weights_only=True)
+    except ImportError as error:
+        raise UserError(f"reading {path} needs safetensors; install trimnorm[timm]") from error
     except pickle.UnpicklingError as error:
         raise UserError(
             f"{path} is damaged, or holds objects that would run code as they load; "
