@@ -1,6 +1,8 @@
 """Put filtered norms into a model, and take them out again."""
 
+from trimnorm.surgery.calibration import calibrate
 from trimnorm.surgery.conversion import convert
+from trimnorm.surgery.reversion import revert
 from trimnorm.surgery.state import status
 
-__all__ = ["convert", "status"]
+__all__ = ["calibrate", "convert", "revert", "status"]

@@ -1,8 +1,9 @@
 """Run a model over a user's batches, and leave its modes as they were."""
 
 import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -35,10 +36,8 @@ def run_batches(
             f"batches must be an iterable such as a DataLoader, got {type(batches).__name__}"
         )
     count = 0
-    with restored_modes(model), torch.no_grad():
-        # Not model.train(): models override it, to freeze parameters or merge weights.
-        for module in model.modules():
-            module.training = train
+    with restored_modes(model), torch.no_grad(), _uncompiled():
+        model.train(train)
         for batch in batches:
             (forward or _call_on_input)(model, batch)
             count += 1
@@ -54,8 +53,16 @@ def restored_modes(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        model.train(modes[0][1])  # models override this, to drop caches or unmerge weights
         for module, training in modes:
             module.training = training
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """A compiled model would not run hooks that were added since."""
+    if "torch._dynamo" not in sys.modules:  # slow to import, and then nothing is compiled
+        return nullcontext()
+    return torch.compiler.set_stance("force_eager")
 
 
 def _call_on_input(model: nn.Module, batch: Any) -> Any:

@@ -1,0 +1,185 @@
+"""Move activations and residual sums into the norms before them, and back out.
+
+A fused activation leaves an `nn.Identity` in its place, so indices and state-dict keys stay.
+"""
+
+import itertools
+import sys
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from trimnorm.surgery.callers import taken_apart
+from trimnorm.surgery.kinds import is_norm_act, qualified_name
+from trimnorm.surgery.recipes import Link, Recipe
+
+ACTIVATIONS: dict[type[nn.Module], str] = {nn.ReLU: "relu", nn.SiLU: "silu"}
+_RECORD = "_trimnorm_fusion"
+
+
+class Fusion(NamedTuple):
+    """Kept on the placeholder: what it stands for."""
+
+    activation: nn.Module
+    norms: tuple[Any, ...]
+    block_class: type[nn.Module] | None  # the owner's class, if that was swapped
+
+
+def fuse(model: nn.Module, norms: Collection[nn.Module]) -> None:
+    """Fuse those of `norms` that are safe to fuse."""
+    fuser = _Fuser(model, norms)
+    recipes = _recipes()
+    for module in list(model.modules()):
+        if module in norms and is_norm_act(module):
+            fuser.fuse_norm_act(module)
+        elif module in fuser.taken_apart or "forward" in vars(module):
+            continue
+        elif is_chain(module):
+            fuser.fuse_chain(module)
+        elif type(module) in recipes:
+            fuser.fuse_block(module, recipes[type(module)])
+        elif qualified_name(type(module)) == "torchvision.models._utils.IntermediateLayerGetter":
+            fuser.fuse_backbone(module)
+
+
+def unfuse(model: nn.Module) -> None:
+    for owner, name, fusion in list(_fusions(model)):
+        placeholder = getattr(owner, name)
+        delattr(placeholder, _RECORD)
+        # Reverting a part of the model may have put the activation back elsewhere.
+        if getattr(fusion.norms[0], "activation", None) is not None:
+            owner._modules[name] = fusion.activation.train(placeholder.training)
+            for norm in fusion.norms:
+                norm.activation = None
+        if fusion.block_class is not None and isinstance(owner, fusion.block_class):
+            owner.__class__ = fusion.block_class
+
+
+def fused_norms(model: nn.Module) -> set[nn.Module]:
+    """The norms whose activation `unfuse` would take back."""
+    return {norm for _, _, fusion in _fusions(model) for norm in fusion.norms}
+
+
+def is_chain(module: nn.Module) -> bool:
+    """Whether a call runs the children one after the other, and does nothing else."""
+    methods = "forward", "__iter__", "__call__"
+    return "forward" not in vars(module) and all(
+        getattr(type(module), name, None) is getattr(nn.Sequential, name) for name in methods
+    )
+
+
+class _Fuser:
+    def __init__(self, model: nn.Module, norms: Collection[nn.Module]) -> None:
+        self.norms = norms
+        self.taken_apart = taken_apart(model)
+        self.uses = Counter(child for owner in model.modules() for child in owner._modules.values())
+
+    def fuse_chain(self, chain: nn.Module) -> None:
+        for (previous_owner, previous), (owner, name) in itertools.pairwise(self._steps(chain)):
+            self._fuse_norms([previous_owner._modules[previous]], owner, name)
+
+    def fuse_backbone(self, backbone: Any) -> None:
+        """A detector's backbone: a chain that also returns some of the values on the way."""
+        for previous, name in itertools.pairwise(list(backbone)):
+            if previous not in backbone.return_layers:
+                self._fuse_norms([backbone[previous]], backbone, name)
+
+    def fuse_block(self, block: nn.Module, recipe: Recipe) -> None:
+        if list(type(block).forward.__code__.co_names) != recipe.reads.split():
+            return
+        for link in recipe.links:
+            self._fuse_link(block, link)
+        if recipe.residual_link is not None:
+            self._fuse_link(block, recipe.residual_link, recipe.fused_class)
+
+    def fuse_norm_act(self, layer: Any) -> None:
+        if layer.activation is None and self._is_skippable(layer.drop):
+            self._absorb([layer], layer, "act")
+
+    def _steps(self, chain: nn.Module) -> Iterator[tuple[nn.Module, str]]:
+        """The owner and name of each step, through nested chains and past identities."""
+        for name, child in list(chain._modules.items()):
+            if child is not None and is_chain(child) and self._is_private(child):
+                yield from self._steps(child)
+            elif not self._is_skippable(child):
+                yield chain, name
+
+    def _fuse_link(self, block: nn.Module, link: Link, fused_class: type | None = None) -> None:
+        between = [getattr(block, name) for name in link.between]
+        if fused_class is None:
+            clear = all(self._is_skippable(module) for module in between)
+        else:
+            clear = all(module is None for module in between)
+        if clear:
+            norms = [getattr(block, name) for name in link.norms]
+            self._fuse_norms(norms, block, link.activation, fused_class)
+
+    def _fuse_norms(
+        self, norms: Sequence[Any], owner: nn.Module, name: str, fused_class: type | None = None
+    ) -> None:
+        if all(self._is_free(norm) for norm in norms):
+            self._absorb(norms, owner, name, fused_class)
+
+    def _absorb(
+        self, norms: Sequence[Any], owner: nn.Module, name: str, fused_class: type | None = None
+    ) -> None:
+        activation = getattr(owner, name)
+        if type(activation) not in ACTIVATIONS or not self._is_unwatched(activation):
+            return
+        for norm in norms:
+            norm.activation = ACTIVATIONS[type(activation)]
+        placeholder = nn.Identity().train(activation.training)
+        record = Fusion(activation, tuple(norms), type(owner) if fused_class else None)
+        setattr(placeholder, _RECORD, record)
+        owner._modules[name] = placeholder
+        if fused_class is not None:
+            owner.__class__ = fused_class
+
+    def _is_free(self, norm: Any) -> bool:
+        """Whether this norm's output may change."""
+        return (
+            norm in self.norms
+            and norm.activation is None
+            and not is_norm_act(norm)
+            and self._is_unwatched(norm)
+        )
+
+    def _is_skippable(self, module: nn.Module | None) -> bool:
+        return type(module) is nn.Identity and not _has_hooks(module)
+
+    def _is_private(self, chain: nn.Module) -> bool:
+        return self._is_unwatched(chain) and chain not in self.taken_apart
+
+    def _is_unwatched(self, module: nn.Module) -> bool:
+        return self.uses[module] == 1 and not _has_hooks(module)
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return "forward" in vars(module) or bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    )
+
+
+def _fusions(model: nn.Module) -> Iterator[tuple[nn.Module, str, Fusion]]:
+    for owner in model.modules():
+        for name, child in owner.named_children():
+            if _RECORD in vars(child):
+                yield owner, name, vars(child)[_RECORD]
+
+
+def _recipes() -> dict[type[nn.Module], Recipe]:
+    recipes = {}
+    if "torchvision.models.resnet" in sys.modules:
+        from trimnorm.surgery import torchvision_blocks
+
+        recipes.update(torchvision_blocks.RECIPES)
+    if "timm.models.resnet" in sys.modules:
+        from trimnorm.surgery import timm_layers
+
+        recipes.update(timm_layers.RECIPES)
+    return recipes

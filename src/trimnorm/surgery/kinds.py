@@ -1,0 +1,89 @@
+"""Which stock class becomes which filtered one.
+
+Types are matched exactly, since a subclass may do anything in its forward.
+"""
+
+import sys
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from trimnorm.layers import (
+    FilteredBatchNorm1d,
+    FilteredBatchNorm2d,
+    FilteredBatchNorm3d,
+    FilteredGroupNorm,
+    SyncFilteredBatchNorm,
+)
+from trimnorm.layers.base import FilteredNorm
+
+# On a converted layer: the class that `revert` gives it.
+ORIGIN = "_stock_class"
+
+
+class Kind(NamedTuple):
+    """What becomes of one stock class."""
+
+    filtered: type[FilteredNorm]
+    synchronised: type[FilteredNorm] = SyncFilteredBatchNorm
+    grouped: type[nn.Module] = nn.GroupNorm  # the stock group norm that can take its place
+
+
+_TORCH: dict[type[nn.Module], Kind] = {
+    nn.BatchNorm1d: Kind(FilteredBatchNorm1d),
+    nn.BatchNorm2d: Kind(FilteredBatchNorm2d),
+    nn.BatchNorm3d: Kind(FilteredBatchNorm3d),
+    nn.SyncBatchNorm: Kind(SyncFilteredBatchNorm),
+    nn.GroupNorm: Kind(FilteredGroupNorm, FilteredGroupNorm),
+}
+
+
+def kinds() -> dict[type[nn.Module], Kind]:
+    # timm is slow to import, and a model can hold its layers only if it is loaded already.
+    if "timm.layers" not in sys.modules:
+        return _TORCH
+    from trimnorm.surgery.timm_layers import KINDS
+
+    return _TORCH | KINDS
+
+
+def stock_class(layer: nn.Module) -> type[nn.Module] | None:
+    """The trainable stock class that a norm stands for; None if it is not understood."""
+    if "forward" in vars(layer):
+        return None
+    own, table = type(layer), kinds()
+    if own in table:
+        return own
+    for stock, kind in table.items():
+        if own is kind.filtered:
+            return vars(layer).get(ORIGIN, stock)
+    if qualified_name(own) == "torchvision.ops.misc.FrozenBatchNorm2d":
+        return nn.BatchNorm2d
+    if qualified_name(own) == "timm.layers.norm_act.FrozenBatchNormAct2d":
+        return sys.modules[own.__module__].BatchNormAct2d
+    return None
+
+
+def is_norm(module: nn.Module) -> bool:
+    return isinstance(module, _BatchNorm | nn.GroupNorm) or is_frozen(module)
+
+
+def is_frozen(module: nn.Module) -> bool:
+    # By name: each detection library has a class of its own.
+    return any("FrozenBatchNorm" in base.__name__ for base in type(module).__mro__)
+
+
+def is_norm_act(layer: nn.Module) -> bool:
+    """Whether dropout and an activation follow inside the layer, as in timm."""
+    return "act" in layer._modules
+
+
+def qualified_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def channel_count(layer: Any) -> int:
+    if isinstance(layer, nn.GroupNorm):
+        return layer.num_channels
+    return len(layer.weight) if is_frozen(layer) else layer.num_features

@@ -1,0 +1,100 @@
+"""Filtered norms back to stock ones, in place."""
+
+from typing import Any, TypeVar
+
+from torch import nn
+
+from trimnorm.errors import UserError
+from trimnorm.layers.base import FilteredNorm
+from trimnorm.surgery import callers, folding, fusion, guard
+from trimnorm.surgery.kinds import ORIGIN, stock_class
+from trimnorm.surgery.selection import check_model, label, named_norms
+
+Model = TypeVar("Model", bound=nn.Module)
+_ACTIVATIONS = {name: cls for cls, name in fusion.ACTIVATIONS.items()}
+
+
+def revert(model: Model) -> Model:
+    """Turn filtered norms into stock ones with the same eval function, in place; return the model.
+
+    Fusion is undone, and nothing of trimnorm stays in the model. After an error the model is as it
+    was.
+    """
+    check_model(model)
+    with guard.layers_put_back(model):
+        layers = {
+            layer: name
+            for layer, name in named_norms(model).items()
+            if isinstance(layer, FilteredNorm)
+        }
+        _check_revertible(model, layers)
+        changes: dict[nn.Module, folding.Values] = {
+            layer: folding.retargeted(name, layer, folding.Target(), keep_function=True)
+            for layer, name in layers.items()
+        }
+        folding.write(model, changes)
+
+    guard.remove(model)
+    fusion.unfuse(model)
+    for module in list(model.modules()):
+        if fusion.is_chain(module):
+            _spell_out_activations(module)
+    for layer in layers:
+        _swap(layer)
+    return model
+
+
+def _check_revertible(model: nn.Module, layers: dict[FilteredNorm, str]) -> None:
+    fused, taken_apart = fusion.fused_norms(model), callers.taken_apart(model)
+    owners: dict[nn.Module, list[nn.Module]] = {layer: [] for layer in layers}
+    for owner in model.modules():
+        for child in owner.children():
+            owners.get(child, []).append(owner)
+
+    for layer, name in layers.items():
+        in_chains = bool(owners[layer]) and all(
+            fusion.is_chain(owner) and owner not in taken_apart for owner in owners[layer]
+        )
+        if stock_class(layer) is None:
+            problem = "is a subclass or has a replaced forward; replace it by hand"
+        elif layer.threshold is not None and not folding.has_statistics(layer):
+            problem = (
+                "has no running statistics, so it filters in eval mode too, which no stock layer "
+                "does; to accept other outputs, call convert(model, threshold=None) first"
+            )
+        elif layer in fused or in_chains:
+            continue
+        elif layer.activation is not None:
+            problem = (
+                f"applies {layer.activation} itself, and outside an nn.Sequential there is no "
+                "place for that; set its activation to None and apply it in your forward, or, if "
+                "convert fused it, revert the whole model before slicing or tracing it"
+            )
+        elif ORIGIN not in vars(layer) and any(map(callers.passes_residual, owners[layer])):
+            problem = "may be called with residual=; add the residual in your forward instead"
+        else:
+            continue
+        raise UserError(f"cannot revert {label(name, layer)}: it {problem}. The model is unchanged")
+
+
+def _spell_out_activations(chain: nn.Module) -> None:
+    """Follow each layer that was built with `activation=` by a stock one. No key changes."""
+    children = list(chain._modules.items())
+    chain._modules.clear()
+    for name, child in children:
+        chain._modules[name] = child
+        if isinstance(child, FilteredNorm) and child.activation is not None:
+            new_name = f"{name}_{child.activation}"
+            while new_name in dict(children):
+                new_name += "_"
+            chain._modules[new_name] = _ACTIVATIONS[child.activation]().train(child.training)
+
+
+def _swap(layer: Any) -> None:
+    stock = stock_class(layer)
+    layer.eps = folding.plain_eps(layer)
+    for name in (*layer._ATTRIBUTES, ORIGIN):
+        vars(layer).pop(name, None)
+    layer.__class__ = stock
+    if not isinstance(layer, nn.SyncBatchNorm):
+        vars(layer).pop("process_group", None)
