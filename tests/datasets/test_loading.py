@@ -1,0 +1,96 @@
+import pickle
+import shutil
+
+import pytest
+import torch
+from PIL import Image
+from torchvision import datasets
+
+from tests.datasets.files import joined, noise, write_coco, write_idx_folder, write_image_folders
+from trimnorm.datasets import DataConfig, check_data, fingerprint_data, load_data
+from trimnorm.errors import UserError
+
+SLICE = "fashion-mnist-small"
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({}, "needs a name or a path"),
+        ({"name": "CIFAR-10"}, 'did you mean "cifar10"'),
+        ({"name": "photos"}, 'write path = "photos"'),
+        ({"path": "fotos"}, 'did you mean "photos"'),
+        ({"name": "cifar10", "path": "photos"}, "set data.download = true"),
+        ({"name": SLICE, "path": "photos"}, "data.path does not apply"),
+        ({"path": "photos", "download": True}, "data.download does not apply"),
+        ({"name": "mine:make", "image_size": 32}, "data.image_size does not apply"),
+        ({"name": SLICE, "corrupt_fraction": 5}, "between 0 and 1, got 5"),
+        ({"name": SLICE, "corrupt_fraction": float("nan")}, "between 0 and 1"),
+        ({"name": SLICE, "corrupt_scale": float("inf")}, "must be finite"),
+        ({"name": SLICE, "train_limit": 1}, "at least 2"),
+    ],
+)
+def test_a_wrong_table_is_refused_with_the_remedy(tmp_path, keys, message):
+    (tmp_path / "photos").mkdir()
+    with pytest.raises(UserError, match=message):
+        check_data(DataConfig(**keys), tmp_path)
+
+
+def test_enlarging_a_resident_set_past_the_memory_limit_is_refused(tmp_path):
+    with pytest.raises(UserError, match="over the limit"):
+        load_data(DataConfig(SLICE, image_size=4000), tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("write", "file"),
+    [
+        (write_idx_folder, "t10k-images-idx3-ubyte"),
+        (lambda root: write_image_folders(root, 8), "train/bee/3.png"),
+        (write_coco, "annotations/instances_val2017.json"),
+        (write_coco, "train2017/0.png"),
+    ],
+)
+def test_the_fingerprint_survives_a_copy_and_notices_one_changed_byte(tmp_path, write, file):
+    write(tmp_path / "old")
+    shutil.copytree(tmp_path / "old", tmp_path / "new", copy_function=shutil.copyfile)
+    original = fingerprint_data(DataConfig(path="old"), tmp_path)
+    assert fingerprint_data(DataConfig(path="new"), tmp_path) == original
+    changed = tmp_path / "new" / file
+    changed.write_bytes(changed.read_bytes()[:-1] + b"?")
+    assert fingerprint_data(DataConfig(path="new"), tmp_path) != original
+
+
+def test_loading_again_reuses_the_samples_until_the_files_change(tmp_path):
+    write_image_folders(tmp_path, 8)
+    first = load_data(DataConfig(path="."), tmp_path)
+    assert load_data(DataConfig(path=".", corrupt_fraction=0.5), tmp_path).train is first.train
+    Image.new("RGB", (9, 12)).save(tmp_path / "train/ant/new.png")
+    assert load_data(DataConfig(path="."), tmp_path).info.train_size == 25
+
+
+def test_mnist_is_downloaded_only_when_asked_and_not_by_the_check(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.MNIST, "download", lambda _: write_idx_folder(raw))
+    raw = tmp_path / "sets/MNIST/raw"
+    check_data(DataConfig("mnist", "sets", download=True), tmp_path)
+    with pytest.raises(UserError, match="download = true"):
+        load_data(DataConfig("mnist", "sets"), tmp_path)
+    assert not raw.exists()
+    fetched = load_data(DataConfig("mnist", "sets", download=True), tmp_path)
+    monkeypatch.delattr(datasets.MNIST, "download")
+    assert load_data(DataConfig("mnist", "sets"), tmp_path).info == fetched.info
+    assert (fetched.info.classes, fetched.info.train_size) == (10, 24)
+
+
+def test_cifar_by_name_keeps_its_channels_in_place(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.cifar, "check_integrity", lambda *_: True)
+    folder = tmp_path / "cifar-10-batches-py"
+    folder.mkdir()
+    pixels = noise(2, 3, 32, 32)
+    for name in ["test_batch", *(f"data_batch_{number}" for number in range(1, 6))]:
+        (folder / name).write_bytes(pickle.dumps({"data": pixels.reshape(2, -1), "labels": [3, 8]}))
+    (folder / "batches.meta").write_bytes(pickle.dumps({"label_names": list("abcdefghij")}))
+    images, labels = joined(load_data(DataConfig("cifar10", "."), tmp_path).val_batches(2))
+    expected = torch.tensor(pixels).float()
+    std, mean = torch.std_mean(expected, (0, 2, 3), correction=0, keepdim=True)
+    torch.testing.assert_close(images, (expected - mean) / std)
+    assert labels.tolist() == [3, 8]

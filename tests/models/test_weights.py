@@ -1,0 +1,115 @@
+import pytest
+import timm
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from torchvision import models
+
+from tests.datasets.files import noise
+from trimnorm.datasets import DataInfo
+from trimnorm.errors import UserError
+from trimnorm.models import ModelConfig, build_model, fingerprint_model, load_pretrained
+
+
+def small_cnn(base, classes=10, **keys):
+    info = DataInfo("classification", classes, (3, 16, 16), 8, 8)
+    return build_model(ModelConfig(**keys), info, base)
+
+
+def same(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[k], second[k]) for k in first)
+
+
+def save_from_ddp(state, path):
+    torch.save({"epoch": 3, "model": {f"module.{k}": v for k, v in state.items()}}, path)
+
+
+@pytest.mark.parametrize(
+    ("name", "save"), [("w.pt", torch.save), ("w.pth", save_from_ddp), ("w.safetensors", save_file)]
+)
+def test_weights_load_from_files_as_people_save_them(tmp_path, name, save):
+    state = small_cnn(tmp_path).state_dict()
+    save(state, tmp_path / name)
+    assert same(small_cnn(tmp_path, weights=name).state_dict(), state)
+
+
+def test_only_the_last_layer_is_new_for_other_classes(tmp_path):
+    trained = small_cnn(tmp_path)
+    torch.save(trained.state_dict(), tmp_path / "w.pt")
+    model = small_cnn(tmp_path, classes=4, weights="w.pt")
+    assert same(model[:-1].state_dict(), trained[:-1].state_dict())
+    assert model.fc.out_features == 4
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (lambda base: small_cnn(base, width=2).state_dict(), r'"conv1.weight" is \[32, 3, 3, 3\]'),
+        (lambda base: small_cnn(base)[:-1].state_dict(), 'they lack "fc.weight"'),
+        (lambda base: small_cnn(base, name="lenet5").state_dict(), "the model has no"),
+        (small_cnn, "would run code"),
+        (lambda base: [1, 2], "holds no state dict"),
+    ],
+)
+def test_weights_that_do_not_fit_are_refused(tmp_path, content, message):
+    torch.save(content(tmp_path), tmp_path / "w.pt")
+    with pytest.raises(UserError, match=message):
+        small_cnn(tmp_path, weights="w.pt")
+
+
+def test_the_fingerprint_follows_the_weights_file(tmp_path):
+    digests = set()
+    for _ in range(2):
+        torch.save(small_cnn(tmp_path).state_dict(), tmp_path / "w.pt")
+        digests.add(fingerprint_model(ModelConfig(weights="w.pt"), tmp_path))
+    assert len(digests) == 2
+
+
+def test_a_detectors_backbone_starts_from_a_classifier(tmp_path):
+    classifier = models.resnet18()
+    torch.save(classifier.state_dict(), tmp_path / "w.pt")
+    config = ModelConfig("mask-rcnn-slim", backbone_weights="w.pt")
+    detector = build_model(config, DataInfo("detection", 3, None, 8, 8), tmp_path)
+    assert config.pretrained
+    assert same(detector.backbone.body.layer4.state_dict(), classifier.layer4.state_dict())
+
+
+def test_a_torchvision_name_brings_its_default_weights_and_preprocessing(monkeypatch):
+    published = models.ShuffleNet_V2_X0_5_Weights.DEFAULT
+    state = models.shufflenet_v2_x0_5().state_dict()
+    monkeypatch.setattr(models.WeightsEnum, "get_state_dict", lambda *_, **__: state)
+    model, preprocess, weights = load_pretrained("shufflenet_v2_x0_5")
+    image = Image.fromarray(noise(40, 50, 3))
+    assert same(model.state_dict(), state)
+    assert (model.training, weights) == (False, "DEFAULT")
+    assert torch.equal(preprocess(image), published.transforms()(image))
+
+
+def test_a_failed_download_is_the_users_to_fix(monkeypatch):
+    def offline(*_, **__):
+        raise OSError("no network")
+
+    monkeypatch.setattr(models.WeightsEnum, "get_state_dict", offline)
+    with pytest.raises(UserError, match=r"no network.*give a file"):
+        load_pretrained("shufflenet_v2_x0_5")
+
+
+def test_a_timm_model_from_a_file_has_its_class_count_and_timms_preprocessing(tmp_path):
+    stock = timm.create_model("test_resnet", num_classes=5).eval()
+    torch.save(stock.state_dict(), tmp_path / "w.pt")
+    model, preprocess, _ = load_pretrained("timm/test_resnet", "w.pt", tmp_path)
+    image = Image.fromarray(noise(40, 50, 3))
+    expected = timm.data.create_transform(**timm.data.resolve_model_data_config(stock))(image)
+    assert torch.equal(model(preprocess(image)[None]), stock(expected[None]))
+
+
+def test_a_tagged_timm_name_is_pretrained_unless_told_otherwise():
+    assert ModelConfig("resnet18.a1_in1k").start_weights == "timm/resnet18.a1_in1k"
+    assert not ModelConfig("timm/resnet18.a1_in1k", weights="none").pretrained
+    assert not ModelConfig("lab.net:make").pretrained
+
+
+def test_a_users_function_may_return_its_preprocessing(tmp_path):
+    (tmp_path / "net.py").write_text("import torch\ndef make(): return torch.nn.Dropout(), len")
+    model, preprocess, weights = load_pretrained("net:make", base=tmp_path)
+    assert (model.training, preprocess, weights) == (False, len, None)
