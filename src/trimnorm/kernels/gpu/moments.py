@@ -1,0 +1,193 @@
+"""Count, mean and variance of a program's values, or of those among them that lie within bounds.
+
+Sums are float32, of differences from a centre: the mean of the first values that count. An outlier
+is masked before it reaches the centre or is squared, so it costs the others no precision.
+"""
+
+import triton
+import triton.language as tl
+
+from trimnorm.kernels import contract
+from trimnorm.kernels.gpu.per_channel import (
+    Bounds,
+    Moments,
+    bounds_of,
+    inward,
+    load_bounds,
+    load_moments,
+    store_rows,
+)
+from trimnorm.kernels.gpu.tiles import Share, kernel, load_tile, locate, share_of
+
+
+@kernel
+def moments_kernel(
+    x: tl.tensor,
+    out: tl.tensor,
+    given_bounds: tl.tensor,
+    count: tl.tensor,
+    channels: tl.tensor,
+    plane: tl.tensor,
+    span: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    """Each span's moments into `out`, (splits, 3, C). `given_bounds` is (2, C), or None."""
+    own = share_of(count, channels, plane, span, TILE)
+    bounds = None
+    if given_bounds is not None:
+        bounds = inward(load_bounds(given_bounds, own))
+    store_rows(out, 3 * tl.program_id(1), own, measure(x, None, bounds, own, TILE))
+
+
+@kernel
+def filter_kernel(
+    x: tl.tensor,
+    out: tl.tensor,
+    stats: tl.tensor,
+    all_parts: tl.tensor,
+    parts: tl.tensor,
+    PARTS: tl.constexpr,
+    threshold: tl.float64,
+    eps: tl.float64,
+    count: tl.tensor,
+    channels: tl.tensor,
+    plane: tl.tensor,
+    span: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
+    """Each span's kept moments into `out`, given each span's moments, (parts, 3, C).
+
+    Leaves the bounds and n, μ, v in `stats`, so that all later work sees this very mask.
+    """
+    own = share_of(count, channels, plane, span, TILE)
+    everything = join(all_parts, 0, parts, own, PARTS)
+    bounds = bounds_of(everything, threshold, eps)
+    if tl.program_id(1) == 0:
+        store_rows(stats, contract.LOW, own, bounds)
+        store_rows(stats, contract.COUNT, own, everything)
+    store_rows(out, 3 * tl.program_id(1), own, measure(x, None, inward(bounds), own, TILE))
+
+
+@kernel
+def join_kernel(
+    table: tl.tensor,
+    out: tl.tensor,
+    parts: tl.tensor,
+    channels: tl.tensor,
+    WIDTH: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    """Program (i, j) joins the j-th run of PARTS moments, for the i-th block of WIDTH channels."""
+    channel = tl.program_id(0).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[:, None]
+    first = tl.program_id(1) * PARTS
+    own = Share(channel, channel < channels, first, parts, channels, parts)
+    store_rows(out, 3 * tl.program_id(1), own, join(table, first, parts, own, PARTS))
+
+
+@triton.jit
+def join(
+    table: tl.tensor, first: tl.tensor, parts: tl.tensor, own: Share, PARTS: tl.constexpr
+) -> Moments:
+    """The moments of a whole from up to PARTS rows of its parts' moments, (parts, 3, C)."""
+    part = first + tl.arange(0, PARTS)[None, :]
+    each = load_moments(table, 3 * part, own, own.real & (part < parts))
+    n = tl.sum(each.n, 1, keep_dims=True)
+    mean = tl.sum(each.n * each.mean, 1, keep_dims=True) / tl.maximum(n, 1)
+    gap = each.mean - mean
+    var = tl.sum(each.n * (each.var + gap * gap), 1, keep_dims=True) / tl.maximum(n, 1)
+    return Moments(n, mean, var)
+
+
+@triton.jit
+def measure(
+    x: tl.tensor, held: tl.tensor, bounds: Bounds, own: Share, TILE: tl.constexpr
+) -> Moments:
+    """`held` is the program's only tile if it has loaded that, or None. `bounds` may be None."""
+    zero = tl.full((TILE.width, 1), 0, tl.float64)
+    n, mean, var = zero, zero, zero
+    # A channel whose squares overflow float32 is measured once more, scaled down.
+    shrunk = zero != 0
+    pending = tl.full((), 1, tl.int32)
+    while pending > 0:
+        scale = tl.where(shrunk, 2.0**-80, 1.0)
+        if held is not None:
+            counted, centre, first, second = _sums_of_tile(held, bounds, scale, own, TILE)
+        else:
+            counted, centre, first, second = _sums_of_span(x, bounds, scale, own, TILE)
+        n = counted.to(tl.float64)
+        unscale = tl.where(shrunk, 2.0**80, 1.0).to(tl.float64)
+        drift = first.to(tl.float64) / tl.maximum(n, 1)
+        mean = (centre.to(tl.float64) + drift) * unscale
+        var = (second.to(tl.float64) / tl.maximum(n, 1) - drift * drift) * unscale * unscale
+        overflowed = ~(second < float("inf")) & ~shrunk
+        shrunk |= overflowed
+        pending = tl.max(overflowed.to(tl.int32))
+    return Moments(n, mean, tl.where(var < 0, 0.0, var))
+
+
+@triton.jit
+def _sums_of_tile(
+    values: tl.tensor, bounds: Bounds, scale: tl.tensor, own: Share, TILE: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """Count, centre, Σ d and Σ d², where d = x·scale − centre."""
+    _, counts = locate(own, own.start, TILE.length, TILE)
+    if bounds is not None:
+        counts &= (values >= bounds.low) & (values <= bounds.high)
+    n = tl.sum(counts.to(tl.int32), 1, keep_dims=True)
+    centre = tl.sum(tl.where(counts, values * scale, 0.0), 1, keep_dims=True) / tl.maximum(n, 1)
+    d = tl.where(counts, tl.fma(values, scale, -centre), 0.0)
+    return n, centre, tl.sum(d, 1, keep_dims=True), tl.sum(d * d, 1, keep_dims=True)
+
+
+@triton.jit
+def _sums_of_span(
+    x: tl.tensor, bounds: Bounds, scale: tl.tensor, own: Share, TILE: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """The same over many tiles. Each place in the tile keeps its own sums until the end."""
+    centre = _centre_of_span(x, bounds, scale, own, TILE)
+    n = tl.full((TILE.width, TILE.length), 0, tl.int32)
+    first = tl.full((TILE.width, TILE.length), 0, tl.float32)
+    second = first
+    start = own.start
+    while start < own.stop:
+        for _ in tl.static_range(TILE.depth):
+            values, counts = _load_counting(x, bounds, own, start, TILE)
+            d = tl.where(counts, tl.fma(values, scale, -centre), 0.0)
+            n += counts.to(tl.int32)
+            first += d
+            second = tl.fma(d, d, second)
+            start += TILE.length
+    if bounds is None:
+        counted = tl.full((TILE.width, 1), own.stop - own.start, tl.int32)
+    else:
+        counted = tl.sum(n, 1, keep_dims=True)
+    return counted, centre, tl.sum(first, 1, keep_dims=True), tl.sum(second, 1, keep_dims=True)
+
+
+@triton.jit
+def _centre_of_span(
+    x: tl.tensor, bounds: Bounds, scale: tl.tensor, own: Share, TILE: tl.constexpr
+) -> tl.tensor:
+    """Reads on until half a tile's values have counted: one tile, unless outliers come first."""
+    n = tl.full((TILE.width, 1), 0, tl.int32)
+    total = tl.full((TILE.width, 1), 0, tl.float32)
+    fewest = tl.full((), 0, tl.int32)
+    start = own.start
+    while (start < own.stop) & (2 * fewest < TILE.length):
+        values, counts = _load_counting(x, bounds, own, start, TILE)
+        n += tl.sum(counts.to(tl.int32), 1, keep_dims=True)
+        total += tl.sum(tl.where(counts, values * scale, 0.0), 1, keep_dims=True)
+        fewest = tl.min(tl.where(own.real, n, TILE.length))
+        start += TILE.length
+    return total / tl.maximum(n, 1)
+
+
+@triton.jit
+def _load_counting(
+    x: tl.tensor, bounds: Bounds, own: Share, start: tl.tensor, TILE: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    offsets, counts = locate(own, start, TILE.length, TILE)
+    values = load_tile(x, offsets, counts)
+    if bounds is not None:
+        counts &= (values >= bounds.low) & (values <= bounds.high)
+    return values, counts

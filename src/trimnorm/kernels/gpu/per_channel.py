@@ -1,0 +1,185 @@
+"""The method's arithmetic on per-channel numbers: `kernels.channels`, for use inside a kernel."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from trimnorm.kernels import contract
+from trimnorm.kernels.gpu.tiles import Share, load_strided, rounded_for, row_at, widened
+
+COLLAPSE_RATIO = tl.constexpr(contract.COLLAPSE_RATIO)
+
+
+class Moments(NamedTuple):
+    n: tl.tensor
+    mean: tl.tensor
+    var: tl.tensor
+
+
+class Bounds(NamedTuple):
+    low: tl.tensor
+    high: tl.tensor
+
+
+class Stats(NamedTuple):
+    """The rows of `stats`, in the contract's order."""
+
+    bounds: Bounds
+    everything: Moments
+    kept: Moments
+
+
+class Affine(NamedTuple):
+    """With d = x − centre in float32: x̂ = d·inv_std + lag, γ·(s·x̂ + m) + β = d·gain + offset.
+
+    `centre` is μ′ rounded to float32; `lag` and `offset` make up for that rounding.
+    """
+
+    centre: tl.tensor
+    inv_std: tl.tensor
+    lag: tl.tensor
+    gain: tl.tensor
+    offset: tl.tensor
+
+
+@triton.jit
+def load_bounds(table: tl.tensor, own: Share) -> Bounds:
+    low = row_at(table, 0, own)
+    return Bounds(
+        tl.load(low, own.real, other=0.0), tl.load(low + own.channels, own.real, other=0.0)
+    )
+
+
+@triton.jit
+def load_moments(table: tl.tensor, row: tl.tensor, own: Share, mask: tl.tensor) -> Moments:
+    n = row_at(table, row, own)
+    return Moments(
+        tl.load(n, mask, other=0.0),
+        tl.load(n + own.channels, mask, other=0.0),
+        tl.load(n + own.channels + own.channels, mask, other=0.0),
+    )
+
+
+@triton.jit
+def load_stats(table: tl.tensor, own: Share) -> Stats:
+    return Stats(
+        load_bounds(table, own),
+        load_moments(table, contract.COUNT, own, own.real),
+        load_moments(table, contract.KEPT, own, own.real),
+    )
+
+
+@triton.jit
+def store_rows(table: tl.tensor, row: tl.tensor, own: Share, values: tl.tuple) -> None:
+    pointers = row_at(table, row, own)
+    for i in tl.static_range(len(values)):
+        tl.store(pointers, values[i], own.real)
+        pointers += own.channels
+
+
+@triton.jit
+def bounds_of(everything: Moments, threshold: tl.tensor, eps: tl.tensor) -> Bounds:
+    reach = tl.sqrt(everything.var + eps) * threshold
+    return Bounds(everything.mean - reach, everything.mean + reach)
+
+
+@triton.jit
+def inward(bounds: Bounds) -> Bounds:
+    """The float32 bounds that keep exactly the float32 values that `bounds` keeps."""
+    return Bounds(_rounded_up(bounds.low), -_rounded_up(-bounds.high))
+
+
+@triton.jit
+def _rounded_up(value: tl.tensor) -> tl.tensor:
+    nearest = value.to(tl.float32)
+    bits = nearest.to(tl.int32, bitcast=True)
+    above = tl.where(bits < 0, bits - 1, bits + 1).to(tl.float32, bitcast=True)
+    return tl.where(nearest.to(tl.float64) < value, above, nearest)
+
+
+@triton.jit
+def settle(
+    everything: Moments, kept: Moments, bounds: Bounds, eps: tl.tensor, floor: tl.tensor
+) -> Stats:
+    """Apply the edge rules and the floor."""
+    has_spread = (kept.n >= 2) & (kept.var - eps >= 0)
+    low = tl.where(has_spread, bounds.low, float("-inf"))
+    high = tl.where(has_spread, bounds.high, float("inf"))
+    n = tl.where(has_spread, kept.n, everything.n)
+    mean = tl.where(has_spread, kept.mean, everything.mean)
+    var = tl.where(has_spread, kept.var, everything.var)
+    least = everything.var * floor
+    return Stats(Bounds(low, high), everything, Moments(n, mean, tl.where(var < least, least, var)))
+
+
+@triton.jit
+def affine_of(
+    kept: Moments,
+    own: Share,
+    weight: tl.tensor,
+    weight_stride: tl.tensor,
+    bias: tl.tensor,
+    bias_stride: tl.tensor,
+    eps: tl.tensor,
+    target_mean: tl.tensor,
+    target_std: tl.tensor,
+) -> Affine:
+    """Forward and backward both take these from here, so a ReLU sees the same signs in both."""
+    centre = kept.mean.to(tl.float32)
+    inv_std = tl.rsqrt(kept.var + eps)
+    lag = (centre.to(tl.float64) - kept.mean) * inv_std
+    gain = inv_std * target_std
+    offset = lag * target_std + target_mean
+    if weight is not None:
+        gamma = load_strided(weight, weight_stride, own)
+        gain *= gamma
+        offset *= gamma
+    if bias is not None:
+        offset += load_strided(bias, bias_stride, own)
+    return Affine(
+        centre,
+        inv_std.to(tl.float32),
+        lag.to(tl.float32),
+        gain.to(tl.float32),
+        offset.to(tl.float32),
+    )
+
+
+@triton.jit
+def update_running(
+    kept: Moments,
+    own: Share,
+    running_mean: tl.tensor,
+    mean_stride: tl.tensor,
+    running_var: tl.tensor,
+    var_stride: tl.tensor,
+    momentum: tl.tensor,
+    eps: tl.tensor,
+    target_mean: tl.tensor,
+    target_std: tl.tensor,
+) -> None:
+    """Average μ′ and v′·k/(k − 1) into the folded buffers, where the result is finite."""
+    old_mean = load_strided(running_mean, mean_stride, own)
+    old_var = load_strided(running_var, var_stride, own)
+    tl.debug_barrier()  # several threads read each number, and one of them then overwrites it
+    unbiased = kept.var * kept.n / ((kept.n - 1) * target_std * target_std)
+    var = rounded_for(running_var, old_var * (1 - momentum) + unbiased * momentum)
+    folded_eps = tl.full((), eps, tl.float64) / target_std / target_std
+    old_mean += tl.sqrt(old_var + folded_eps) * target_mean
+    mean = old_mean * (1 - momentum) + kept.mean * momentum
+    mean = rounded_for(running_mean, mean - tl.sqrt(widened(var) + folded_eps) * target_mean)
+    finite = (tl.abs(widened(mean)) < float("inf")) & (tl.abs(widened(var)) < float("inf"))
+    usable = own.real & finite & (kept.n > 1)
+    tl.store(running_mean + own.channel.to(tl.int64) * mean_stride, mean, usable)
+    tl.store(running_var + own.channel.to(tl.int64) * var_stride, var, usable)
+
+
+@triton.jit
+def update_tally(stats: Stats, own: Share, tally: tl.tensor) -> None:
+    everything, kept = stats.everything, stats.kept
+    steps, dropped, collapsed = load_moments(tally, contract.STEPS, own, own.real)
+    tl.debug_barrier()  # as in `update_running`
+    dropped += (everything.n - kept.n) / everything.n
+    collapsed += (kept.var < everything.var * COLLAPSE_RATIO).to(tl.float64)
+    store_rows(tally, contract.STEPS, own, (steps + 1, dropped, collapsed))
