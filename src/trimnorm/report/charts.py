@@ -125,7 +125,9 @@ def draw_lines(axes: Axes, lines: Sequence[Line], *, log: bool = False) -> None:
         if drawn.size == 0:
             continue
         style = line_style(line.style)
-        marked = drawn[:: -math.ceil(drawn.size / 10)]
+        # Staggered, so that lines which run together do not hide each other's markers.
+        every = math.ceil(drawn.size / 10)
+        marked = drawn[line.style % every :: every]
         axes.plot(line.x, line.y, markevery=list(marked), **style)
         if line.low is not None and line.high is not None:
             colour = style["color"]

@@ -66,7 +66,7 @@ def test_the_papers_figures_meet_ours_at_the_same_step():
     assert texts(table) == [
         ["control, step 200", "15.00", "23.87"],
         ["control", "30.00", "36.47"],
-        ["control, step 50,000", "–", "1.5"],
+        ["control, step 50,000", "–", "1.50"],
     ]
 
 

@@ -119,7 +119,7 @@ def intervals(summary: Summary, group: Group) -> Figure | None:
     """Each arm's difference from the control: its seeds, their mean, and the interval."""
     metric, control = summary.deciding, group.control.values(summary.deciding)
     arms = [arm for arm in group.others if group.difference(arm, metric)]
-    if not arms:
+    if not arms or len(summary.seeds) == 1:
         return None
     with charts.chart(5.2, 0.45 + 0.3 * len(arms)) as axes:
         axes.axvline(0, color=charts.INK, linewidth=1)

@@ -12,8 +12,7 @@ from trimnorm.study.reporting.results import Summary, gather
 # Past these a page is too long to read and too slow to draw. summary.csv has every trial.
 MAX_GROUPS = 50
 MAX_PANELS = 12
-MAX_ARMS_DRAWN = 60
-MAX_TRIALS = 500
+MAX_ARMS = 60  # in the chart of differences and the table of filtered values
 _COLUMNS = 5  # groups side by side in one table
 
 
@@ -22,7 +21,7 @@ def render_report(summary: Summary) -> str:
     compared = groups if groups[0].others else []
     all_panels = [panel for group in summary.groups for panel in figures.panels(group)]
     all_sweeps = list(islice(figures.sweeps(summary), MAX_PANELS + 1))
-    drawn = [group for group in compared[:MAX_PANELS] if len(group.arms) <= MAX_ARMS_DRAWN]
+    detailed = groups if len(groups[0].arms) <= MAX_ARMS else []
     columns = [groups[start : start + _COLUMNS] for start in range(0, len(groups), _COLUMNS)]
     troubled = [trial for trial in study.trials if trial.status in ("diverged", "failed")]
     curves = (
@@ -44,7 +43,7 @@ def render_report(summary: Summary) -> str:
         progress=verdict.progress(summary),
         abridged=len(groups) < len(summary.groups)
         or max(len(all_panels), len(all_sweeps)) > MAX_PANELS
-        or len(study.trials) > MAX_TRIALS,
+        or len(groups[0].arms) > MAX_ARMS,
         verdicts=[(group.title, verdict.findings(summary, group)) for group in groups],
         caveat=verdict.caveat(summary),
         side_by_side=[tables.side_by_side(summary, row) for row in columns if len(groups) > 1],
@@ -52,7 +51,7 @@ def render_report(summary: Summary) -> str:
         comparisons=len(groups[0].others),
         deciding=summary.deciding.name,
         one_seed=len(summary.seeds) == 1,
-        intervals=_drawn(figures.intervals(summary, group) for group in drawn),
+        intervals=_drawn(figures.intervals(summary, group) for group in detailed[:MAX_PANELS]),
         differences=[tables.differences(summary, group) for group in compared],
         curves=_drawn(curves),
         swept={key: charts for key, charts in swept.items() if charts},
@@ -66,9 +65,9 @@ def render_report(summary: Summary) -> str:
             for group in groups
             for table in rankings.rankings_beside_the_paper(summary, group)
         ],
-        shares=_filled(tables.filtered_shares(group) for group in groups),
-        troubled=tables.trial_list(summary, troubled[:MAX_TRIALS]),
-        trials=tables.trial_list(summary, study.trials[:MAX_TRIALS]),
+        shares=_filled(tables.filtered_shares(group) for group in detailed),
+        troubled=tables.trial_list(summary, troubled),
+        trials=tables.trial_list(summary, study.trials),
         setup=tables.setup(summary),
     )
 

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from trimnorm.report.page import MISSING
+from trimnorm.report.page import MISSING, number
 from trimnorm.report.tables import Cell, Table
 from trimnorm.study.comparison import paired_difference
 from trimnorm.study.records import Json
@@ -43,6 +43,9 @@ def figures_beside_the_paper(summary: Summary, group: Group) -> Table:
     for metric in metrics:
         headings.append(Cell(f"{metric.title}, ours", "num"))
         headings.append(Cell(f"{metric.title}, the paper's", "num shaded"))
+    # As many decimals as the paper gave.
+    published = [value for entry in figures for value in entry["metrics"].values()]
+    spec = ".2f" if all(round(value, 2) == value for value in published) else ".3f"
     rows = []
     for entry in figures:
         step = entry.get("step")
@@ -50,8 +53,8 @@ def figures_beside_the_paper(summary: Summary, group: Group) -> Table:
             row = [Cell(arm.label if step is None else f"{arm.label}, step {step:,}")]
             for metric in metrics:
                 ours = arm.values(metric).values() if step is None else arm.values_at(metric, step)
-                theirs = entry["metrics"].get(metric.key, MISSING)
-                row += [Cell(metric.write_mean(ours)), Cell(str(theirs))]
+                theirs = number(entry["metrics"].get(metric.key), spec)
+                row += [Cell(metric.write_mean(ours)), Cell(theirs)]
             rows.append(row)
     return Table(group.title, headings, rows)
 

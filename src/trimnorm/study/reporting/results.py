@@ -22,7 +22,7 @@ ENDED = ("finished", "diverged", "failed")
 Item = TypeVar("Item")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Arm:
     """The trials that differ only in their seed."""
 
@@ -36,7 +36,7 @@ class Arm:
     def label(self) -> str:
         return self.first.label
 
-    @property
+    @cached_property
     def finished(self) -> list[TrialRecord]:
         return self.having("finished")
 
@@ -65,7 +65,7 @@ class Group:
     def control(self) -> Arm:
         return self.arms[0]
 
-    @property
+    @cached_property
     def others(self) -> list[Arm]:
         return self.arms[1:]
 
