@@ -79,11 +79,12 @@ def test_two_training_files_need_a_choice(root):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda file: file.pop("categories"), "lacks a key 'categories'"),
-        (lambda file: file["annotations"][1].update(bbox=[1, 2]), "annotation 1 has the bbox"),
-        (lambda file: file["annotations"][1].update(image_id=3), "which no image has"),
-        (lambda file: file["annotations"][1].update(category_id=3), "unlisted category_id 3"),
+        (lambda file: file.pop("categories"), "'categories' is missing"),
+        (lambda file: file["annotations"][1].update(bbox=[1, 2]), r"annotations\[1\]: the bbox"),
+        (lambda file: file["annotations"][1].update(image_id=3), "no image has the id 3"),
+        (lambda file: file["annotations"][1].update(category_id=3), "no category has the id 3"),
         (lambda file: file["images"][1].update(file_name="gone.png"), r'"gone\.png", which is not'),
+        (lambda file: file["images"][2].update(width=float("inf")), r"images\[2\]: .*infinity"),
         (lambda file: file["categories"][0].update(name="other"), "number the categories alike"),
         (lambda file: [item.pop("segmentation") for item in file["annotations"]], "needs masks"),
     ],

@@ -96,7 +96,7 @@ def _as_lists(samples: list[Sample]) -> Batch:
 
 def find_annotations(root: Path, split: str) -> list[Path]:
     """In COCO's own layout, or in the one that labelling tools export."""
-    own_layout = sorted(root.glob(f"annotations/instances_{split}*.json"))
+    own_layout = sorted(root.glob(f"annotations/instances_{split}*.[jJ][sS][oO][nN]"))
     return own_layout or list(root.glob(f"{split}/{_BESIDE_IMAGES}"))
 
 

@@ -2,6 +2,9 @@
 
 import json
 import math
+import unicodedata
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,12 +37,8 @@ def read_coco(path: Path) -> CocoFile:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read {path} as JSON: {error}") from error
-    try:
+    with _blaming(f"{path} is not a usable COCO instances file"):
         return _parse(content)
-    except KeyError as error:
-        raise UserError(f"{path} is not a COCO instances file: it lacks a key {error}") from error
-    except (TypeError, ValueError, AttributeError) as error:
-        raise UserError(f"{path} is not a COCO instances file: {error}") from error
 
 
 def is_target(annotation: dict[str, Any], width: int, height: int) -> bool:
@@ -49,22 +48,43 @@ def is_target(annotation: dict[str, Any], width: int, height: int) -> bool:
     return not annotation["iscrowd"] and visible >= 1
 
 
+@contextmanager
+def _blaming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise UserError(f"{place}: the key {error} is missing") from error
+    except (TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise UserError(f"{place}: {error}") from error
+
+
 def _parse(content: dict[str, Any]) -> CocoFile:
-    categories = {int(entry["id"]): str(entry["name"]).strip() for entry in content["categories"]}
-    objects: dict[str, list[dict[str, Any]]] = {str(i["id"]): [] for i in content["images"]}
+    categories = {}
+    for number, entry in enumerate(content["categories"]):
+        with _blaming(f"categories[{number}]"):
+            categories[int(entry["id"])] = unicodedata.normalize("NFC", entry["name"]).strip()
+    objects: dict[str, list[dict[str, Any]]] = {_id(i["id"]): [] for i in content["images"]}
     if len(objects) != len(content["images"]):
         raise ValueError("two of its images have the same id")
     if not any(entry.get("segmentation") for entry in content["annotations"]):
         raise ValueError("no annotation has a segmentation, and Mask R-CNN needs masks")
-    for entry in content["annotations"]:
-        name = f"annotation {entry.get('id', '')}"
-        if str(entry["image_id"]) not in objects:
-            raise ValueError(f"{name} has the image_id {entry['image_id']!r}, which no image has")
-        if int(entry["category_id"]) not in categories:
-            raise ValueError(f"{name} has the unlisted category_id {entry['category_id']!r}")
-        objects[str(entry["image_id"])].append(_regular_object(name, entry))
-    images = [_image(entry, objects.pop(str(entry["id"]))) for entry in content["images"]]
+    for number, entry in enumerate(content["annotations"]):
+        with _blaming(f"annotations[{number}]"):
+            if _id(entry["image_id"]) not in objects:
+                raise ValueError(f"no image has the id {entry['image_id']!r}")
+            if int(entry["category_id"]) not in categories:
+                raise ValueError(f"no category has the id {entry['category_id']!r}")
+            objects[_id(entry["image_id"])].append(_regular_object(entry))
+    images = []
+    for number, entry in enumerate(content["images"]):
+        with _blaming(f"images[{number}]"):
+            images.append(_image(entry, objects.pop(_id(entry["id"]))))
     return CocoFile(images, categories)
+
+
+def _id(value: Any) -> str:
+    """Exporters write the same image id as 7, 7.0 or "7", and some use names."""
+    return str(value).removesuffix(".0")
 
 
 def _image(entry: dict[str, Any], objects: list[dict[str, Any]]) -> CocoImage:
@@ -74,10 +94,10 @@ def _image(entry: dict[str, Any], objects: list[dict[str, Any]]) -> CocoImage:
     return CocoImage(file_name, width, height, has_targets, json.dumps(objects))
 
 
-def _regular_object(name: str, entry: dict[str, Any]) -> dict[str, Any]:
+def _regular_object(entry: dict[str, Any]) -> dict[str, Any]:
     box = [float(value) for value in entry["bbox"]]
     if len(box) != 4 or not all(map(math.isfinite, box)):
-        raise ValueError(f"{name} has the bbox {entry['bbox']}, not [x, y, width, height]")
+        raise ValueError(f"the bbox is {entry['bbox']}, not [x, y, width, height]")
     x, y, w, h = box
     segmentation = entry.get("segmentation") or []
     if isinstance(segmentation, list):
@@ -85,7 +105,11 @@ def _regular_object(name: str, entry: dict[str, Any]) -> dict[str, Any]:
         polygons = [list(map(float, polygon)) for polygon in segmentation if len(polygon) >= 6]
         segmentation = polygons or [[x, y, x + w, y, x + w, y + h, x, y + h]]
     else:
-        segmentation = {"size": segmentation["size"], "counts": segmentation["counts"]}
+        counts = segmentation["counts"]
+        segmentation = {
+            "size": list(map(int, segmentation["size"])),
+            "counts": counts if isinstance(counts, str) else list(map(int, counts)),
+        }
     return {
         "bbox": box,
         "segmentation": segmentation,

@@ -49,7 +49,7 @@ class _Listing:
     def read_all(self, size: tuple[int, int]) -> LabelledImages:
         pixels = np.empty((len(self.names), size[1], size[0], 3), np.uint8)
         for index in range(len(pixels)):
-            pixels[index] = read_image(self.path(index)).resize(size)
+            pixels[index] = np.asarray(read_image(self.path(index)).resize(size))
         return LabelledImages(pixels.transpose(0, 3, 1, 2), self.labels)
 
 

@@ -91,7 +91,7 @@ def _find_source(config: DataConfig, base: Path) -> Source:
 
 
 def _source_at(path: Path, validate_on_train: bool) -> Source:
-    if path.is_file() and path.suffix == ".json":
+    if path.is_file() and path.suffix.lower() == ".json":
         return CocoFolder(path, validate_on_train)
     if annotations := find_annotations(path, "train"):
         if len(annotations) > 1:
