@@ -1,0 +1,12 @@
+from typing import Annotated
+
+import typer
+
+
+def presets(
+    name: Annotated[str | None, typer.Argument(help="The preset to print.")] = None,
+) -> None:
+    """List the ready-made studies, or print one to edit."""
+    from trimnorm.study.presets import list_presets, preset_text
+
+    typer.echo(list_presets() if name is None else preset_text(name).rstrip())

@@ -1,0 +1,1 @@
+"""Ways to run a list of trials. Each returns when all of them are done."""

@@ -1,0 +1,57 @@
+"""Each trial in turn across all the processes that `torchrun` started."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+
+from trimnorm.errors import UserError
+from trimnorm.study.folder import DONE, trial_lock
+from trimnorm.study.records import Trial, load_trial
+from trimnorm.study.runtime import Place, choose_device
+from trimnorm.study.trial import record_crash, train
+
+# Ranks wait this long for one another, as while the leader waits for a trial's lock.
+TIMEOUT = timedelta(hours=2)
+
+
+def launched_world_size() -> int:
+    """1 unless torchrun, or a launcher that sets the same variables, started this process."""
+    return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
+
+
+@contextmanager
+def joined(device: str) -> Iterator[Place]:
+    chosen = choose_device(device)
+    if chosen.type == "cuda":
+        chosen = choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
+    # Flags and records travel over gloo even on GPUs, where they would make the host wait.
+    backend = "cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo"
+    dist.init_process_group(backend, timeout=TIMEOUT)
+    yield Place(chosen, dist.get_rank(), dist.get_world_size())
+    # Not after an error: this would wait for ranks that wait for this one.
+    dist.destroy_process_group()
+
+
+def run(folder: Path, trials: Sequence[Trial], *, place: Place, threads: int) -> None:
+    """The leader's `trials` count. A crash is recorded and raised: the ranks are out of step."""
+    shared = [trials]
+    dist.broadcast_object_list(shared)
+    for trial in shared[0]:
+        with trial_lock(folder, trial) if place.leads else nullcontext():
+            records = [load_trial(folder, trial) if place.leads else None]
+            dist.broadcast_object_list(records)
+            assert records[0] is not None
+            if records[0].status in DONE:
+                continue
+            try:
+                train(folder, records[0], place, threads)
+            except UserError:
+                raise
+            except Exception as error:
+                if place.leads:
+                    record_crash(folder, trial, error)
+                raise

@@ -1,0 +1,102 @@
+"""The progress bar. It watches the folder, so it works the same under every executor."""
+
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
+
+from trimnorm.study.folder import DONE
+from trimnorm.study.records import TRIAL_FILE, Trial, TrialRecord, load_trial
+
+POLL_SECONDS = 0.5
+
+
+def describe(trial: Trial) -> str:
+    condition = [f"{key}={value}" for key, value in trial.condition.items()]
+    return printable(", ".join([trial.label, *condition, f"seed {trial.seed}"]))
+
+
+def say(console: Console, text: str) -> None:
+    """One line, in which a user's names are neither markup nor escape codes."""
+    console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+@contextmanager
+def show_progress(folder: Path, trials: Sequence[Trial], console: Console) -> Iterator[None]:
+    """A bar on a terminal, and everywhere one line for each trial that ends."""
+    columns = (
+        BarColumn(bar_width=20),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        TextColumn("{task.description}", markup=False),
+    )
+    hidden = not console.is_terminal
+    with Progress(*columns, console=console, transient=True, disable=hidden) as bar:
+        watcher = _Watcher(folder, trials, bar)
+        watcher.start()
+        try:
+            yield
+        finally:
+            watcher.over.set()
+            watcher.join()
+
+
+class _Watcher(threading.Thread):
+    def __init__(self, folder: Path, trials: Sequence[Trial], bar: Progress) -> None:
+        super().__init__(daemon=True)
+        self.folder, self.bar, self.total = folder, bar, len(trials)
+        self.task = bar.add_task("starting", total=self.total)
+        self.over = threading.Event()
+        # An earlier run's failure is not news: look at a trial only once its record has changed.
+        self.waiting = {trial.folder: (trial, self._written_at(trial)) for trial in trials}
+
+    def run(self) -> None:
+        pause = POLL_SECONDS
+        while not self.over.wait(pause):
+            started = time.thread_time()
+            self._look()
+            # In a large study, looking must not take the processor from training.
+            pause = max(POLL_SECONDS, 100 * (time.thread_time() - started))
+        self._look()
+
+    def _look(self) -> None:
+        under_way = 0.0
+        for trial, written_at in list(self.waiting.values()):
+            if self._written_at(trial) == written_at:
+                continue
+            record = load_trial(self.folder, trial)
+            if record.status in (*DONE, "failed"):
+                del self.waiting[trial.folder]
+                line = f"[{self.total - len(self.waiting)}/{self.total}] {_outcome(record)}"
+                say(self.bar.console, line)
+            elif record.total_steps:
+                under_way += record.steps / record.total_steps
+                description = f"{describe(trial)}: step {record.steps}/{record.total_steps}"
+                self.bar.update(self.task, description=description)
+        self.bar.update(self.task, completed=self.total - len(self.waiting) + under_way)
+
+    def _written_at(self, trial: Trial) -> int | None:
+        path = self.folder / trial.folder / TRIAL_FILE
+        return path.stat().st_mtime_ns if path.exists() else None
+
+
+def _outcome(record: TrialRecord) -> str:
+    if record.status == "failed":
+        return f"{describe(record)}: failed: {record.error or '':.300}"
+    if record.status == "diverged":
+        return f"{describe(record)}: diverged by step {record.steps}"
+    shown = {"train_loss": ".3f", "top1": ".1f", "box_ap": ".1f", "seg_ap": ".1f"}
+    figures = [
+        f"{name} {record.metrics[name]:{style}}"
+        for name, style in shown.items()
+        if record.metrics.get(name) is not None
+    ]
+    return f"{describe(record)}: {', '.join(figures)} ({record.seconds:.0f} s)"

@@ -1,0 +1,100 @@
+"""The keys of a study file, with their types, ranges and defaults.
+
+A default must never change: a trial's identity leaves out every key that is at its default, which
+is what lets a later release add keys and still recognise old results.
+"""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+Count = Annotated[int, Field(ge=0, le=10**9)]
+PositiveCount = Annotated[int, Field(gt=0, le=10**9)]
+NonNegative = Annotated[float, Field(ge=0)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+
+
+@dataclass(frozen=True)
+class Header:
+    """The keys outside any table, and the tables themselves."""
+
+    name: Annotated[str, Field(min_length=1)] | None = None
+    description: str = ""
+    format_version: PositiveCount = 1
+    seeds: Annotated[list[Seed], Field(min_length=1)] = field(default_factory=lambda: [0])
+    data: dict[str, Any] = field(default_factory=dict)
+    model: dict[str, Any] = field(default_factory=dict)
+    train: dict[str, Any] = field(default_factory=dict)
+    arms: dict[str, dict[str, Any]] = field(default_factory=dict)
+    paper: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    epochs: PositiveCount | None = None
+    steps: PositiveCount | None = None
+    batch_size: PositiveCount = 64
+    optimizer: Literal["sgd", "adamw"] = "sgd"
+    lr: NonNegative = 0.05
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    weight_decay: NonNegative = 0.0
+    schedule: Literal["cosine", "constant", "linear", "step"] = "cosine"
+    warmup_steps: Count = 0
+    decay_at: list[Annotated[float, Field(gt=0, lt=1)]] = field(default_factory=lambda: [0.5, 0.75])
+    clip_norm: NonNegative = 0.0
+    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    tf32: bool = False
+    channels_last: bool = False
+    compile: bool = False
+    sync_norm: bool = False
+    eval_every: Count = 1
+    eval_at: list[PositiveCount] = field(default_factory=list)
+    calibration_batches: PositiveCount = 16
+
+    def total_steps(self, steps_per_epoch: int) -> int:
+        """Training ends at whichever limit comes first; with none, after one epoch."""
+        limits = (self.steps, self.epochs and self.epochs * steps_per_epoch)
+        return min((limit for limit in limits if limit), default=steps_per_epoch)
+
+
+@dataclass(frozen=True)
+class NormConfig:
+    """An arm's own keys. `norms.NORMS` says which of them each norm reads."""
+
+    norm: str
+    threshold: Annotated[float, Field(gt=1)] = 4.0
+    target_mean: float = 0.0
+    target_std: Annotated[float, Field(gt=0)] = 1.0
+    variance_floor: Annotated[float, Field(ge=0, le=1)] = 0.0
+    groups: PositiveCount = 32
+
+
+@dataclass(frozen=True)
+class PaperEntry:
+    """Names the trials of that arm whose settings include these."""
+
+    arm: str
+    settings: dict[str, bool | int | float | str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class PaperFigure(PaperEntry):
+    metrics: dict[str, float] = field(default_factory=dict)
+    step: PositiveCount | None = None
+
+
+@dataclass(frozen=True)
+class PaperRanking:
+    metric: str
+    order: list[PaperEntry]
+
+
+@dataclass(frozen=True)
+class Paper:
+    """Published results, which the report sets beside the study's own."""
+
+    source: str
+    note: str = ""
+    figures: list[PaperFigure] = field(default_factory=list)
+    rankings: list[PaperRanking] = field(default_factory=list)

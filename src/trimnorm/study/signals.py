@@ -1,0 +1,59 @@
+"""Ctrl-C and SIGTERM as one exception, which a training loop can put off until it has saved."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+
+class Stopped(KeyboardInterrupt):
+    def __init__(self, signal_number: int = signal.SIGTERM) -> None:
+        super().__init__(signal_number)
+        self.exit_code = 128 + signal_number
+
+
+@contextmanager
+def stop_at_once() -> Iterator[None]:
+    def stop(number: int, _: FrameType | None) -> None:
+        raise Stopped(number)
+
+    with _handling(stop):
+        yield
+
+
+@contextmanager
+def stop_when_ready() -> Iterator[list[int]]:
+    """Yields the signals received so far; the block should then end soon, and `Stopped` follows.
+
+    A second Ctrl-C does not wait.
+    """
+    received: list[int] = []
+
+    def note(number: int, _: FrameType | None) -> None:
+        if number == signal.SIGINT and number in received:
+            raise Stopped(number)
+        received.append(number)
+
+    with _handling(note):
+        try:
+            yield received
+        except Exception:
+            # The same signal ends the data loader's workers, which then looks like a crash.
+            if not received:
+                raise
+    if received:
+        raise Stopped(received[0])
+
+
+@contextmanager
+def _handling(handler: Callable[[int, FrameType | None], None]) -> Iterator[None]:
+    # Only the main thread is sent signals, or may set their handlers.
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM) if in_main_thread else ()
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, old_handler in previous.items():
+            signal.signal(number, old_handler or signal.SIG_DFL)

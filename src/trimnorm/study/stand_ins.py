@@ -1,0 +1,103 @@
+"""What the baseline arms put where a batch norm was."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from trimnorm.layers import FilteredGroupNorm
+
+
+class NoNorm(nn.Module):
+    """A learned bias per channel: the one that the layer before left out because a norm followed.
+
+    A trained norm also leaves its fixed scale, so that a pretrained network keeps its function.
+    """
+
+    scale: Tensor
+
+    def __init__(self, norm: _BatchNorm) -> None:
+        super().__init__()
+        bias = torch.zeros(norm.num_features) if norm.bias is None else norm.bias.detach().cpu()
+        scale = torch.ones(norm.num_features)
+        if norm.num_batches_tracked and norm.running_mean is not None:
+            assert norm.running_var is not None
+            scale = (norm.running_var.cpu() + norm.eps).rsqrt()
+            scale = scale if norm.weight is None else scale * norm.weight.detach().cpu()
+            bias = bias - scale * norm.running_mean.cpu()
+        self.bias = nn.Parameter(bias)
+        self.register_buffer("scale", scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.addcmul(_per_channel(self.bias, x), x, _per_channel(self.scale, x))
+
+
+class Noise(nn.Module):
+    """In training, a·x + b with noise whose distribution moves every step (Santurkar et al.).
+
+    Per step and channel μ ~ U(−0.5, 0.5) and σ ~ U(1, 1.25); per value a ~ N(σ, 0.1) and
+    b ~ U(μ − 0.1, μ + 0.1).
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return x
+        mean = _per_channel(x.new_empty(x.shape[1]).uniform_(-0.5, 0.5), x)
+        deviation = _per_channel(x.new_empty(x.shape[1]).uniform_(1.0, 1.25), x)
+        scale = torch.empty_like(x).normal_(0.0, 0.1).add_(deviation)
+        shift = torch.empty_like(x).uniform_(-0.1, 0.1).add_(mean)
+        return torch.addcmul(shift, x, scale)
+
+
+def group_norm(norm: _BatchNorm, groups: int, threshold: float | None) -> nn.Module:
+    """A group norm with the batch norm's γ and β, in the most groups that fit, up to `groups`.
+
+    A group has at least two channels where it can: one value alone, as after a linear layer,
+    would normalise to zero.
+    """
+    channels = norm.num_features
+    fitting = max(
+        n for n in range(1, min(groups, math.ceil(channels / 2)) + 1) if channels % n == 0
+    )
+    layer = (
+        nn.GroupNorm(fitting, channels, norm.eps, norm.affine)
+        if threshold is None
+        else FilteredGroupNorm(fitting, channels, norm.eps, norm.affine, threshold=threshold)
+    )
+    layer.weight, layer.bias = norm.weight, norm.bias
+    return layer
+
+
+def batch_norms(model: nn.Module) -> list[tuple[str, _BatchNorm]]:
+    modules = model.named_modules(remove_duplicate=False)
+    return [(name, module) for name, module in modules if isinstance(module, _BatchNorm)]
+
+
+def replace_batch_norms(model: nn.Module, make: Callable[[_BatchNorm], nn.Module]) -> None:
+    made: dict[nn.Module, nn.Module] = {}  # a norm that is used twice stays one layer
+    for name, norm in batch_norms(model):
+        if norm not in made:
+            # timm's norms hold their dropout and activation, which have to stay.
+            after = list(norm.children())
+            made[norm] = nn.Sequential(make(norm), *after) if after else make(norm)
+        model.set_submodule(name, made[norm])
+
+
+def add_noise(model: nn.Module) -> None:
+    for norm in {norm for _, norm in batch_norms(model)}:
+        if isinstance(getattr(norm, "drop", None), nn.Module):
+            # timm's norm runs its dropout between the norm and the activation.
+            norm.drop = nn.Sequential(Noise(), norm.get_submodule("drop"))
+        else:
+            norm.noise = Noise()
+            norm.register_forward_hook(_apply_noise)
+
+
+def _apply_noise(norm: nn.Module, _: object, output: Tensor) -> Tensor:
+    return norm.get_submodule("noise")(output)
+
+
+def _per_channel(values: Tensor, x: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (x.dim() - 2)).to(x.dtype)

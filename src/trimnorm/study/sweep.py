@@ -1,0 +1,168 @@
+"""`trimnorm sweep`: plan the trials, run those that are not done, and report."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+from trimnorm.errors import UserError
+from trimnorm.study import tensorboard
+from trimnorm.study.executors import local, torchrun
+from trimnorm.study.folder import DONE, study_lock, write_versioned
+from trimnorm.study.identity import assign_folders, default_folder
+from trimnorm.study.plan import Study
+from trimnorm.study.progress import say, show_progress
+from trimnorm.study.records import STUDY_FILE, TRIAL_FILE, Trial, load_trial, read_versioned
+from trimnorm.study.runtime import Place, choose_device
+from trimnorm.study.signals import Stopped, stop_at_once
+from trimnorm.study.summary import print_results, write_outputs
+from trimnorm.study.trial import TRACEBACK_FILE
+
+
+@dataclass(frozen=True)
+class Options:
+    """How and where to run; nothing here is part of a trial's identity."""
+
+    out: Path | None = None
+    executor: str = "local"
+    address: str | None = None
+    trial_index: int | None = None
+    device: str = "auto"
+    workers: int | None = None
+    threads: int | None = None
+    tensorboard: bool = False
+
+
+def run_sweep(study: Study, options: Options, console: Console) -> int:
+    """Returns the command's exit code: 1 if a trial failed, 128 + the signal if interrupted."""
+    world_size = torchrun.launched_world_size()
+    check_options(study, options, world_size)
+    study = assign_folders(study, world_size)
+    options = replace(options, out=options.out or default_folder(study))
+    if world_size == 1:
+        return _lead(study, options, console, None)
+    with torchrun.joined(options.device) as place:
+        if place.leads:
+            return _lead(study, options, console, place)
+        try:
+            with stop_at_once():
+                _execute([], options, place)
+        except Stopped as stop:
+            return stop.exit_code
+        return 0
+
+
+def check_options(study: Study, options: Options, world_size: int) -> None:
+    count = len(study.trials)
+    if options.trial_index is not None and not 0 <= options.trial_index < count:
+        raise UserError(
+            f"--trial-index must be from 0 to {count - 1} in this study, got "
+            f"{options.trial_index}; --dry-run lists the trials"
+        )
+    if options.workers and (options.trial_index is not None or world_size > 1):
+        raise UserError("--workers does not go with --trial-index or torchrun; leave it out")
+    for batch_size in {trial.config["train"]["batch_size"] for trial in study.trials}:
+        if batch_size % world_size:
+            raise UserError(
+                f"batch_size is {batch_size}, which {world_size} processes cannot share evenly; "
+                f"use a multiple of {world_size}"
+            )
+    if options.tensorboard:
+        tensorboard.require()
+    if options.executor == "ray":
+        if world_size > 1 or options.workers is not None:
+            raise UserError("--executor ray does not go with --workers or torchrun")
+        from trimnorm.study.executors import ray
+
+        ray.check(options.address)
+    elif options.address is not None:
+        raise UserError("--address names a Ray cluster; add --executor ray")
+    else:
+        choose_device(options.device)
+
+
+def _lead(study: Study, options: Options, console: Console, place: Place | None) -> int:
+    folder = options.out
+    assert folder is not None
+    index = options.trial_index
+    # Arms that override a swept key can share a trial.
+    mine = {t.folder: t for t in (study.trials if index is None else [study.trials[index]])}
+    with study_lock(folder):
+        _store(folder, study)
+    to_run = _still_to_run(folder, list(mine.values()))
+    say(console, f"{study.name}: {len(to_run)} of {len(mine)} trials to run, in {folder}")
+    if earlier := _earlier_trials(folder, study):
+        say(
+            console,
+            f"The folder also holds {earlier} trials whose settings, data or code differ from this "
+            "study's. They are kept, but left out of the report; their own study brings them back.",
+        )
+
+    exit_code = 0
+    try:
+        with stop_at_once(), show_progress(folder, to_run, console):
+            _execute(to_run, options, place)
+    except Stopped as stop:
+        say(console, "Stopped. The same command goes on from here.")
+        exit_code = stop.exit_code
+    finally:
+        with study_lock(folder):
+            _store(folder, study)  # a sweep of other settings may have stored its own since
+            summary = write_outputs(folder)
+            if options.tensorboard:
+                tensorboard.export(folder, list(mine.values()))
+
+    if index is None and not exit_code:
+        print_results(summary, console)
+    failed = [trial for trial in to_run if load_trial(folder, trial).status == "failed"]
+    if failed:
+        say(console, f"{len(failed)} of the trials failed; the same command tries them again.")
+        if (traceback := folder / failed[0].folder / TRACEBACK_FILE).exists():
+            say(console, f"The first one's traceback: {traceback}")
+    say(console, f"Report: {folder / 'report.html'}")
+    return exit_code or int(bool(failed))
+
+
+def _execute(trials: Sequence[Trial], options: Options, place: Place | None) -> None:
+    folder = options.out
+    assert folder is not None
+    # The bits depend on the thread count, so every executor gets the same default.
+    threads = options.threads or max(1, torch.get_num_threads() // (options.workers or 1))
+    if place is not None:
+        torchrun.run(folder, trials, place=place, threads=threads)
+    elif options.executor == "ray":
+        from trimnorm.study.executors import ray
+
+        ray.run(folder, trials, address=options.address, device=options.device, threads=threads)
+    elif options.workers == 0 or options.trial_index is not None:
+        local.run_here(folder, trials, device=options.device, threads=threads)
+    else:
+        devices = local.worker_devices(options.device, options.workers)
+        local.run(folder, trials, devices=devices, threads=threads)
+
+
+def _store(folder: Path, study: Study) -> None:
+    content = {
+        "name": study.name,
+        "description": study.description,
+        "paper": study.paper,
+        "trials": [vars(trial) for trial in study.trials],
+    }
+    path = folder / STUDY_FILE
+    stored = read_versioned(path) if path.exists() else {}
+    if any(stored.get(key) != value for key, value in content.items()):
+        write_versioned(path, content)
+
+
+def _still_to_run(folder: Path, trials: list[Trial]) -> list[Trial]:
+    """Seed by seed, so that an unfinished study can compare its arms; earlier failures last."""
+    status = {trial.folder: load_trial(folder, trial).status for trial in trials}
+    waiting = [trial for trial in trials if status[trial.folder] not in DONE]
+    return sorted(waiting, key=lambda trial: (status[trial.folder] == "failed", trial.seed))
+
+
+def _earlier_trials(folder: Path, study: Study) -> int:
+    present = {path.parent.name for path in folder.glob(f"*/{TRIAL_FILE}")}
+    return len(present - {trial.folder for trial in study.trials})

@@ -1,0 +1,95 @@
+"""Checks values against the schema, and words what is wrong for the file's author."""
+
+from dataclasses import asdict
+from difflib import get_close_matches
+from functools import cache
+from typing import Any, get_origin, get_type_hints
+
+from pydantic import ConfigDict, JsonValue, TypeAdapter, ValidationError
+
+from trimnorm.datasets import DataConfig
+from trimnorm.datasets.names import nearest
+from trimnorm.errors import UserError
+from trimnorm.models import ModelConfig
+from trimnorm.study.records import Json
+from trimnorm.study.schema import Header, NormConfig, Paper, TrainConfig
+
+TABLES: dict[str, type] = {"data": DataConfig, "model": ModelConfig, "train": TrainConfig}
+
+_HOMES: dict[str, type] = {
+    "at the top of the file, above every table": Header,
+    **{f"in [{name}]": table for name, table in TABLES.items()},
+    "in an arm's table": NormConfig,
+}
+
+
+@cache
+def keys_of(table: type) -> dict[str, Any]:
+    return get_type_hints(table, include_extras=True)
+
+
+def check_key(key: str, valid: list[str], where: str) -> None:
+    if key in valid:
+        return
+    homes = [home for home, table in _HOMES.items() if key in keys_of(table)]
+    if homes and not get_close_matches(key, valid, cutoff=0.8):
+        raise UserError(f"unknown key {where}; {key} belongs {' or '.join(homes)}")
+    raise UserError(f"unknown key {where}{nearest(key, valid)}")
+
+
+def check_value(table: type, key: str, value: Any, where: str) -> Any:
+    """The value as the key's type: an integer given for a float becomes a float."""
+    try:
+        return _adapter(table, key).validate_python(value)
+    except ValidationError as error:
+        raise UserError(_explain(error, where)) from None
+
+
+def is_sweep(table: type, key: str, value: Any) -> bool:
+    """A list sweeps its key, unless the key takes a list; then a list of lists does."""
+    if not isinstance(value, list):
+        return False
+    takes_list = get_origin(keys_of(table)[key]) is list
+    return not takes_list or (bool(value) and isinstance(value[0], list))
+
+
+def check_distinct(values: list[Any], where: str) -> None:
+    seen = set()
+    for value in map(repr, values):
+        if value in seen:
+            raise UserError(f"{where} lists {value} twice; give each value once")
+        seen.add(value)
+
+
+def check_paper(table: Json) -> Json:
+    for key in table:
+        check_key(key, list(keys_of(Paper)), f"paper.{key}")
+    try:
+        return asdict(TypeAdapter(Paper).validate_python(table))
+    except ValidationError as error:
+        raise UserError(_explain(error, "paper")) from None
+
+
+@cache
+def _adapter(table: type, key: str) -> TypeAdapter[Any]:
+    # Arguments for the user's function are stored with the trial, so they must fit in JSON.
+    annotation = dict[str, JsonValue] if key == "args" else keys_of(table)[key]
+    return TypeAdapter(annotation, config=ConfigDict(strict=True, allow_inf_nan=False))
+
+
+def _explain(error: ValidationError, where: str) -> str:
+    problem = error.errors()[0]
+    given = problem["input"]
+    where = ".".join([where, *(part for part in problem["loc"] if isinstance(part, str))])
+    expected = (
+        problem["msg"].replace("Input should", "must").replace("a valid dictionary", "a table")
+    )
+    message = f"{where} {expected.replace('a valid', 'of type')}, got {given!r:.80}"
+    if problem["type"] == "literal_error" and isinstance(given, str):
+        choices = problem["ctx"]["expected"].split("'")[1::2]
+        return message + "".join(
+            f'; did you mean "{match}"?' for match in get_close_matches(given.lower(), choices, 1)
+        )
+    if isinstance(given, str) and problem["type"] in {"int_type", "float_type", "bool_type"}:
+        return f"{message}; numbers, true and false are written without quotes"
+    return message
