@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from trimnorm.kernels.cpu.job import PARTIAL_ROWS, inlined
+from trimnorm.kernels.cpu.jit import inlined
+from trimnorm.kernels.cpu.job import PARTIAL_ROWS
 from trimnorm.kernels.cpu.simd import pointer, wide_zero
 from trimnorm.kernels.cpu.sweeps import partials_of
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from trimnorm.kernels.contract import ALL_MEAN, ALL_VAR, COUNT, HIGH, KEPT, LOW, MEAN, VAR
 from trimnorm.kernels.cpu.cells import coefficient, set_coefficient, stat, total
+from trimnorm.kernels.cpu.jit import compiled, inlined
 from trimnorm.kernels.cpu.job import (
     CENTRE,
     DROPPED_OFFSET,
@@ -17,8 +18,6 @@ from trimnorm.kernels.cpu.job import (
     LOWEST,
     SCALE,
     SHIFT,
-    compiled,
-    inlined,
 )
 from trimnorm.kernels.cpu.simd import pointer, wide_zero
 

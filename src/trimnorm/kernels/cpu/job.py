@@ -2,7 +2,6 @@
 
 import struct
 
-import numba
 import numpy as np
 
 # Tensors of x's shape. `added` is the residual going forward, and `Saved.extra` going back.
@@ -47,13 +46,3 @@ PARTIAL_ROWS = 3
 ) = (1 << bit for bit in range(14))
 # These go over x; the others work on one channel's numbers.
 SWEEPS = SUM_ALL | SUM_KEPT | APPLY | SUM_GRAD | APPLY_GRAD
-
-# Called only by other compiled code, which needs neither Python wrappers nor reference counts.
-_OPTIONS = {
-    "error_model": "numpy",
-    "no_cpython_wrapper": True,
-    "no_cfunc_wrapper": True,
-    "_nrt": False,
-}
-compiled = numba.njit(**_OPTIONS)
-inlined = numba.njit(forceinline=True, **_OPTIONS)

@@ -18,7 +18,8 @@ from trimnorm.kernels.contract import (
     VAR,
 )
 from trimnorm.kernels.cpu.cells import coefficient, set_coefficient, set_stat, stat, total
-from trimnorm.kernels.cpu.job import CENTRE, compiled
+from trimnorm.kernels.cpu.jit import compiled
+from trimnorm.kernels.cpu.job import CENTRE
 from trimnorm.kernels.cpu.simd import pointer, read, wide_zero
 
 # Sums around a centre lose the ratio of Σ d² to n·v in accuracy. Past this they are taken again.

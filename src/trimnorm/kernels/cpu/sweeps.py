@@ -11,6 +11,7 @@ A run sums in x's own precision and is short; it then adds to float64 partial su
 import math
 from typing import Any, NamedTuple
 
+from trimnorm.kernels.cpu.jit import compiled, inlined
 from trimnorm.kernels.cpu.job import (
     CENTRE,
     DROPPED_OFFSET,
@@ -25,8 +26,6 @@ from trimnorm.kernels.cpu.job import (
     SCALE,
     SHIFT,
     SILU,
-    compiled,
-    inlined,
 )
 from trimnorm.kernels.cpu.simd import (
     add_into,
@@ -43,6 +42,7 @@ from trimnorm.kernels.cpu.simd import (
 )
 
 PLANAR_RUN = 1024  # values
+PLANAR_AHEAD = 256  # values; from a short plane this reaches into the next channels
 INTERLEAVED_RUN = 8  # rows
 
 
@@ -82,19 +82,16 @@ def _sweep(sums: int) -> Any:
                     first = (row * channels + part) * plane
                     for start in range(first, first + plane, PLANAR_RUN):
                         stop = min(start + PLANAR_RUN, first + plane)
-                        body(
-                            job, like, Run(start, stop, lanes, lanes, part, True, at, width, plane)
-                        )
+                        run = Run(start, stop, lanes, lanes, part, True, at, width, PLANAR_AHEAD)
+                        body(job, like, run)
                 return
-            last = rows * (part + 1) // job.chunks
+            last, ahead = rows * (part + 1) // job.chunks, INTERLEAVED_RUN * channels
             for row in range(rows * part // job.chunks, last, INTERLEAVED_RUN):
                 stop = min(row + INTERLEAVED_RUN, last) * channels
                 for c in range(0, channels, lanes):
                     start, count = row * channels + c, min(lanes, channels - c)
-                    ahead = INTERLEAVED_RUN * channels
-                    body(
-                        job, like, Run(start, stop, channels, count, c, False, at + c, width, ahead)
-                    )
+                    run = Run(start, stop, channels, count, c, False, at + c, width, ahead)
+                    body(job, like, run)
 
         return sweep
 
@@ -110,8 +107,15 @@ def _fetch(job: Any, like: Any, run: Run, row: int) -> Any:
 
 
 @inlined
-def _count(run: Run, i: int) -> int:
-    return run.stop - i if run.planar else run.lanes
+def _get(tensor: Any, run: Run, i: int, fill: Any) -> Any:
+    prefetch(tensor, i + run.ahead)
+    return load(tensor, i, run.stop - i if run.planar else run.lanes, fill)
+
+
+@inlined
+def _put(tensor: Any, run: Run, i: int, value: Any) -> None:
+    prefetch(tensor, i + run.ahead)
+    store(tensor, i, run.stop - i if run.planar else run.lanes, value)
 
 
 @inlined
@@ -140,7 +144,7 @@ def sum_all(job: Any, like: Any, run: Run) -> None:
     x, centre = pointer(like, job.x), _fetch(job, like, run, CENTRE)
     total = squares = splat(like, 0.0)
     for i in range(run.start, run.stop, run.step):
-        d = load(x, i, _count(run, i), centre) - centre
+        d = _get(x, run, i, centre) - centre
         total, squares = total + d, multiply_add(d, d, squares)
     _add(job, run, 0, total)
     _add(job, run, 1, squares)
@@ -153,7 +157,7 @@ def sum_kept(job: Any, like: Any, run: Run) -> None:
     lowest, highest = _fetch(job, like, run, LOWEST), _fetch(job, like, run, HIGHEST)
     total = squares = count = zero = splat(like, 0.0)
     for i in range(run.start, run.stop, run.step):
-        values = load(x, i, _count(run, i), splat(like, math.nan))
+        values = _get(x, run, i, splat(like, math.nan))
         kept = (lowest <= values) & (values <= highest)
         d = where(kept, values - centre, zero)
         total, squares = total + d, multiply_add(d, d, squares)
@@ -170,15 +174,14 @@ def apply(job: Any, like: Any, run: Run) -> None:
     centre, activation, zero = _fetch(job, like, run, CENTRE), job.activation, splat(like, 0.0)
     scale, shift = _fetch(job, like, run, SCALE), _fetch(job, like, run, SHIFT)
     for i in range(run.start, run.stop, run.step):
-        count = _count(run, i)
-        z = multiply_add(load(x, i, count, zero) - centre, scale, shift)
+        z = multiply_add(_get(x, run, i, zero) - centre, scale, shift)
         if added:
-            z = z + load(pointer(like, added), i, count, zero)
+            z = z + _get(pointer(like, added), run, i, zero)
         if activation == RELU:
             z = where(z <= zero, zero, z)  # NaN passes
         elif activation == SILU:
             z = z * _sigmoid(like, z)
-        store(out, i, count, z)
+        _put(out, run, i, z)
 
 
 @_sweep(sums=2)
@@ -189,16 +192,15 @@ def sum_grad(job: Any, like: Any, run: Run) -> None:
     scale, shift = _fetch(job, like, run, SCALE), _fetch(job, like, run, SHIFT)
     total = products = zero = splat(like, 0.0)
     for i in range(run.start, run.stop, run.step):
-        count = _count(run, i)
-        g, d = load(grad, i, count, zero), load(x, i, count, centre) - centre
+        g, d = _get(grad, run, i, zero), _get(x, run, i, centre) - centre
         if activation != NO_ACTIVATION:
             z = multiply_add(d, scale, shift)
             if added:
-                extra = load(pointer(like, added), i, count, zero)
+                extra = _get(pointer(like, added), run, i, zero)
                 z = extra if activation == RELU else z + extra
             g = _below_activation(like, activation, g, z)
             if added:
-                store(gated, i, count, g)
+                _put(gated, run, i, g)
         total, products = total + g, multiply_add(g, d, products)
     _add(job, run, 0, total)
     _add(job, run, 1, products)
@@ -216,8 +218,7 @@ def apply_grad(job: Any, like: Any, run: Run) -> None:
     kept_line = _fetch(job, like, run, KEPT_SLOPE), _fetch(job, like, run, KEPT_OFFSET)
     dropped_line = _fetch(job, like, run, DROPPED_SLOPE), _fetch(job, like, run, DROPPED_OFFSET)
     for i in range(run.start, run.stop, run.step):
-        count = _count(run, i)
-        values, g = load(x, i, count, zero), load(grad, i, count, zero)
+        values, g = _get(x, run, i, zero), _get(grad, run, i, zero)
         d = values - centre
         if activation != NO_ACTIVATION:
             g = _below_activation(like, activation, g, multiply_add(d, scale, shift))
@@ -226,4 +227,4 @@ def apply_grad(job: Any, like: Any, run: Run) -> None:
             multiply_add(d, kept_line[0], kept_line[1]),
             multiply_add(d, dropped_line[0], dropped_line[1]),
         )
-        store(out, i, count, g * scale - through_statistics)
+        _put(out, run, i, g * scale - through_statistics)

@@ -9,12 +9,15 @@ import threading
 from typing import Any
 
 import numba
+import numpy as np
 import torch
 from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from trimnorm.kernels.cpu.jit import cached
 from trimnorm.kernels.cpu.job import SWEEPS
+from trimnorm.kernels.cpu.worker import Worker
 
 # Below this many values for each, waking a thread costs more than it saves.
 VALUES_PER_THREAD = 16384
@@ -30,32 +33,32 @@ def threads_for(values: int) -> int:
     return max(1, min(torch.get_num_threads(), values // VALUES_PER_THREAD))
 
 
-def run(worker: Any, job: bytes, stages: int, planar: bool, threads: int) -> None:
-    phases = (stages,) if planar else _phases(stages)
+def run(worker: Worker, job: bytes, stages: int, planar: bool, threads: int) -> None:
+    phases = _phases(stages, planar)
     if threads > 1 and _pool.acquire(blocking=False):
         try:
             _start_pool()
-            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-            for phase in phases:
-                _in_parallel(worker.address, job, phase, threads)
+            # As many as torch's, idle or not: OpenMP ends the threads that it is not asked for.
+            numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+            _in_parallel(worker.address, job, phases, threads)
         finally:
             _pool.release()
     else:
-        for phase in phases:
-            worker.ctypes(job, phase, 0, 1)
+        for phase in phases.tolist():
+            worker.call(job, phase, 0, 1)
 
 
 @functools.cache
-def _phases(stages: int) -> tuple[int, ...]:
-    """The stages in groups, with all threads waiting before and after each sweep."""
+def _phases(stages: int, planar: bool) -> np.ndarray:
+    """The stages in groups, after each of which the threads wait for one another."""
     phases = [0]
     for bit in range(stages.bit_length()):
         stage = stages & (1 << bit)
-        if stage & SWEEPS:
+        if stage & SWEEPS and not planar:
             phases += [stage, 0]
         else:
             phases[-1] |= stage
-    return tuple(filter(None, phases))
+    return np.array([phase for phase in phases if phase], dtype=np.int64)
 
 
 @functools.cache
@@ -88,8 +91,9 @@ def _call(_: Any, worker: Any, job: Any, stages: Any, thread: Any, threads: Any)
     return numba.void(*[numba.int64] * 5), codegen
 
 
-@numba.njit(parallel=True, nogil=True, cache=True)
-def _in_parallel(worker: int, job: Any, stages: int, threads: int) -> None:
+@cached(numba.njit, parallel=True, nogil=True)
+def _in_parallel(worker: int, job: bytes, phases: np.ndarray, threads: int) -> None:
     start = _address_of(job)
-    for thread in numba.prange(threads):
-        _call(worker, start, stages, thread, threads)
+    for stages in phases:
+        for thread in numba.prange(threads):
+            _call(worker, start, stages, thread, threads)

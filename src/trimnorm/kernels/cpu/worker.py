@@ -2,8 +2,9 @@
 
 import functools
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import numpy as np
@@ -12,7 +13,8 @@ from numba import types
 
 from trimnorm.kernels.cpu import coefficients, statistics, sweeps
 from trimnorm.kernels.cpu import job as stage
-from trimnorm.kernels.cpu.job import JOB, compiled
+from trimnorm.kernels.cpu.jit import cached, compiled
+from trimnorm.kernels.cpu.job import JOB
 
 # See `simd` for the half types.
 STORED_AS = {
@@ -23,6 +25,14 @@ STORED_AS = {
 }
 
 
+class Worker(NamedTuple):
+    """A C function of (job, stages, thread, threads)."""
+
+    address: int
+    call: Callable[[bytes, int, int, int], None]
+    code: Any  # keeps it loaded
+
+
 @compiled
 def _run_share(job: Any, like: Any, stages: int, thread: int, threads: int) -> None:
     """Planar: each channel goes through all stages while it is in cache.
@@ -31,7 +41,11 @@ def _run_share(job: Any, like: Any, stages: int, thread: int, threads: int) -> N
     """
     by_chunk = job.plane == 1 and stages & stage.SWEEPS != 0
     parts = job.chunks if by_chunk else job.channels
-    for part in range(parts * thread // threads, parts * (thread + 1) // threads):
+    first, stop = parts * thread // threads, parts * (thread + 1) // threads
+    # These start where the sweep before them ended, which is still in cache.
+    backwards = by_chunk and stages & (stage.SUM_KEPT | stage.APPLY_GRAD) != 0
+    for i in range(stop - first):
+        part = stop - 1 - i if backwards else first + i
         slot = part if by_chunk else thread
         if stages & stage.PICK_CENTRE:
             statistics.pick_centre(job, like, part)
@@ -64,8 +78,7 @@ def _run_share(job: Any, like: Any, stages: int, thread: int, threads: int) -> N
 
 
 @functools.cache
-def worker_for(dtype: torch.dtype) -> Any:
-    """A C function of (job, stages, thread, threads)."""
+def worker_for(dtype: torch.dtype) -> Worker:
     like = STORED_AS[dtype](0)
 
     def work(job: Any, stages: int, thread: int, threads: int) -> None:
@@ -74,7 +87,8 @@ def worker_for(dtype: torch.dtype) -> Any:
     # Numba's cache only watches this file, so the name stands for all that is compiled in.
     work.__qualname__ = f"work_{type(like).__name__}_{_source_digest()}"
     signature = types.void(types.voidptr, types.int64, types.int64, types.int64)
-    return numba.cfunc(signature, cache=True, error_model="numpy")(work)
+    code = cached(numba.cfunc, signature, error_model="numpy")(work)
+    return Worker(code.address, code.ctypes, code)
 
 
 def _source_digest() -> str:

@@ -1,0 +1,28 @@
+"""How this package's functions are compiled."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numba
+
+# Called only by other compiled code, which needs neither Python wrappers nor reference counts.
+_OPTIONS = {
+    "error_model": "numpy",
+    "no_cpython_wrapper": True,
+    "no_cfunc_wrapper": True,
+    "_nrt": False,
+}
+compiled = numba.njit(**_OPTIONS)
+inlined = numba.njit(forceinline=True, **_OPTIONS)
+
+
+def cached(compiler: Any, *signature: Any, **options: Any) -> Callable[[Any], Any]:
+    """For an entry point. Where no folder is writable, each process compiles it again."""
+
+    def decorate(function: Any) -> Any:
+        try:
+            return compiler(*signature, cache=True, **options)(function)
+        except RuntimeError:
+            return compiler(*signature, **options)(function)
+
+    return decorate
