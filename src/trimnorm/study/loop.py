@@ -111,7 +111,7 @@ class Loop:
             # With these, `load_trained` can rebuild the model without its training data.
             inputs = {
                 "data_info": asdict(data.info),
-                "preprocessing": getattr(data, "preprocessing", None),
+                "preprocessing": data.preprocessing and asdict(data.preprocessing),
             }
             journal = {"journal": vars(self.journal)}
             save_checkpoint(self.folder, self.learner.state() | journal | inputs)

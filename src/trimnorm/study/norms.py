@@ -1,5 +1,6 @@
 """The table of norms. Each entry turns a model with stock batch norms into an arm's model."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -74,7 +75,10 @@ def apply_norm(
     sync = sync and norm.synchronisable
     stays_ours = norm.ours or sync
     if calibrate and batch_norms(model):
-        convert(model, threshold=_threshold(config) if norm.ours else None)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "the model is trained")  # advice to calibrate
+            threshold = _threshold(config) if norm.ours else None
+            convert(model, threshold=threshold, variance_floor=config.variance_floor)
         calibrate(model)
         if not stays_ours:
             revert(model)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from trimnorm.layers import FilteredGroupNorm
+from trimnorm.surgery.folding import is_trained
 
 
 class NoNorm(nn.Module):
@@ -22,8 +23,7 @@ class NoNorm(nn.Module):
         super().__init__()
         bias = torch.zeros(norm.num_features) if norm.bias is None else norm.bias.detach().cpu()
         scale = torch.ones(norm.num_features)
-        if norm.num_batches_tracked and norm.running_mean is not None:
-            assert norm.running_var is not None
+        if is_trained(norm) and norm.running_mean is not None and norm.running_var is not None:
             scale = (norm.running_var.cpu() + norm.eps).rsqrt()
             scale = scale if norm.weight is None else scale * norm.weight.detach().cpu()
             bias = bias - scale * norm.running_mean.cpu()

@@ -6,8 +6,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from trimnorm.datasets import DataInfo, build_preprocess
-from trimnorm.datasets.transforms import Preprocess
+from trimnorm.datasets import DataInfo, Preprocessing
 from trimnorm.errors import UserError
 from trimnorm.models import ModelConfig, build_model
 from trimnorm.models.config import RANDOM_WEIGHTS
@@ -21,7 +20,7 @@ from trimnorm.study.schema import NormConfig
 class Trained:
     model: nn.Module  # on the CPU, in eval mode
     config: Json
-    preprocess: Preprocess | None  # None for a user's own data, and for detection
+    preprocess: Preprocessing | None  # None for a user's own data, and for detection
 
 
 def load_trained(trial_folder: Path) -> Trained:
@@ -42,4 +41,4 @@ def load_trained(trial_folder: Path) -> Trained:
     apply_norm(model, NormConfig(**config["norm"]))
     model.load_state_dict(checkpoint["model"])
     preprocessing = checkpoint["preprocessing"]
-    return Trained(model.eval(), config, preprocessing and build_preprocess(preprocessing))
+    return Trained(model.eval(), config, Preprocessing(**preprocessing) if preprocessing else None)
