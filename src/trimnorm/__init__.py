@@ -1,8 +1,9 @@
 """Filtered and scaled batch norm for PyTorch."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from trimnorm import functional
+from trimnorm import formats, functional
 from trimnorm.kernels.dispatch import backend
 from trimnorm.layers import (
     FilteredBatchNorm1d,
@@ -11,3 +12,30 @@ from trimnorm.layers import (
     FilteredGroupNorm,
     SyncFilteredBatchNorm,
 )
+from trimnorm.surgery import calibrate, convert, revert, status
+
+if TYPE_CHECKING:
+    from trimnorm.inspection import inspect, watch
+
+__all__ = [
+    "FilteredBatchNorm1d",
+    "FilteredBatchNorm2d",
+    "FilteredBatchNorm3d",
+    "FilteredGroupNorm",
+    "SyncFilteredBatchNorm",
+    "backend",
+    "calibrate",
+    "convert",
+    "formats",
+    "functional",
+    "inspect",
+    "revert",
+    "status",
+    "watch",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("inspect", "watch"):  # the inspector loads on first use
+        return getattr(importlib.import_module("trimnorm.inspection"), name)
+    raise AttributeError(f"module 'trimnorm' has no attribute {name!r}")
