@@ -1,0 +1,58 @@
+"""Findings about infs, NaNs and spikes."""
+
+from collections.abc import Iterator
+
+from trimnorm.inspection.findings.finding import Finding, Record
+from trimnorm.report.inspection_words import counted, named
+
+
+def nonfinite(record: Record) -> Iterator[Finding]:
+    if not (first := record["first_nonfinite"]):
+        return
+    when = f"{'step' if record['mode'] == 'training' else 'batch'} {first['batch']}"
+    if first["layer"] is None:
+        text = f"The model's input already holds one, in {when}."
+        action = "Check the data and its preprocessing."
+    else:
+        text = f"The first is in the {first['tensor']} of {named([first['layer']])}, in {when}."
+        action = {
+            "input": "Look at what runs just before that layer.",
+            "gradient": "If the loop uses a GradScaler, pass it to watch as scaler=. Otherwise "
+            "look at the loss and at what runs after that layer.",
+        }.get(first["tensor"], "Check that layer's weights, and run it in float32 or bfloat16.")
+    text += " The other figures leave such values out."
+    layers = [] if first["layer"] is None else [first["layer"]]
+    yield Finding("nonfinite", "bad", "An inf or NaN appears", text, action, layers)
+
+
+def spikes(record: Record) -> Iterator[Finding]:
+    if record["mode"] != "training":
+        return
+    skipped = record["scaler_overflows"]
+    routine = (
+        f" The GradScaler overflowed in {counted(skipped, 'step')}; those are not counted."
+        if skipped
+        else ""
+    )
+    if not record["spikes"]:
+        text = f"No maximum jumped far above its usual level.{routine}"
+        yield Finding(
+            "no_spikes", "good", f"No spike in {counted(record['steps'], 'step')}", text, ""
+        )
+        return
+    first = record["spikes"][0]
+    height = (
+        "stopped being finite"
+        if first["nonfinite"]
+        else f"reached {first['peak']:.3g}, against a usual {first['usual']:.3g}"
+    )
+    yield Finding(
+        "spikes",
+        "bad",
+        f"{counted(record['spike_count'], 'spike')} in {counted(record['steps'], 'step')}",
+        f"At step {first['step']}, the {first['tensor']} of {named([first['layer']])} "
+        f"{height}.{routine}",
+        "Look at that step's batch, which is in watcher.spikes[0].args. If it is ordinary, "
+        "lower the learning rate or clip the gradients.",
+        list(dict.fromkeys(spike["layer"] for spike in record["spikes"])),
+    )

@@ -1,0 +1,91 @@
+"""What an inspection found, and the ways to look at it."""
+
+import html
+import json
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from trimnorm.errors import UserError
+from trimnorm.inspection.findings import judge
+from trimnorm.report.inspection_text import summarise
+
+FORMAT_VERSION = 1
+
+
+class Inspection:
+    """`print` it for a summary, `save` it for the page, or show it in a notebook."""
+
+    def __init__(self, record: dict[str, Any]) -> None:
+        self._record = record
+
+    @classmethod
+    def from_measurements(cls, measurements: dict[str, Any]) -> Self:
+        return cls({"format_version": FORMAT_VERSION, **judge(measurements)})
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> Self:
+        """Read back what `save` wrote as JSON."""
+        try:
+            record = json.loads(Path(path).read_bytes())
+        except (OSError, ValueError) as error:
+            raise UserError(f"cannot read {path} as an inspection's JSON: {error}") from error
+        fields = {"format_version", "findings", "layers"}
+        if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
+            raise UserError(f"{path} has no format_version; give a .json file that save() wrote")
+        if record["format_version"] > FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format_version {record['format_version']}, but this release reads "
+                f"up to {FORMAT_VERSION}; upgrade trimnorm"
+            )
+        if not fields <= record.keys():
+            raise UserError(f"{path} is not an inspection; give a .json file that save() wrote")
+        return cls(record)
+
+    def to_dict(self) -> dict[str, Any]:
+        """A copy of every figure, as JSON's types. None stands for a number that is not finite."""
+        return _copied(self._record)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a self-contained page (.html), or the figures (.json)."""
+        path = checked_destination(path)
+        as_json = path.suffix.lower() == ".json"
+        text = json.dumps(self._record, allow_nan=False) if as_json else self._page()
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            # File names need not be valid Unicode.
+            path.write_text(text, encoding="utf-8", errors="backslashreplace")
+        except OSError as error:
+            raise UserError(
+                f"cannot write {path}: {error.strerror}; choose another path"
+            ) from error
+
+    def __repr__(self) -> str:
+        return summarise(self._record)
+
+    def _repr_html_(self) -> str:
+        # A frame keeps the page's styles out of the notebook.
+        style = "width: 100%; height: 48rem; border: 0"
+        source = html.escape(self._page())
+        return f'<iframe title="trimnorm inspection" style="{style}" srcdoc="{source}"></iframe>'
+
+    def _page(self) -> str:
+        from trimnorm.report.inspection import render_inspection  # loads matplotlib
+
+        return render_inspection(self._record)
+
+
+def checked_destination(path: str | PathLike[str]) -> Path:
+    path = Path(path).expanduser()
+    if path.suffix.lower() not in (".html", ".htm", ".json") or path.is_dir():
+        raise UserError(f"cannot save an inspection as {path}; name a .html or a .json file")
+    return path
+
+
+def _copied(value: Any) -> Any:
+    """Like deepcopy, but without visiting each of a few hundred thousand numbers."""
+    if isinstance(value, dict):
+        return {key: _copied(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_copied, value)) if value and isinstance(value[0], dict) else value.copy()
+    return value

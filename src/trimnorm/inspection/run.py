@@ -1,0 +1,134 @@
+"""`inspect`: run a model over batches, and leave no trace."""
+
+import copy
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from trimnorm.errors import UserError
+from trimnorm.inspection import hooks
+from trimnorm.inspection.collector import Collector
+from trimnorm.inspection.fit import DEFAULT_FORMATS
+from trimnorm.inspection.result import Inspection
+from trimnorm.inspection.samples import file_names, inputs_of, labels_of
+from trimnorm.inspection.selection import Layers, float_tensors
+from trimnorm.inspection.sweep import extremes
+from trimnorm.layers.base import FilteredNorm
+from trimnorm.surgery.batches import Forward, run_batches
+
+
+def inspect(
+    model: nn.Module,
+    batches: Iterable[Any],
+    threshold: float = 4.0,
+    *,
+    layers: Layers = None,
+    forward: Forward | None = None,
+    train: bool = False,
+    ids: Sequence[Any] | None = None,
+    formats: Iterable[str] = DEFAULT_FORMATS,
+) -> Inspection:
+    """Find a model's outliers, the inputs behind them, and the number formats that fit it.
+
+    Args:
+        batches: tensors, or tuples of (inputs, labels, ids) of which only the first is needed.
+        threshold: a value further than this many deviations from its channel's mean is an outlier.
+        layers: patterns for the layers' names or types, or a function of (name, module).
+            By default, all norm layers.
+        forward: called as `forward(model, batch)`, for batches of any other kind.
+        train: run in train mode. The running statistics still stay as they are.
+        ids: a name for each input, in the order seen.
+        formats: the number formats to try.
+    """
+    collector = Collector(model, layers, threshold, formats)
+    origin = _NonFiniteOrigin(collector)
+    names = file_names(batches) if ids is None else ids
+    names = names.tolist() if isinstance(names, Tensor) else names
+
+    def collected() -> Iterator[Any]:
+        for batch in batches:
+            parts = list(batch) if isinstance(batch, tuple | list) else [batch]
+            inputs = inputs_of(batch if forward else tuple(parts[:1]))
+            first = collector.inputs
+            collector.start_batch(first, None if inputs is None else len(inputs))
+            origin.check_batch(inputs)
+            yield batch
+            size = collector.batch_size
+            labels, own_ids = (labels_of(part, size) for part in [*parts, None, None][1:3])
+            batch_ids = own_ids if names is None else names[first : first + size]
+            collector.finish_batch(inputs, labels, batch_ids)
+
+    with ExitStack() as stack:
+        stack.enter_context(_state_kept(model))
+        for name, module in collector.layers.items():
+            hooks.watch_layer(stack, name, module, collector.add)
+        for name, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                hooks.after(stack, module, partial(origin.check_layer, name))
+        # A lone tensor goes on as it is, to be refused.
+        run_batches(
+            model, batches if isinstance(batches, Tensor) else collected(), forward, train=train
+        )
+
+    record = collector.record()
+    if not record["layers"]:
+        raise UserError(
+            f"none of the {len(collector.layers)} chosen layers was called with a floating-point "
+            "tensor; choose layers that the forward pass calls as modules"
+        )
+    mode = "train" if train else "eval"
+    return Inspection.from_measurements({**record, "mode": mode, "first_nonfinite": origin.found})
+
+
+class _NonFiniteOrigin:
+    """Finds the first module, watched or not, whose output holds an inf or NaN."""
+
+    def __init__(self, collector: Collector) -> None:
+        self.collector = collector
+        self.found: dict[str, Any] | None = None
+
+    def check_batch(self, inputs: Any) -> None:
+        if self.found is None and _any_nonfinite(inputs):
+            self._note(None, "batch")
+
+    def check_layer(self, name: str, args: tuple, output: Any) -> None:
+        if self.found is None and _any_nonfinite(output):
+            inherited = bool(args) and args[0] is not output and _any_nonfinite(args[0])
+            self._note(name, "input" if inherited else "output")
+
+    def _note(self, layer: str | None, tensor: str) -> None:
+        self.found = {"layer": layer, "tensor": tensor, "batch": self.collector.batches}
+
+
+def _any_nonfinite(value: Any) -> bool:
+    # A sum is the cheapest pass, and is finite unless it overflows or some value is not.
+    return any(not x.sum().isfinite() and extremes(x)[1] for _, x in float_tensors(value))
+
+
+@contextmanager
+def _state_kept(model: nn.Module) -> Iterator[None]:
+    """Let the model run on copies of its buffers and tallies, and put the random state back."""
+    with ExitStack() as stack:
+        copies: dict[int, Tensor] = {}
+        for module in model.modules():
+            for name, buffer in list(module._buffers.items()):
+                if buffer is not None and not nn.parameter.is_lazy(buffer):
+                    stack.callback(module._buffers.__setitem__, name, buffer)
+                    module._buffers[name] = copies.setdefault(id(buffer), buffer.detach().clone())
+            if isinstance(module, FilteredNorm):
+                stack.callback(vars(module).update, _tally=module._tally, _warned=module._warned)
+                module._tally = copy.deepcopy(module._tally)
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        for device in {parameter.device for parameter in model.parameters()}:
+            if device.type not in ("cpu", "meta"):
+                backend = torch.get_device_module(device)
+                stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
+        yield

@@ -1,0 +1,111 @@
+"""The inputs of a batch: how many there are, what they are called, and what they look like."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from os import PathLike
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import Tensor
+
+from trimnorm.errors import UserError
+
+THUMBNAIL_SIDE = 80
+
+Label = int | str
+
+
+@dataclass(eq=False)
+class Sample:
+    """One input. It lives for as long as some channel counts it among its top inputs."""
+
+    index: int
+    id: str | None = None
+    label: Label | None = None
+    thumbnail: np.ndarray | None = None
+    peak: float = 0.0  # its largest |z| anywhere
+
+
+def inputs_of(batch: Any) -> Tensor | Sequence[Tensor] | None:
+    """The first tensor in a batch, or a detector's list of images."""
+    if isinstance(batch, Tensor):
+        return batch.detach() if batch.dim() and not batch.is_nested else None
+    if isinstance(batch, list) and batch and all(map(_is_image, batch)):
+        return batch
+    items = batch.values() if isinstance(batch, Mapping) else batch
+    if isinstance(batch, Mapping | tuple | list):
+        for item in items:
+            if isinstance(item, tuple) and item and all(map(_is_image, item)):
+                return item
+            if (found := inputs_of(item)) is not None:
+                return found
+    return None
+
+
+def labels_of(candidate: Any, size: int) -> list[Label] | None:
+    """`candidate` as one whole number or string per input, if that is what it is."""
+    if isinstance(candidate, Tensor | np.ndarray):
+        candidate = candidate.tolist() if candidate.shape == (size,) else None
+    if not isinstance(candidate, list | tuple) or len(candidate) != size:
+        return None
+    if not all(isinstance(item, int | str | PathLike) for item in candidate):
+        return None
+    return [item if isinstance(item, int) else str(item) for item in candidate]
+
+
+def file_names(batches: Any) -> list[str] | None:
+    """The files behind a DataLoader that reads an ImageFolder in order."""
+    sampler = getattr(getattr(batches, "batch_sampler", None), "sampler", None)
+    files = getattr(getattr(batches, "dataset", None), "samples", None)
+    if not isinstance(sampler, torch.utils.data.SequentialSampler) or not isinstance(files, list):
+        return None
+    if not all(isinstance(file, tuple) and isinstance(file[0], str | PathLike) for file in files):
+        return None
+    return [str(file[0]) for file in files]
+
+
+def make_samples(
+    first: int, size: int, labels: Sequence[Label] | None, ids: Sequence[Any] | None
+) -> np.ndarray:
+    if ids is not None and len(ids) != size:
+        raise UserError(
+            f"ids has {first + len(ids)} entries, but there are at least {first + size} inputs; "
+            "give one id per input, in the order of the batches"
+        )
+    samples = np.empty(size, object)
+    samples[:] = [
+        Sample(first + row, None if ids is None else str(ids[row]), labels[row] if labels else None)
+        for row in range(size)
+    ]
+    return samples
+
+
+def _is_image(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.dim() == 3 and x.shape[0] in (1, 3) and x.numel() > 0
+
+
+def thumbnail(image: Tensor) -> np.ndarray | None:
+    """A small (H, W, C) picture, stretched to full contrast since its scale is unknown."""
+    if not _is_image(image):
+        return None
+    image = image.detach().float()
+    shrink = THUMBNAIL_SIDE / max(image.shape[1:])
+    if shrink < 1:
+        size = [max(1, round(side * shrink)) for side in image.shape[1:]]
+        image = F.interpolate(image[None], size, mode="bilinear", antialias=True)[0]
+    pixels = np.nan_to_num(image.cpu().numpy(), posinf=0, neginf=0).astype(np.float64)
+    pixels -= pixels.min()
+    return (pixels * (255 / (pixels.max() or 1))).astype(np.uint8).transpose(1, 2, 0)
+
+
+def data_uri(pixels: np.ndarray) -> str:
+    file = io.BytesIO()
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(
+        file, "JPEG", quality=80
+    )
+    return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()

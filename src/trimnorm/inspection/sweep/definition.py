@@ -1,0 +1,101 @@
+"""The passes over a tensor: what they return, and their definition in plain torch.
+
+The Numba kernels compute the same on the CPU, faster. Everything else in the inspector
+works on these small results. Values that are not finite are counted and otherwise ignored.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trimnorm.formats import FORMATS, round_to
+
+Z_LIMIT = 64  # the end bins also hold all that lies beyond
+Z_BINS_PER_UNIT = 4
+Z_BINS = 2 * Z_LIMIT * Z_BINS_PER_UNIT
+WIDE_FORMATS = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+_SLICE = 1 << 24  # values at a time, to bound the temporaries
+
+
+class BatchTails(NamedTuple):
+    """One batch of shape (N, C, S), with z = (x − μ) / √(v + eps) per channel."""
+
+    moments: np.ndarray  # (5, C): count, mean, and the sums of (x − μ)², ³ and ⁴
+    kept: np.ndarray  # (3, T, C): count, mean and variance of the values within each threshold
+    peak: np.ndarray  # (N, C): the z of largest size
+    place: np.ndarray  # (N, C): where among the S values it is
+    outliers: np.ndarray  # (N, C): how many values lie beyond the first threshold
+    histogram: np.ndarray  # (Z_BINS,): of z, all channels together
+
+
+@dataclass
+class BitCounts:
+    """Running counts of bit patterns, from which the fit of any format follows.
+
+    A pattern is a float32's sign, exponent and top 6 mantissa bits, and a last bit that says
+    whether any other is set. That decides exactly how the value rounds to 5 mantissa bits or
+    fewer, at any power-of-two scale. The two wide formats need more, and are rounded directly.
+    """
+
+    patterns: np.ndarray = field(default_factory=lambda: np.zeros(1 << 16, np.int64))
+    wide_seen: np.ndarray = field(default_factory=lambda: np.zeros((2, 1 << 16), np.bool_))
+    wide_overflow: np.ndarray = field(default_factory=lambda: np.zeros(2, np.int64))
+    wide_noise: np.ndarray = field(default_factory=lambda: np.zeros(2))
+
+
+def measure_tails(x: Tensor, thresholds: Sequence[float], eps: float) -> BatchTails:
+    channels = max(1, _SLICE // (x.shape[0] * x.shape[2]))
+    slices = [_measure_slice(part.double(), thresholds, eps) for part in x.split(channels, 1)]
+    *per_channel, histograms = zip(*slices, strict=True)
+    joined = [torch.cat(parts, -1) for parts in per_channel] + [torch.stack(histograms).sum(0)]
+    return BatchTails(*(tensor.cpu().numpy() for tensor in joined))
+
+
+def _measure_slice(x: Tensor, thresholds: Sequence[float], eps: float) -> tuple[Tensor, ...]:
+    def centre(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        count = mask.sum((0, 2)).double()
+        mean = x.where(mask, 0).sum((0, 2)) / count.clamp(min=1)
+        return count, mean, (x - mean[:, None]).where(mask, 0)
+
+    finite = x.isfinite()
+    count, mean, deviation = centre(finite)
+    sums = [deviation.pow(power).sum((0, 2)) for power in (2, 3, 4)]
+    z = deviation / (sums[0] / count.clamp(min=1) + eps).sqrt()[:, None]
+    size = z.abs()
+
+    kept = []
+    for threshold in thresholds:
+        kept_count, kept_mean, spread = centre(finite & (size <= threshold))
+        kept_var = spread.square().sum((0, 2)) / kept_count.clamp(min=1)
+        kept.append(torch.stack([kept_count, kept_mean, kept_var]))
+
+    place = size.argmax(2, keepdim=True)
+    bins = ((z[finite] + Z_LIMIT) * Z_BINS_PER_UNIT).nan_to_num().clamp(0, Z_BINS - 1).long()
+    return (
+        torch.stack([count, mean, *sums]),
+        torch.stack(kept, 1),
+        z.gather(2, place).squeeze(2),
+        place.squeeze(2),
+        (size > thresholds[0]).sum(2),
+        bins.bincount(minlength=Z_BINS),
+    )
+
+
+def count_bits(x: Tensor, counts: BitCounts) -> None:
+    largest = torch.finfo(torch.float32).max
+    for part in x.reshape(-1).split(_SLICE):
+        values = part[part.isfinite()]
+        values = (values.clamp(-largest, largest) if x.dtype == torch.float64 else values).float()
+        bits = values.view(torch.int32)
+        patterns = ((bits >> 16) & 0xFFFF) | ((bits & 0xFFFF) != 0)
+        counts.patterns += patterns.bincount(minlength=1 << 16).cpu().numpy()
+        for row, (name, dtype) in enumerate(WIDE_FORMATS.items()):
+            rounded = round_to(values, FORMATS[name], saturate=True)
+            codes = rounded.to(dtype).view(torch.int16).int() & 0xFFFF
+            counts.wide_seen[row] |= (codes.bincount(minlength=1 << 16) > 0).cpu().numpy()
+            counts.wide_overflow[row] += int(values.to(dtype).isinf().sum())
+            counts.wide_noise[row] += float((rounded - values).double().square().sum())

@@ -1,0 +1,95 @@
+import json
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from trimnorm.cli import main
+
+STUDY = """
+name = "tiny"
+seeds = [0]
+[data]
+name = "fashion-mnist-small"
+train_limit = 20
+val_limit = 10
+[model]
+name = "small-cnn"
+width = 0.25
+[train]
+epochs = 1
+batch_size = 10
+[arms.control]
+norm = "stock"
+"""
+OWN_MODEL = """
+from torch import nn
+from torchvision.transforms.functional import to_tensor
+
+def build():
+    return nn.Sequential(nn.BatchNorm2d(3)), to_tensor
+"""
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch, capsys):
+    """Runs the command beside `images`, of which `dogs/odd one.png` has a bright pixel."""
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "inspected_model.py").write_text(OWN_MODEL)
+    random = np.random.default_rng(0)
+    for name in ("cats/a.png", "cats/b.png", "dogs/c.png", "dogs/odd one.png"):
+        pixels = random.integers(20, size=(16, 16), dtype=np.uint8)
+        pixels[3, 4] += 200 * ("odd" in name)
+        (tmp_path / "images" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(tmp_path / "images" / name)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["trimnorm", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, "".join(capsys.readouterr())
+
+    return run
+
+
+def test_a_users_model_is_inspected_and_inputs_are_named_by_file(run, tmp_path):
+    outs = "--out", "a.html", "--out", "a.json"
+    code, said = run("inspect", "inspected_model:build", "--data", "images", *outs)
+    assert code == 0
+    assert "Outliers sway" in said
+    assert "dogs/odd one.png" in (tmp_path / "a.html").read_text()
+    hit = json.loads((tmp_path / "a.json").read_text())["layers"][0]["top_inputs"][0]
+    assert (hit["id"], hit["label"], hit["position"]) == ("dogs/odd one.png", "dogs", [3, 4])
+
+
+def test_a_torchvision_name_brings_its_preprocessing(run, tmp_path):
+    options = "--weights", "none", "--limit", 1, "--layers", "conv1.1", "--out", "a.json"
+    assert run("inspect", "shufflenet_v2_x0_5", "--data", "images", *options)[0] == 0
+    (layer,) = json.loads((tmp_path / "a.json").read_text())["layers"]
+    assert layer["top_inputs"][0]["grid"] == [112, 112]
+
+
+def test_a_trial_is_inspected_and_a_whole_study_points_to_one(run, tmp_path):
+    (tmp_path / "tiny.toml").write_text(STUDY)
+    assert run("sweep", "tiny.toml", "--out", "study")[0] == 0
+    (trial,) = (path.parent for path in tmp_path.glob("study/*/trial.json"))
+    code, said = run("inspect", trial, "--data", "images", "--out", "a.json")
+    assert (code, "3 layers in eval mode, 4 inputs" in " ".join(said.split())) == (0, True)
+    code, said = run("inspect", "study", "--data", "images")
+    assert (code, trial.name in said) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--data", "nowhere"], "nowhere"),
+        (["--data", "images", "--out", "a.txt"], ".html or a .json"),
+        (["--data", "images", "--threshold", "0.5"], "greater than 1"),
+        (["--data", "images", "--device", "tpu"], "not available"),
+    ],
+)
+def test_a_mistake_exits_with_2(run, options, message):
+    code, said = run("inspect", "inspected_model:build", *options)
+    assert code == 2
+    assert message in said

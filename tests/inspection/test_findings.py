@@ -1,0 +1,71 @@
+import pytest
+import torch
+from torch import nn
+
+from tests.inspection.helpers import gaussian_batches, kinds, planted_batches
+from trimnorm import surgery
+from trimnorm.inspection import inspect
+
+
+@pytest.mark.parametrize("threshold", [2, 4])
+@pytest.mark.parametrize("shape", [(8, 4, 30), (32, 256, 1)])
+def test_a_gaussian_model_needs_nothing(threshold, shape):
+    found = kinds(inspect(nn.BatchNorm1d(shape[1]), gaussian_batches(40, shape), threshold))
+    assert found["gaussian"]["title"] == "Nothing needs filtering"
+    assert {finding["level"] for finding in found.values()} == {"good"}
+
+
+@pytest.mark.filterwarnings("ignore:.*calibrate")
+def test_the_advice_converts_just_the_layer_with_planted_outliers():
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.Hardtanh(), nn.BatchNorm2d(3))
+    batches = planted_batches()
+    advice = kinds(inspect(model, batches))["convert"]
+    assert advice["layers"] == ["0"]
+    exec(advice["code"], {"trimnorm": surgery, "model": model, "batches": batches})
+    assert [layer.filtering for layer in surgery.status(model)] == [True, False]
+    after = kinds(inspect(model, batches))
+    assert "already_filtered" in after
+    assert "convert" not in after
+
+
+def test_outliers_too_few_to_matter_need_nothing():
+    batches = gaussian_batches(1, (64, 3, 16, 16))
+    batches[0][0, 0, 0, 0] = 10
+    assert "mild_outliers" in kinds(inspect(nn.BatchNorm2d(3), batches))
+
+
+def test_a_layer_that_cannot_be_converted_gets_other_advice():
+    found = kinds(inspect(nn.InstanceNorm2d(3), planted_batches()))
+    assert "other_outliers" in found
+    assert "convert" not in found
+
+
+def test_flat_channels_are_told_from_ordinary_ones_with_a_huge_outlier():
+    (x,) = gaussian_batches(1, (8, 5, 8, 8))
+    x[:, 0] = 7
+    x[:, 1] *= 0.01
+    x[0, 1:3, 0, 0] = 1000
+    found = inspect(nn.BatchNorm2d(5), [x])
+    layer = found.to_dict()["layers"][0]
+    assert (layer["dead"], layer["nearly_constant"]) == ([0], [1])
+    assert layer["kurtosis"][0] is None
+    assert "variance_floor=0.01" in kinds(found)["convert"]["code"]
+
+
+def test_batches_too_small_to_show_outliers_get_no_clean_bill():
+    found = kinds(inspect(nn.BatchNorm1d(3), gaussian_batches(5, (16, 3))))
+    assert "small_batches" in found
+    assert "gaussian" not in found
+
+
+@pytest.mark.parametrize(
+    ("scale", "expected"),
+    [
+        (1, {"float16_fits", "float8_fits"}),
+        (1e5, {"float16_overflow", "float8_scale"}),
+        (1e-7, {"float16_underflow", "float8_scale"}),
+    ],
+)
+def test_format_advice_follows_the_scale(scale, expected):
+    found = kinds(inspect(nn.BatchNorm2d(3), [torch.cat(gaussian_batches()) * scale]))
+    assert {kind for kind in found if kind.startswith("float")} == expected
