@@ -1,0 +1,1 @@
+"""Timings against peers, always as ratios within one interleaved run."""

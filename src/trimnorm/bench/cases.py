@@ -1,0 +1,52 @@
+"""The shapes and inputs that the layers are timed on."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from trimnorm.bench.records import Setup
+
+Shape = tuple[int, int, int, int]
+Operation = Literal["norm", "norm + ReLU", "norm + residual + ReLU"]
+LAYOUTS = {"NCHW": torch.contiguous_format, "channels-last": torch.channels_last}
+
+# Channels and side of every distinct norm input of ResNet-50 at 224 pixels.
+_RESNET50 = [(64, 112), (64, 56), (128, 56), (256, 56), (128, 28), (256, 28), (512, 28)]
+_RESNET50 += [(256, 14), (512, 14), (1024, 14), (512, 7), (2048, 7)]
+# The end of each of its stages at 800 × 1344 pixels.
+DETECTION = [(2, 256, 200, 336), (2, 512, 100, 168), (2, 1024, 50, 84), (2, 2048, 25, 42)]
+SMALL = [(8, 16, 4, 4), (256, 512, 1, 1), (64, 64, 7, 7), (64, 16, 28, 28)]
+
+
+def resnet50(batch: int) -> list[Shape]:
+    return [(batch, channels, side, side) for channels, side in _RESNET50]
+
+
+def dtypes(setup: Setup) -> list[torch.dtype]:
+    """The device's usual one first."""
+    if setup.device.type == "cuda":
+        return [torch.float16, torch.bfloat16, torch.float32]
+    return [torch.float32, torch.bfloat16, torch.float16, torch.float64]
+
+
+@dataclass(frozen=True)
+class Case:
+    """All that is the same within one table."""
+
+    layout: str
+    dtype: torch.dtype
+    operation: Operation = "norm"
+    tails: bool = True
+
+    def __str__(self) -> str:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return f"{self.operation}, {self.layout}, {dtype}{'' if self.tails else ', Gaussian input'}"
+
+    def input(self, shape: Shape, device: torch.device) -> Tensor:
+        """With tails, 1.2% of the values are six times as wide, which puts 0.5% beyond 4σ."""
+        x = torch.randn(shape, device=device)
+        if self.tails:
+            x = torch.where(torch.rand(shape, device=device) < 0.012, 6 * x, x)
+        return x.to(self.dtype).contiguous(memory_format=LAYOUTS[self.layout])

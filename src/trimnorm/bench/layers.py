@@ -1,0 +1,100 @@
+"""One layer's forward plus backward, beside its peers."""
+
+import functools
+import statistics
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from trimnorm.bench import cases, memory, peers, timing
+from trimnorm.bench.cases import LAYOUTS, Case, Shape
+from trimnorm.bench.peers import COMPILED_FORMULA, COMPILED_STOCK, FORMULA, STOCK
+from trimnorm.bench.records import Row, Setup, Table
+from trimnorm.bench.timing import OURS
+
+
+def plain(setup: Setup) -> Iterator[Table]:
+    for layout in LAYOUTS:
+        case = Case(layout, cases.dtypes(setup)[0])
+        yield from _resnet50(setup, case, [STOCK, FORMULA])
+        yield from _tables("Small layers", cases.SMALL, setup, case, [STOCK, FORMULA])
+
+
+def fused(setup: Setup) -> Iterator[Table]:
+    for operation in "norm + ReLU", "norm + residual + ReLU":
+        for layout in LAYOUTS:
+            yield from _resnet50(setup, Case(layout, cases.dtypes(setup)[0], operation), [STOCK])
+
+
+def compiled(setup: Setup) -> Iterator[Table]:
+    for layout in LAYOUTS:
+        case = Case(layout, cases.dtypes(setup)[0], "norm + ReLU")
+        yield from _resnet50(setup, case, [COMPILED_STOCK, COMPILED_FORMULA])
+
+
+def other_inputs(setup: Setup) -> Iterator[Table]:
+    usual, *others = cases.dtypes(setup)
+    for layout in LAYOUTS:
+        yield from _tables("Detection shapes", cases.DETECTION, setup, Case(layout, usual), [STOCK])
+        yield from _resnet50(setup, Case(layout, usual, tails=False), [STOCK])
+        for dtype in others:
+            yield from _resnet50(setup, Case(layout, dtype), [STOCK])
+            if setup.device.type == "cuda" and dtype == torch.bfloat16:  # stock has no cuDNN here
+                yield from _resnet50(setup, Case(layout, dtype, "norm + ReLU"), [STOCK])
+
+
+def growth(setup: Setup) -> Iterator[Table]:
+    for layout in LAYOUTS:
+        case = Case(layout, cases.dtypes(setup)[0])
+        shapes = [(factor * setup.batch, 128, 28, 28) for factor in (1, 10)]
+        rows = [measure(shape, setup, case, [STOCK]) for shape in shapes]
+        for row in rows:
+            row.figures["growth"] = row.ms.median / rows[0].ms.median
+        yield Table(f"Ten times the batch: {case}", rows)
+
+
+def measure(
+    shape: Shape, setup: Setup, case: Case, against: Sequence[str], graph: bool = False
+) -> Row:
+    if COMPILED_STOCK in against:
+        torch.compiler.reset()  # or the shapes would pass the limit on recompiling
+    x = case.input(shape, setup.device).requires_grad_()
+    grad, copy = torch.randn_like(x), torch.empty_like(x)
+    residual = torch.randn_like(x).requires_grad_() if "residual" in case.operation else None
+    modules = {name: peers.build(name, case, shape[1], setup.device) for name in [OURS, *against]}
+    runs = {name: _step(module, x, residual, grad) for name, module in modules.items()}
+    timed = {**runs, "copy": functools.partial(copy.copy_, grad)}
+    if graph:
+        timed = {name: timing.graphed(work) for name, work in timed.items()}
+
+    times = timing.interleaved(timed, setup)
+    copy_ms = 1e3 * statistics.median(times.pop("copy"))
+    row = timing.row_of("×".join(map(str, shape)), times)
+    if STOCK in against:
+        pair = OURS, STOCK
+        saved = [memory.saved_bytes(functools.partial(modules[name], x, residual)) for name in pair]
+        peak = [memory.peak_bytes(runs[name], setup.device) for name in pair]
+        row.figures = {"saved memory": saved[0] / saved[1], "peak memory": peak[0] / peak[1]}
+        # No kernel can do with fewer passes over a tensor than these. A copy makes two.
+        passes = 5 if residual is None else 8
+        row.figures["bandwidth"] = (passes / row.ms.median) / (2 / copy_ms)
+    return row
+
+
+def _step(module: nn.Module, x: Tensor, residual: Tensor | None, grad: Tensor) -> timing.Work:
+    inputs = [x, *module.parameters(), *([] if residual is None else [residual])]
+    return lambda: torch.autograd.grad(module(x, residual), inputs, grad)
+
+
+def _resnet50(setup: Setup, case: Case, against: Sequence[str]) -> Iterator[Table]:
+    return _tables("ResNet-50 shapes", cases.resnet50(setup.batch), setup, case, against)
+
+
+def _tables(
+    name: str, shapes: Sequence[Shape], setup: Setup, case: Case, against: Sequence[str]
+) -> Iterator[Table]:
+    yield Table(f"{name}: {case}", [measure(shape, setup, case, against) for shape in shapes])
+    if setup.device.type == "cuda":
+        rows = [measure(shape, setup, case, against, graph=True) for shape in shapes]
+        yield Table(f"{name}: {case}, in a CUDA graph", rows)

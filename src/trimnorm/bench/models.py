@@ -1,0 +1,62 @@
+"""Whole training steps of converted networks."""
+
+import copy
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from trimnorm.bench import cases, memory, timing
+from trimnorm.bench.peers import STOCK
+from trimnorm.bench.records import Setup, Table
+from trimnorm.bench.timing import OURS
+from trimnorm.surgery import convert
+
+
+def steps(setup: Setup) -> Iterator[Table]:
+    for layout in cases.LAYOUTS:
+        rows = []
+        for name in "resnet18", "resnet50":
+            stock = _network(name)
+            ours = convert(copy.deepcopy(stock), fuse=True)
+            runs = {OURS: _step(ours, layout, setup), STOCK: _step(stock, layout, setup)}
+            row = timing.row_of(name, timing.interleaved(runs, setup))
+            peak = [memory.peak_bytes(work, setup.device) for work in runs.values()]
+            row.figures["peak memory"] = peak[0] / peak[1]
+            rows.append(row)
+        yield Table(f"Training step with fuse=True: batch {setup.batch}, {layout}", rows)
+
+
+def compiled_steps(setup: Setup) -> Iterator[Table]:
+    for layout in cases.LAYOUTS:
+        torch.compiler.reset()
+        eager = convert(_network("resnet18"), fuse=True)
+        compiled = copy.deepcopy(eager)
+        compiled.compile(fullgraph=True)
+        runs = {OURS: _step(compiled, layout, setup), "eager": _step(eager, layout, setup)}
+        row = timing.row_of("resnet18", timing.interleaved(runs, setup))
+        yield Table(f"Compiled training step with fuse=True: batch {setup.batch}, {layout}", [row])
+
+
+def _network(name: str) -> nn.Module:
+    import torchvision  # slow to import
+
+    return torchvision.models.get_model(name)
+
+
+def _step(model: nn.Module, layout: str, setup: Setup) -> timing.Work:
+    device, memory_format = setup.device, cases.LAYOUTS[layout]
+    model.to(device, memory_format=memory_format)  # type: ignore[call-overload]
+    images = torch.randn(setup.batch, 3, 224, 224, device=device).to(memory_format=memory_format)
+    labels = torch.randint(1000, (setup.batch,), device=device)
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+
+    def step() -> None:
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+            loss = F.cross_entropy(model(images), labels)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step

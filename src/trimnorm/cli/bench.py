@@ -1,0 +1,31 @@
+"""`trimnorm bench`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+_PARTS = (
+    "What to time; may be repeated. layers (the default, about two minutes), fused, compiled, "
+    "inputs, growth, models, compiled-models, startup, runner, inspector, or all."
+)
+
+
+def bench(
+    device: Annotated[
+        str | None, typer.Option(metavar="cpu|cuda", help="By default cuda, if there is a GPU.")
+    ] = None,
+    json: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write the results here.")
+    ] = None,
+    part: Annotated[list[str] | None, typer.Option(metavar="NAME", help=_PARTS)] = None,
+    rounds: Annotated[int, typer.Option(min=2, max=1000, help="Interleaved rounds.")] = 9,
+    batch: Annotated[
+        int | None,
+        typer.Option(min=1, max=1024, help="For the ResNets: by default 32, and 256 on a GPU."),
+    ] = None,
+) -> None:
+    """Time the layers against stock batch norm."""
+    from trimnorm.bench import suite
+
+    suite.run(part or [], device, rounds, batch, json)
