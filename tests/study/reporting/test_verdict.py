@@ -1,7 +1,7 @@
 import pytest
 
 from tests.study.reporting.samples import arm, detector, summary, trial
-from trimnorm.study.reporting.verdict import Outcome, caveat, findings, progress
+from trimnorm.study.reporting.verdict import Outcome, caveat, findings, obstacle, progress
 
 CONTROL = [80.0, 70.0, 60.0]
 
@@ -30,9 +30,8 @@ def test_verdict_says_what_the_seeds_allow(accuracies, outcome, words):
 
 def test_one_seed_claims_nothing_however_large_the_gap():
     study = summary(arm("control", [10.0]), arm("new", [90.0]))
-    (finding,) = told(study)
-    assert finding.outcome is None
-    assert "claims nothing" in finding.text
+    assert told(study) == []
+    assert "claims nothing" in obstacle(study)
     assert not caveat(study)
 
 

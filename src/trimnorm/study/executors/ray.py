@@ -5,6 +5,7 @@ Results travel through the study's folder, which every node must see at the same
 """
 
 import importlib.util
+import logging
 import os
 import signal
 import socket
@@ -111,7 +112,7 @@ def _joined(address: str) -> Iterator[Any]:
 
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
-        ray.init(address=address, logging_level="WARNING")
+        ray.init(address=address, logging_level=logging.WARNING)
     except (ConnectionError, RuntimeError) as error:  # the second: its versions differ from ours
         raise UserError(f"could not join the Ray cluster at {address}: {error}") from error
     finally:

@@ -45,6 +45,7 @@ def render_report(summary: Summary) -> str:
         or max(len(all_panels), len(all_sweeps)) > MAX_PANELS
         or len(groups[0].arms) > MAX_ARMS,
         verdicts=[(group.title, verdict.findings(summary, group)) for group in groups],
+        obstacle=verdict.obstacle(summary),
         caveat=verdict.caveat(summary),
         side_by_side=[tables.side_by_side(summary, row) for row in columns if len(groups) > 1],
         control=groups[0].control.label,

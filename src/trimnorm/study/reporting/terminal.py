@@ -18,15 +18,17 @@ _STYLES = {"good": "green", "bad": "red", "warn": "yellow", "best": "bold"}
 
 
 def print_results(summary: Summary, console: Console) -> None:
+    console.print()
     for group in summary.groups[:_GROUPS]:
         _print_table(_results(summary, group), console)
-        for finding in verdict.findings(summary, group):
+        findings = verdict.findings(summary, group)
+        for finding in findings:
             tone = finding.outcome.tone if finding.outcome else ""
             console.print(Padding(_text(finding.text, tone), (0, 0, 0, 1), expand=False))
+        if findings:
+            console.print()
     if 1 < len(summary.groups) <= _SIDE_BY_SIDE:
         _print_table(tables.side_by_side(summary, summary.groups), console)
-    else:
-        console.print()
     if len(summary.groups) > _GROUPS:
         more = count(len(summary.groups) - _GROUPS, "more setting")
         console.print(f"Not shown: {more}. summary.csv has every trial.", highlight=False)
@@ -34,9 +36,9 @@ def print_results(summary: Summary, console: Console) -> None:
     for trial in failed[:_FAILURES]:
         text = f"Failed: {tables.trial_name(trial)}, seed {trial.seed}: {trial.error}"
         console.print(_text(text, "bad"))
-    for text, style in ((verdict.progress(summary), "warn"), (verdict.caveat(summary), "")):
-        if text:
-            console.print(_text(text, style))
+    if progress := verdict.progress(summary):
+        console.print(_text(progress, "warn"))
+    console.print(_text(verdict.obstacle(summary) or verdict.caveat(summary)))
 
 
 def _results(summary: Summary, group: Group) -> Table:
@@ -53,7 +55,6 @@ def _results(summary: Summary, group: Group) -> Table:
 
 
 def _print_table(table: Table, console: Console) -> None:
-    console.print()
     if table.title:
         console.print(_text(table.title, "best"))
     shown = RichTable(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)

@@ -47,22 +47,25 @@ def judge(group: Group, arm: Arm, metric: Metric) -> Outcome:
     return Outcome.UNDECIDED
 
 
+def obstacle(summary: Summary) -> str:
+    """Why this study can give no verdict, however it turns out; empty if it can."""
+    if not summary.groups[0].others:
+        return "There is only one arm, so there is nothing to compare."
+    if len(summary.seeds) == 1:
+        return (
+            "One seed can't tell a real difference from chance, so this report claims nothing. "
+            "Add seeds, such as seeds = [0, 1, 2]; only the new trials will run."
+        )
+    return ""
+
+
 def findings(summary: Summary, group: Group) -> list[Finding]:
     """The verdict on one group."""
     if not any(arm.having(*ENDED) for arm in group.arms):
         return [Finding("No trial has ended yet.")]
-    if not group.others:
-        told = [Finding("There is only one arm, so there is nothing to compare.")]
-    elif len(summary.seeds) == 1:
-        told = [
-            Finding(
-                "One seed can't tell a real difference from chance, so this report claims nothing. "
-                "Add seeds, such as seeds = [0, 1, 2]; only the new trials will run."
-            )
-        ]
-    else:
-        return _comparisons(group, summary.deciding) + _divergence([group.control])
-    return told + _divergence(group.arms)
+    if obstacle(summary):
+        return _divergence(group.arms)
+    return _comparisons(group, summary.deciding) + _divergence([group.control])
 
 
 def progress(summary: Summary) -> str:
@@ -86,7 +89,7 @@ def progress(summary: Summary) -> str:
 
 def caveat(summary: Summary) -> str:
     """Empty where nothing was compared."""
-    if len(summary.seeds) == 1 or not summary.groups[0].others:
+    if obstacle(summary):
         return ""
     return (
         "The size of any gain depends on the network, the data and the length of training. "
