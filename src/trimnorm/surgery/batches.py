@@ -26,15 +26,7 @@ def run_batches(
     Without `forward`, a batch is a tensor, or a tuple or list whose first item is one; it is moved
     to the model's device. In train mode, norm layers update their running statistics as usual.
     """
-    if isinstance(batches, Tensor):
-        raise UserError(
-            f"batches must be an iterable of batches, got one tensor of shape "
-            f"{tuple(batches.shape)}; pass [x], or x.split(batch_size)"
-        )
-    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
-        raise UserError(
-            f"batches must be an iterable such as a DataLoader, got {type(batches).__name__}"
-        )
+    check_batches(batches)
     count = 0
     with restored_modes(model), torch.no_grad(), _uncompiled():
         model.train(train)
@@ -44,6 +36,18 @@ def run_batches(
     if not count:
         raise UserError("batches is empty; pass at least one batch (a generator runs only once)")
     return count
+
+
+def check_batches(batches: object) -> None:
+    if isinstance(batches, Tensor):
+        raise UserError(
+            f"batches must be an iterable of batches, got one tensor of shape "
+            f"{tuple(batches.shape)}; pass [x], or x.split(batch_size)"
+        )
+    if not isinstance(batches, Iterable) and not hasattr(batches, "__getitem__"):
+        raise UserError(
+            f"batches must be an iterable such as a DataLoader, got {type(batches).__name__}"
+        )
 
 
 @contextmanager

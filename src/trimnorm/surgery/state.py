@@ -64,7 +64,7 @@ def _note(layer: FilteredNorm, steps: int, collapsed: float) -> str:
     if not steps:
         kept_in_eval = not layer.training and has_statistics(layer)
         return "never filtered: in eval mode" if kept_in_eval else "never filtered: no step yet"
-    return "kept variance collapsed: set variance_floor=0.01" if collapsed else ""
+    return "kept variance collapsed: try variance_floor=0.01" if collapsed else ""
 
 
 def _row(layer: LayerStatus) -> tuple[str, str, str, str, str, str, str]:

@@ -1,0 +1,214 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tests.surgery.models import (
+    TARGET,
+    ZOO,
+    assert_close,
+    filtered,
+    fused,
+    images,
+    small_cnn,
+    timm_norm_act,
+    timm_resnet,
+    torchvision_resnet,
+    trained,
+)
+from trimnorm.surgery import convert
+
+
+def fused_like_unfused(model, x=None, **options):
+    """Fuse; check keys, outputs and gradients against the unfused model; name what was fused."""
+    model, x = trained(model).double(), (images(size=64) if x is None else x).double()
+    plain = convert(copy.deepcopy(model), **options)
+    convert(model, fuse=True, **options)
+    assert list(model.state_dict()) == list(plain.state_dict())
+    results = []
+    for each in (model, plain):
+        torch.manual_seed(1)
+        outputs = each.eval()(x), each.train()(x)
+        gradients = torch.autograd.grad(outputs[1].sin().sum(), list(each.parameters()))
+        results.append((outputs, gradients, each.state_dict()))
+    assert_close(*results, 1e-8)
+    return fused(model)
+
+
+def conv_norm():
+    return nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))
+
+
+def test_chain_fuses_relu_and_silu():
+    assert fused_like_unfused(small_cnn(), **TARGET) == {"1": "relu", "4": "silu"}
+
+
+def test_chains_fuse_at_any_depth_and_across_nesting():
+    from torchvision.ops import Conv2dNormActivation
+
+    model = nn.Sequential(
+        nn.Sequential(Conv2dNormActivation(3, 3)),
+        conv_norm(),
+        nn.Identity(),
+        nn.Sequential(nn.SiLU(inplace=True), nn.SiLU()),
+    )
+    assert fused_like_unfused(model) == {"0.0.1": "relu", "1.1": "silu"}
+
+
+@pytest.mark.parametrize("name", [name for name in ZOO if "basic" in name or "bottle" in name])
+def test_resnets_fuse_the_stem_and_every_block(name):
+    model = ZOO[name]()
+    found = fused_like_unfused(model, images(2, 64))
+    assert found == {name: "relu" for name in filtered(model) if "downsample" not in name}
+
+
+def test_timm_norm_act_layers_fuse():
+    model = ZOO["timm-efficientnet"]()
+    with_act = [n for n, m in model.named_modules() if type(getattr(m, "act", 0)) is nn.SiLU]
+    assert fused_like_unfused(model) == dict.fromkeys(with_act, "silu") != {}
+
+
+@pytest.mark.parametrize(
+    "options", [{"block_args": {"attn_layer": "se"}}, {"drop_path_rate": 0.5}], ids=["se", "drop"]
+)
+def test_timm_block_with_a_step_before_the_sum_fuses_only_its_first_norm(options):
+    found = fused_like_unfused(timm_resnet(act_layer=nn.SiLU, **options))
+    assert [name for name in found if name.startswith("layer2")] == ["layer2.0.bn1"]
+
+
+def test_block_whose_stock_forward_has_changed_is_left(monkeypatch):
+    from torchvision.models.resnet import BasicBlock
+
+    monkeypatch.setattr(BasicBlock, "forward", lambda self, x: self.relu(self.bn1(x) - 1))
+    assert fused(convert(BasicBlock(3, 3), fuse=True)) == {}
+
+
+def test_block_fuses_whole_or_not_at_all():
+    assert fused_like_unfused(torchvision_resnet(), layers="*bn1") == {"bn1": "relu"}
+
+
+def test_fused_block_keeps_the_stock_dtype_under_autocast():
+    from torchvision.models.resnet import BasicBlock
+
+    block = convert(BasicBlock(3, 3), fuse=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert block(images()).dtype == BasicBlock(3, 3)(images()).dtype
+
+
+@pytest.mark.parametrize(("returned", "expected"), [("relu", True), ("bn1", False)])
+def test_detection_backbone_fuses_its_stem_unless_that_is_returned(returned, expected):
+    from torchvision.models._utils import IntermediateLayerGetter
+
+    resnet, x = trained(torchvision_resnet()), images()
+    resnet.relu.inplace = False
+    body = IntermediateLayerGetter(resnet, {returned: "stem", "layer1": "deep"})
+    outputs = body(x)
+    assert ("bn1" in fused(convert(body, fuse=True))) == expected
+    assert_close(body(x), outputs)
+
+
+def test_converting_some_layers_again_leaves_the_others_fused():
+    model = convert(small_cnn(), fuse=True)
+    assert fused(convert(model, layers="1")) == {"4": "silu"}
+    assert type(model[2]) is nn.ReLU
+
+
+class Skipping(nn.Sequential):
+    def forward(self, x):
+        return self[1](self[0](x)) + self[0](x)
+
+
+class Leaky(nn.ReLU):
+    def forward(self, x):
+        return nn.functional.leaky_relu(x)
+
+
+class Calling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(nn.BatchNorm2d(3), nn.ReLU())
+
+    def forward(self, x):
+        return x if self.body is None else self.body(x)
+
+
+class Indexing(Calling):
+    def forward(self, x):
+        return self.body(x) + self.body[0](x)
+
+
+class Iterating(Calling):
+    def forward(self, x):
+        return sum(x := layer(x) for layer in self.body)
+
+
+class Reaching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Calling()
+
+    def forward(self, x):
+        return self.inner(x) + self.inner.body[1](x)
+
+
+def shared_norm():
+    norm = nn.BatchNorm2d(3)
+    return nn.Sequential(norm, nn.ReLU(), norm)
+
+
+def shared_activation():
+    relu = nn.ReLU()
+    return nn.Sequential(nn.BatchNorm2d(3), relu, nn.Conv2d(3, 3, 1), relu)
+
+
+def shared_chain():
+    chain = conv_norm()
+    return nn.Sequential(chain, nn.ReLU(), chain)
+
+
+def hooked(name):
+    model = nn.Sequential(conv_norm(), nn.Identity(), nn.ReLU())
+    model.get_submodule(name).register_forward_hook(lambda module, args, output: output - 1)
+    return model
+
+
+UNSAFE = {
+    "shared norm": shared_norm,
+    "shared activation": shared_activation,
+    "shared chain": shared_chain,
+    "hook on the norm": lambda: hooked("0.1"),
+    "hook on its chain": lambda: hooked("0"),
+    "hook between": lambda: hooked("1"),
+    "hook on the activation": lambda: hooked("2"),
+    "chain with its own forward": lambda: Skipping(nn.BatchNorm2d(3), nn.ReLU()),
+    "activation with its own forward": lambda: nn.Sequential(nn.BatchNorm2d(3), Leaky()),
+    "other activation": lambda: nn.Sequential(nn.BatchNorm2d(3), nn.ReLU6()),
+    "chain that is indexed": Indexing,
+    "chain that is iterated": Iterating,
+    "chain that is reached into": Reaching,
+    "dropout before the activation": lambda: timm_norm_act(drop_layer=nn.Dropout),
+}
+
+
+@pytest.mark.parametrize("case", UNSAFE)
+def test_unsafe_pair_is_left_unfused(case):
+    assert fused_like_unfused(UNSAFE[case](), images()) == {}
+
+
+def test_chain_that_its_owner_only_calls_is_fused():
+    assert fused_like_unfused(Calling(), images()) == {"body.0": "relu"}
+
+
+def test_stem_that_an_encoder_runs_piece_by_piece_is_left():
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net = torchvision_resnet()
+
+        def forward(self, x):
+            return self.net(x) + self.net.relu(self.net.fc.bias.clone())
+
+    found = fused_like_unfused(Encoder(), images())
+    assert "net.bn1" not in found
+    assert "net.layer1.0.bn2" in found

@@ -1,0 +1,77 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.surgery.models import (
+    TARGET,
+    assert_close,
+    filtered,
+    images,
+    small_cnn,
+    timm_norm_act,
+    trained,
+)
+from trimnorm.errors import UserError
+from trimnorm.layers import FilteredGroupNorm
+from trimnorm.surgery import convert, revert, status
+
+pytestmark = pytest.mark.filterwarnings("ignore:eval outputs change")
+
+
+def test_batch_norms_become_the_group_norms_that_the_constructor_builds():
+    model = small_cnn()
+    weight, built = model[1].weight, copy.deepcopy(model)
+    built[1] = FilteredGroupNorm(4, 4, threshold=2, **TARGET)
+    built[4] = FilteredGroupNorm(3, 6, threshold=2, **TARGET)  # 4 does not divide 6
+    convert(model, groups=4, threshold=2, fuse=True, **TARGET)
+    x = images(count=1)
+    assert model[1].weight is weight
+    assert list(model.state_dict()) == list(built.state_dict())
+    assert_close(model(x), built(x))
+    assert [layer.filtering for layer in status(model)] == [True, True]
+
+
+def test_group_norm_is_converted_only_when_asked_and_keeps_its_groups():
+    model = nn.Sequential(nn.BatchNorm2d(6), nn.GroupNorm(2, 6))
+    assert list(filtered(convert(model))) == ["0"]
+    convert(model, groups=3)
+    assert [(type(m), m.num_groups) for m in model] == [
+        (FilteredGroupNorm, 3),
+        (FilteredGroupNorm, 2),
+    ]
+    assert convert(model, threshold=3)[1].threshold == 3
+
+
+def test_trained_layers_are_told_that_their_outputs_change():
+    for layer in (nn.BatchNorm2d(4), nn.GroupNorm(2, 4)):
+        with pytest.warns(UserWarning, match="eval outputs change.*'0'"):
+            convert(trained(nn.Sequential(layer)), groups=2)
+
+
+def test_group_norms_keep_their_function_without_a_filter():
+    from timm.layers import GroupNorm, GroupNorm1, GroupNorm1Act, GroupNormAct
+
+    norms = nn.GroupNorm(2, 4), GroupNorm(4, 2), GroupNorm1(4), GroupNormAct(4, 2), GroupNorm1Act(4)
+    x = torch.randn(2, 4, 5, 5)
+    for layer in map(trained, norms):
+        stock, expected = type(layer), layer(x)
+        convert(layer, groups=32, threshold=None, fuse=True, **TARGET)
+        assert isinstance(layer, FilteredGroupNorm)
+        assert_close(layer(x), expected)
+        assert type(revert(layer)) is stock
+        assert_close(layer(x), expected)
+
+
+def test_timm_batch_norm_act_becomes_a_group_norm_with_its_activation():
+    model, x = timm_norm_act(), images()
+    expected = F.group_norm(model[0](x), 2).relu()
+    assert_close(convert(model, groups=2, threshold=None)(x), expected)
+    assert_close(revert(model)(x), expected)
+
+
+def test_filtering_group_norm_cannot_be_reverted():
+    with pytest.raises(UserError, match=r"'1'.*no running statistics"):
+        revert(convert(small_cnn(), groups=2))
