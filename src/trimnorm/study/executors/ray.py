@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 from trimnorm.errors import UserError
 from trimnorm.study.folder import record_failure
 from trimnorm.study.records import STUDY_FILE, Trial
+from trimnorm.study.signals import stop_when_ready
 
 RETRIES = 3  # after a lost worker; each goes on from the trial's last checkpoint
 _QUEUED = 1000  # tasks handed to the cluster at a time
@@ -49,18 +50,18 @@ def run(
         raise UserError(
             f"Ray picks each trial's GPU: --device must be auto, cpu or cuda, got {device!r}"
         )
-    with _joined(_named(address)) as ray:
+    # Signals are only noted: inside its own calls, Ray turns any into a plain KeyboardInterrupt.
+    with _joined(_named(address)) as ray, stop_when_ready() as signals:
         task = ray.remote(_run_on_worker).options(
             max_retries=RETRIES, **resources(ray.nodes(), device, threads)
         )
         waiting = iter(trials)
         running: dict[Any, Trial] = {}
-        while True:
+        while not signals:
             for trial in islice(waiting, _QUEUED - len(running)):
                 running[task.remote(folder.resolve(), trial, device, threads)] = trial
             if not running:
-                return
-            # The timeout lets Python handle Ctrl-C and SIGTERM in between.
+                break
             done, _ = ray.wait(list(running), timeout=1)
             for result in done:
                 _collect(ray, result, folder, running.pop(result))

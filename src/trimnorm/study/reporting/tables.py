@@ -79,12 +79,12 @@ def filtered_shares(group: Group) -> Table:
     """The share of each layer's input that was left out of its statistics."""
     arms = [(arm, shares) for arm in group.arms if (shares := _shares(arm))]
     layers = dict.fromkeys(layer for _, shares in arms for layer in shares)
-    largest = max((share for _, shares in arms for share in shares.values()), default=0) or 1
+    largest = max((max(*shares.values(), _gaussian(arm) or 0) for arm, shares in arms), default=0)
 
     def cell(share: float | None) -> Cell:
         if share is None:
             return Cell(MISSING)
-        return Cell(f"{100 * share:.3f}%", bar=min(1, share / largest))
+        return Cell(f"{100 * share:.3f}%", bar=share / (largest or 1))
 
     rows = [[Cell(layer), *(cell(shares.get(layer)) for _, shares in arms)] for layer in layers]
     if rows:
