@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: help demo test lint bench gpu figures
+
+help:  ## list these tasks
+	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+
+demo: .venv/.installed  ## train stock and filtered norms on real images, and write a report
+	$(BIN)/trimnorm sweep quickstart
+
+test: .venv/.installed-dev lint  ## everything that CI runs
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --durations 10
+
+lint: .venv/.installed-dev  ## ruff, mypy and the order of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.installed  ## the whole benchmark on the CPU
+	$(BIN)/trimnorm bench --device cpu --part all --json results/bench-cpu.json
+
+gpu: .venv/.installed-dev  ## the layers' tests and the whole benchmark on a GPU
+	$(BIN)/python -c "import torch, sys; sys.exit(0 if torch.cuda.is_available() else 'no GPU')"
+	$(BIN)/pytest -q tests/kernels tests/layers
+	$(BIN)/trimnorm bench --device cuda --part all --json results/bench-cuda.json
+
+figures: .venv/.installed  ## redraw the docs' figures from results/
+	$(BIN)/python scripts/draw_speed.py
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+.venv/.installed-dev: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	@touch $@ .venv/.installed

@@ -1,0 +1,81 @@
+"""The benchmark measures the right things. How fast they are is not tested."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.kernels import oracle
+from tests.kernels.harness import assert_close
+from trimnorm.bench import cases, layers, memory, peers, suite, timing
+from trimnorm.bench.records import Setup
+
+CPU = torch.device("cpu")
+CASE = cases.Case("NCHW", torch.float32, "norm + residual + ReLU")
+
+
+def test_shapes_are_those_of_resnet50():
+    import torchvision
+
+    seen = set()
+    with torch.device("meta"):
+        model = torchvision.models.resnet50()
+        for module in model.modules():
+            if isinstance(module, torch.nn.BatchNorm2d):
+                module.register_forward_pre_hook(lambda _, args: seen.add(tuple(args[0].shape)))
+        model(torch.empty(32, 3, 224, 224))
+    assert sorted(seen) == sorted(cases.resnet50(32))
+
+
+def test_half_a_percent_of_the_input_lies_beyond_the_threshold():
+    x = CASE.input((100, 1, 100, 100), CPU)
+    assert (x.abs() > 4 * x.std()).float().mean() == pytest.approx(0.005, abs=0.0005)
+
+
+@pytest.mark.parametrize(("name", "threshold"), [("ours", 4), ("formula", 4), ("stock", None)])
+def test_each_contender_does_the_work_it_is_named_for(name, threshold):
+    x, residual = CASE.input((8, 3, 9, 9), CPU), torch.randn(8, 3, 9, 9)
+    want = oracle.formula(x, residual=residual, threshold=threshold, activation="relu")
+    assert_close(peers.build(name, CASE, 3, CPU)(x, residual), want.y, 1e-5)
+
+
+def test_ratios_are_paired_by_round():
+    row = timing.row_of("case", {"ours": [1, 20, 3], "peer": [2, 40, 12]})
+    assert (row.ms.median, row.ratios["peer"]) == (3000, (0.5, 0.375, 0.5))
+
+
+def test_peak_counts_what_is_alive_at_once():
+    assert memory.peak_bytes(lambda: torch.ones(1000).exp().exp().exp(), CPU) == 8000
+
+
+def test_saved_memory_is_within_five_percent_of_stock_on_the_smallest_maps():
+    case = cases.Case("NCHW", torch.float32)
+    row = layers.measure((32, 16, 7, 7), Setup(CPU, 2, 32), case, ["stock"])
+    assert 1 <= row.figures["saved memory"] <= 1.05
+
+
+def test_command_writes_json_without_pydantic(tmp_path):
+    code = (
+        "import sys; sys.modules['pydantic'] = None; from trimnorm.bench import cases;"
+        "cases.SMALL[1:], cases._RESNET50[:-2] = [], []; from trimnorm.cli import main; main()"
+    )
+    options = ["--device", "cpu", "--rounds", "2", "--batch", "1", "--json", tmp_path / "out.json"]
+    printed = subprocess.check_output([sys.executable, "-c", code, "bench", *options], text=True)
+    tables = json.loads((tmp_path / "out.json").read_text())["tables"]
+    assert [set(table["geometric_means"]) for table in tables] == [{"stock", "formula"}] * 4
+    assert all(table["title"] in printed for table in tables)
+
+
+@pytest.mark.parametrize(
+    ("parts", "device", "name", "message"),
+    [
+        (["layer"], "cpu", "out.json", "no part 'layer'"),
+        ([], "gpu", "out.json", "cpu or cuda"),
+        ([], "cpu", "missing/out.json", "cannot write"),
+    ],
+)
+def test_mistake_is_refused_before_any_timing(parts, device, name, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        suite.run(parts, device, 2, 1, tmp_path / name)

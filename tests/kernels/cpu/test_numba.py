@@ -1,0 +1,114 @@
+"""What is particular to the Numba backend: threads, forks, vectors and large offsets."""
+
+import math
+import mmap
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.kernels.harness import DENSE, Harness, assert_close, with_tails
+from trimnorm.kernels.contract import MEAN, STAT_ROWS, VAR, Settings
+from trimnorm.kernels.cpu.backend import BACKEND
+
+NUMBA = Harness("numba", "cpu")
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def results(x, grad, layout):
+    got = NUMBA.run(x, grad, x, layout=layout, activation="relu")
+    return got.y, got.grads, got.layer.state_dict()
+
+
+@pytest.mark.parametrize("layout", DENSE)
+def test_thread_count_does_not_change_the_bits(layout, set_threads):
+    x, grad = with_tails(16, 21, 23, 23), torch.randn(16, 21, 23, 23)
+    set_threads(1)
+    want = results(x, grad, layout)
+    for threads in 2, 3, 7:
+        set_threads(threads)
+        torch.testing.assert_close(results(x, grad, layout), want, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layout", DENSE)
+def test_several_threads_match_the_formula(layout, set_threads):
+    set_threads(2)
+    NUMBA.check(with_tails(16, 21, 23, 23), layout=layout, activation="silu")
+
+
+@pytest.mark.parametrize("layout", DENSE)
+def test_calls_from_several_threads_give_the_same_results(layout, set_threads):
+    set_threads(2)
+    inputs = [with_tails(16, 8, 23, 23) for _ in range(4)]
+    want = [results(x, x, layout) for x in inputs]
+    with ThreadPoolExecutor(4) as pool:
+        got = list(pool.map(lambda x: results(x, x, layout), inputs * 5))
+    torch.testing.assert_close(got, want * 5, rtol=0, atol=0)
+
+
+THREADS_AND_FORK = """
+import os, signal, torch, trimnorm
+from concurrent.futures import ThreadPoolExecutor
+
+torch.set_num_threads(3)
+x = torch.randn(16, 8, 32, 32)
+def call(_=None):
+    return trimnorm.FilteredBatchNorm2d(8)(x).detach().numpy().tobytes()
+
+want = call()
+assert torch.get_num_threads() == 3
+with ThreadPoolExecutor(2) as pool:
+    assert set(pool.map(call, range(40))) == {want}
+if os.fork() == 0:
+    signal.alarm(60)
+    os._exit(0 if call() == want else 1)
+assert os.wait()[1] == 0
+"""
+
+
+@pytest.mark.parametrize("pool", ["default", "workqueue"])
+def test_each_pool_survives_threads_and_a_fork_and_leaves_torch_alone(pool):
+    environment = {**os.environ, "NUMBA_THREADING_LAYER": pool}
+    subprocess.run([sys.executable, "-c", THREADS_AND_FORK], env=environment, check=True)
+
+
+@pytest.mark.parametrize("shape", [(2**20 + 1, 2, 2**10), (2**25 + 1, 64)], ids=str)
+def test_offsets_past_two_to_the_31(shape):
+    # Untouched private pages read as zero and take no memory.
+    memory = mmap.mmap(-1, 2 * math.prod(shape), flags=mmap.MAP_PRIVATE)
+    x = torch.frombuffer(memory, dtype=torch.bfloat16).view(shape)
+    x.view(-1)[-1] = 2.0**40
+    count, mean, _ = BACKEND.moments(x)
+    assert count[-1] == x.numel() / shape[1]
+    assert mean.tolist() == [0] * (shape[1] - 1) + [pytest.approx(2.0**40 / count[-1].item())]
+
+
+def passed_through(x, activation=None, residual=None):
+    stats = torch.zeros(STAT_ROWS, 1, dtype=torch.float64)
+    stats[MEAN], stats[VAR] = 0, 1
+    settings = Settings(math.inf, 0.0, 0.0, 1.0, 0.0, activation)
+    residual = None if residual is None else residual.view(1, 1, -1)
+    return BACKEND.apply(x.view(1, 1, -1), None, None, residual, stats, settings).flatten()
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_types_round_as_torch_does(dtype):
+    every_value = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    added = (every_value.float() * torch.rand(2**16)).to(dtype)
+    got = passed_through(every_value, residual=added)
+    torch.testing.assert_close(got, every_value + added, rtol=0, atol=0, equal_nan=True)
+
+
+def test_silu_is_accurate_over_the_whole_range():
+    x = torch.cat([torch.linspace(-110, 110, 20001), torch.tensor([-1e30, 1e30, math.inf])])
+    assert_close(passed_through(x, "silu"), torch.nn.functional.silu(x.double()), 5e-7, 1e-28)
+    assert passed_through(torch.tensor([math.nan, 0]), "silu")[0].isnan()
