@@ -1,20 +1,21 @@
 """What a study's trial costs beyond the training itself."""
 
-import statistics
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trimnorm.bench import timing
+from trimnorm.bench.records import Setup, Table
 from trimnorm.datasets import Batch, DataConfig, DataInfo, load_data
 from trimnorm.models import ModelConfig, build_model
 from trimnorm.study.identity import assign_folders
 from trimnorm.study.plan import plan_study
 from trimnorm.study.records import Trial, load_trial
+from trimnorm.study.runtime import repeatable
 from trimnorm.study.source import Source
 from trimnorm.study.trial import run_trial
 
@@ -22,40 +23,31 @@ BATCH_SIZE = 64
 LR = 0.05
 
 
-def runner_time_ratio(
-    device: str = "cpu", *, rounds: int = 5, epochs: int = 2, samples: int = 5000
-) -> float:
-    """A whole trial's time over a bare loop's: the median of `rounds` interleaved pairs.
+def overhead(setup: Setup, *, epochs: int = 2, samples: int = 5000) -> Iterator[Table]:
+    """A whole trial against a bare loop. Starting a worker process is not timed.
 
-    Both build the small CNN with stock norms, train it and evaluate it after each epoch. The bare
-    loop indexes ready float tensors. The trial also pays for its lock, its records, batching from
-    bytes, deterministic mode, logging and a checkpoint per epoch. Starting a process is not timed.
+    Both build the small CNN with stock norms, train it and evaluate it after each epoch, with the
+    same deterministic kernels. The bare loop indexes ready float tensors. The trial also pays for
+    its lock, its records, batching from bytes, seeding, logging and a checkpoint per epoch.
     """
-    table = {
-        "name": "fashion-mnist-small",
-        "augment": False,
-        "train_limit": samples,
-        "val_limit": samples // 5,
-    }
-    trial = _plan_trial(table, epochs)
-    data = load_data(DataConfig(**trial.config["data"]), Path.cwd(), device)
+    limits = {"train_limit": samples, "val_limit": samples // 5}
+    trial = _plan_trial({"name": "fashion-mnist-small", "augment": False, **limits}, epochs)
+    data = load_data(DataConfig(**trial.config["data"]), Path.cwd(), setup.device)
     train = next(data.train_batches(data.info.train_size, seed=0, epoch=0))
     val = next(data.val_batches(data.info.val_size))
 
     def bare() -> None:
-        _bare_loop(data.info, train, val, epochs)
+        with repeatable(setup.device, threads=None, tf32=False):
+            _bare_loop(data.info, train, val, epochs)
 
     def runner() -> None:
         with tempfile.TemporaryDirectory() as folder:
-            if run_trial(Path(folder), trial, device=device) != "finished":
+            if run_trial(Path(folder), trial, device=str(setup.device)) != "finished":
                 raise RuntimeError(f"the trial failed: {load_trial(Path(folder), trial).error}")
 
-    ratios = []
-    for number in range(rounds + 1):
-        order = (bare, runner) if number % 2 else (runner, bare)
-        seconds = {work: _seconds(work) for work in order}
-        ratios.append(seconds[runner] / seconds[bare])
-    return statistics.median(ratios[1:])  # the first round pays for imports and cold caches
+    times = timing.interleaved({timing.OURS: runner, "bare loop": bare}, setup)
+    row = timing.row_of(f"small-cnn, {epochs} epochs", times)
+    yield Table(f"A study's trial: {samples} images, batch {BATCH_SIZE}", [row])
 
 
 def _plan_trial(data: dict[str, object], epochs: int) -> Trial:
@@ -90,10 +82,3 @@ def _bare_loop(info: DataInfo, train: Batch, val: Batch, epochs: int) -> list[li
 def _loss_and_accuracy(logits: Tensor, targets: Tensor) -> list[float]:
     accuracy = (logits.argmax(1) == targets).float().mean()
     return [F.cross_entropy(logits, targets).item(), accuracy.item()]
-
-
-def _seconds(work: Callable[[], None]) -> float:
-    """Both kinds of work end by reading their metrics, which waits for a GPU."""
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started

@@ -50,7 +50,7 @@ class Learner:
         )
         self.model.to(device).train()
         if train.channels_last:
-            self.model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            self.model.to(memory_format=torch.channels_last)
 
         self.optimizer = build_optimizer(self.model, train)
         self.scaler = torch.amp.GradScaler(device.type, enabled=train.precision == "float16")

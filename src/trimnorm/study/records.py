@@ -100,7 +100,10 @@ def _read_history(path: Path) -> list[Json]:
         return []
     # What follows the last newline is a line still being written.
     *lines, _ = path.read_bytes().split(b"\n")
-    return [json.loads(line) for line in lines]
+    try:
+        return [json.loads(line) for line in lines]
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error}); delete it, and sweep again") from error
 
 
 def _known(record: type[Trial], stored: Json) -> Json:

@@ -104,7 +104,8 @@ def reseed(device: torch.device, *purpose: int | str) -> None:
 def describe_environment(place: Place) -> Json:
     on_gpu = place.device.type == "cuda"
     return {
-        **{name: version(name) for name in ("trimnorm", "torch", "torchvision", "numba")},
+        **{name: version(name) for name in ("trimnorm", "torchvision", "numba")},
+        "torch": str(torch.__version__),
         "python": platform.python_version(),
         "platform": platform.platform(),
         "cuda": torch.version.cuda if on_gpu else None,

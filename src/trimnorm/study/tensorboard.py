@@ -32,7 +32,7 @@ def export(folder: Path, trials: Sequence[Trial]) -> None:
 
 
 def _scalars(line: Json) -> dict[str, float]:
-    scalars = {}
+    scalars: Json = {}
     for name, value in line.items():
         if isinstance(value, dict):
             scalars |= {f"{name}/{layer}": number for layer, number in value.items()}

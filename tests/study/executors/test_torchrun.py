@@ -1,0 +1,53 @@
+import socket
+from pathlib import Path
+
+import pytest
+import torch.nn.functional as F
+
+from tests.study.executors.commands import finish, start_sweep
+from tests.study.studies import FAULTY, FILTERED, sweep
+from trimnorm.datasets import DataConfig, load_data
+from trimnorm.study.records import load_study
+from trimnorm.study.trained import load_trained
+
+
+def torchrun(folder, overrides, fault=""):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
+    launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    return finish(start_sweep(folder, overrides, fault=fault, launcher=launcher))
+
+
+def test_two_ranks_train_one_trial_and_evaluate_it_exactly(tmp_path):
+    overrides = (*FILTERED, "arms.stock.norm=stock", "train.sync_norm=[true, false]")
+    code, printed = torchrun(tmp_path, overrides)
+    assert code == 0, printed
+    sweep(tmp_path, *overrides, out="alone")
+    spread, alone = (load_study(tmp_path / out).trials for out in ("out", "alone"))
+
+    inputs, targets = next(
+        load_data(DataConfig(**spread[0].config["data"]), Path()).val_batches(31)
+    )
+    for two, one in zip(spread, alone, strict=True):
+        assert two.folder != one.folder
+        same = two.metrics["train_loss"] == pytest.approx(one.metrics["train_loss"], rel=2e-5)
+        assert same == two.condition["sync_norm"]
+        # 31 samples do not divide by two ranks, and none may be repeated or dropped.
+        logits = load_trained(tmp_path / "out" / two.folder).model(inputs)
+        assert two.metrics["val_loss"] == pytest.approx(F.cross_entropy(logits, targets).item())
+        assert two.metrics["top1"] == pytest.approx(100 * (logits.argmax(1) == targets).sum() / 31)
+
+
+def test_ranks_stop_together_and_resume_to_the_same_bits(tmp_path):
+    # The twin is the same trial under another name, and is never interrupted.
+    overrides = (*FAULTY, "arms.twin.norm=stock")
+    code, printed = torchrun(tmp_path, overrides, fault="SIGTERM@3")
+    assert code != 0
+    assert "Stopped" in printed
+    assert [trial.steps for trial in load_study(tmp_path / "out").trials] == [3, 0]
+    code, printed = torchrun(tmp_path, overrides)
+    assert code == 0, printed
+    resumed, unbroken = load_study(tmp_path / "out").trials
+    assert resumed.weights_sha256 == unbroken.weights_sha256
+    assert resumed.history == unbroken.history
