@@ -64,7 +64,7 @@ def measure(
     residual = torch.randn_like(x).requires_grad_() if "residual" in case.operation else None
     modules = {name: peers.build(name, case, shape[1], setup.device) for name in [OURS, *against]}
     runs = {name: _step(module, x, residual, grad) for name, module in modules.items()}
-    timed = {**runs, "copy": functools.partial(copy.copy_, grad)}
+    timed: dict[str, timing.Work] = {**runs, "copy": functools.partial(copy.copy_, grad)}
     if graph:
         timed = {name: timing.graphed(work) for name, work in timed.items()}
 

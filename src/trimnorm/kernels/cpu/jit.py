@@ -6,14 +6,14 @@ from typing import Any
 import numba
 
 # Called only by other compiled code, which needs neither Python wrappers nor reference counts.
-_OPTIONS = {
+_OPTIONS: dict[str, Any] = {
     "error_model": "numpy",
     "no_cpython_wrapper": True,
     "no_cfunc_wrapper": True,
     "_nrt": False,
 }
-compiled = numba.njit(**_OPTIONS)
-inlined = numba.njit(forceinline=True, **_OPTIONS)
+compiled: Any = numba.njit(**_OPTIONS)
+inlined: Any = numba.njit(forceinline=True, **_OPTIONS)
 
 
 def cached(compiler: Any, *signature: Any, **options: Any) -> Callable[[Any], Any]:

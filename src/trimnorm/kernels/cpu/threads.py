@@ -37,9 +37,8 @@ def run(worker: Worker, job: bytes, stages: int, planar: bool, threads: int) -> 
     phases = _phases(stages, planar)
     if threads > 1 and _pool.acquire(blocking=False):
         try:
-            _start_pool()
             # As many as torch's, idle or not: OpenMP ends the threads that it is not asked for.
-            numba.set_num_threads(min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS))
+            numba.set_num_threads(min(torch.get_num_threads(), _start_pool()))
             _in_parallel(worker.address, job, phases, threads)
         finally:
             _pool.release()
@@ -62,12 +61,14 @@ def _phases(stages: int, planar: bool) -> np.ndarray:
 
 
 @functools.cache
-def _start_pool() -> None:
+def _start_pool() -> int:
+    """Returns its size."""
     # Numba shares torch's OpenMP runtime where it can, and sets its thread count on starting.
     before = torch.get_num_threads()
     numba.get_num_threads()
     if torch.get_num_threads() != before:
         torch.set_num_threads(before)
+    return numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 
 
 @intrinsic
@@ -93,7 +94,7 @@ def _call(_: Any, worker: Any, job: Any, stages: Any, thread: Any, threads: Any)
 
 @cached(numba.njit, parallel=True, nogil=True)
 def _in_parallel(worker: int, job: bytes, phases: np.ndarray, threads: int) -> None:
-    start = _address_of(job)
+    start: int = _address_of(job)  # type: ignore[call-arg]
     for stages in phases:
         for thread in numba.prange(threads):
             _call(worker, start, stages, thread, threads)
