@@ -197,12 +197,14 @@ def test_frozen_norm_converts_with_its_own_eps_when_asked():
         assert status(model)[0].filtering
 
 
-def test_frozen_norm_with_zero_eps_says_why_it_cannot_train():
+def test_frozen_norm_with_zero_eps_evaluates_and_says_why_it_cannot_train():
     from torchvision.ops import FrozenBatchNorm2d
 
-    layer = convert(FrozenBatchNorm2d(3, eps=0.0), frozen=True)
+    layer, x = trained(FrozenBatchNorm2d(3, eps=0.0)), images()
+    expected = layer(x)
+    assert_close(calibrate(convert(layer, frozen=True, **TARGET), [x])(x), expected)
     with pytest.raises(UserError, match="eps must be greater than 0"):
-        layer(images())
+        layer.train()(x)
 
 
 def test_unknown_subclass_is_left_and_named():

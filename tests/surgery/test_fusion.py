@@ -114,6 +114,21 @@ def test_converting_some_layers_again_leaves_the_others_fused():
     assert type(model[2]) is nn.ReLU
 
 
+def test_hook_on_a_placeholder_moves_to_the_activation():
+    model, seen = convert(small_cnn(), fuse=True), []
+    handle = model[2].register_forward_hook(lambda module, *_: seen.append(type(module)))
+    model(images())
+    convert(model, fuse=True)(images())
+    handle.remove()
+    model(images())
+    assert seen == [nn.Identity, nn.ReLU]
+
+
+def test_activation_that_torchs_sync_norm_holds_but_never_runs_stays_off():
+    model = nn.SyncBatchNorm.convert_sync_batchnorm(timm_norm_act())
+    assert fused_like_unfused(model, images()) == {}
+
+
 class Skipping(nn.Sequential):
     def forward(self, x):
         return self[1](self[0](x)) + self[0](x)

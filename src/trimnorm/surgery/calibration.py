@@ -87,7 +87,7 @@ class _Average:
         layer.training = training
 
     def __call__(self, layer: Any, args: Any, kwargs: dict[str, Any], output: Tensor) -> None:
-        x = args[0] if args else kwargs.get("input", kwargs.get("x"))
+        x = args[0] if args else kwargs["input" if "input" in kwargs else "x"]
         _, stats = route.normalise(x, None, None, None, layer._settings(), None, None, self.group)
         stats = stats.detach().cpu().double()
         moments = stats[[MEAN, VAR]]

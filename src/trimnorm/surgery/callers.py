@@ -22,7 +22,8 @@ def taken_apart(model: nn.Module) -> set[nn.Module]:
     found = set()
 
     def visit(owner: nn.Module, names: frozenset[str]) -> None:
-        names |= _read_without_call(type(owner))
+        cls: type = type(owner)
+        names |= _read_without_call(cls)
         for name, child in owner._modules.items():
             if child is not None:
                 if name in names:

@@ -112,7 +112,7 @@ def _convertible(
     if not chosen:
         if group_norms:
             notes.append(f"pass groups=32 to convert the group norms: {listed(group_norms)}")
-        reasons = ". Layers ".join(notes) or "no batch norm is in the model, or among those chosen"
+        reasons = "; also ".join(notes) or "no batch norm is in the model, or among those chosen"
         raise UserError(f"nothing to convert: {reasons}")
     return chosen, notes
 
@@ -124,7 +124,8 @@ def _is_stock_group_norm(layer: nn.Module) -> bool:
 def _notes_on_trained(
     trained: dict[nn.Module, str], threshold: float | None, floor: float, groups: int | None
 ) -> list[str]:
-    uncalibrated, changed = [], []
+    uncalibrated: list[str] = []
+    changed: list[str] = []
     for layer, name in trained.items():
         before = getattr(layer, "threshold", None), getattr(layer, "variance_floor", 0.0)
         same_filter = before == (threshold, floor) or before[0] is threshold is None

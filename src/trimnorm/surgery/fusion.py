@@ -50,7 +50,8 @@ def unfuse(model: nn.Module) -> None:
         delattr(placeholder, _RECORD)
         # Reverting a part of the model may have put the activation back elsewhere.
         if getattr(fusion.norms[0], "activation", None) is not None:
-            owner._modules[name] = fusion.activation.train(placeholder.training)
+            vars(fusion.activation).update(_hooks_and_mode(placeholder))
+            owner._modules[name] = fusion.activation
             for norm in fusion.norms:
                 norm.activation = None
         if fusion.block_class is not None and isinstance(owner, fusion.block_class):
@@ -163,6 +164,10 @@ def _has_hooks(module: nn.Module) -> bool:
         or module._backward_hooks
         or module._backward_pre_hooks
     )
+
+
+def _hooks_and_mode(module: nn.Module) -> dict[str, Any]:
+    return {key: value for key, value in vars(module).items() if "hook" in key or key == "training"}
 
 
 def _fusions(model: nn.Module) -> Iterator[tuple[nn.Module, str, Fusion]]:

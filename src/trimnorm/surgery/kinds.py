@@ -50,7 +50,7 @@ def kinds() -> dict[type[nn.Module], Kind]:
 
 def stock_class(layer: nn.Module) -> type[nn.Module] | None:
     """The trainable stock class that a norm stands for; None if it is not understood."""
-    if "forward" in vars(layer):
+    if "forward" in vars(layer) or (is_norm_act(layer) and "act" not in layer._modules):
         return None
     own, table = type(layer), kinds()
     if own in table:
@@ -76,7 +76,7 @@ def is_frozen(module: nn.Module) -> bool:
 
 def is_norm_act(layer: nn.Module) -> bool:
     """Whether dropout and an activation follow inside the layer, as in timm."""
-    return "act" in layer._modules
+    return any(base.__module__ == "timm.layers.norm_act" for base in type(layer).__mro__)
 
 
 def qualified_name(cls: type) -> str:

@@ -1,5 +1,7 @@
 """Filtered forms of timm's norm-act layers and ResNet blocks. Imported only once timm is."""
 
+from typing import Any
+
 from timm.layers import norm, norm_act
 from timm.models import resnet
 from torch import Tensor, fx, nn
@@ -19,10 +21,10 @@ class _ThenAct(FilteredNorm):
     drop: nn.Module
     act: nn.Module
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if isinstance(x, fx.Proxy):
-            return self._as_fx_leaf(x, None)
-        return self.act(self.drop(super().forward(x)))
+            return self._as_fx_leaf(x, residual)
+        return self.act(self.drop(super().forward(x, residual)))
 
 
 class FilteredBatchNormAct2d(_ThenAct, FilteredBatchNorm2d, norm_act.BatchNormAct2d):
@@ -52,13 +54,13 @@ KINDS: dict[type[nn.Module], Kind] = {
 
 
 class FusedBasicBlock(resnet.BasicBlock):
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self: Any, x: Tensor) -> Tensor:
         out = self.aa(self.act1(self.drop_block(self.bn1(self.conv1(x)))))
         return add_shortcut(self, self.bn2, self.conv2(out), x)
 
 
 class FusedBottleneck(resnet.Bottleneck):
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self: Any, x: Tensor) -> Tensor:
         out = self.act1(self.bn1(self.conv1(x)))
         out = self.aa(self.act2(self.drop_block(self.bn2(self.conv2(out)))))
         return add_shortcut(self, self.bn3, self.conv3(out), x)
