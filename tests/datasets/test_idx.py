@@ -34,6 +34,12 @@ def test_the_script_cuts_the_embedded_slice(tmp_path):
         assert all(map(np.array_equal, cut, shipped))
 
 
+def test_grey_batches_do_not_turn_a_network_channels_last(tmp_path):
+    data = load_data(DataConfig("fashion-mnist-small", train_limit=20), tmp_path)
+    for batches in [data.train_batches(4, seed=0, epoch=0), data.val_batches(4)]:
+        assert torch.nn.Conv2d(1, 2, 3)(next(batches).inputs).is_contiguous()
+
+
 def test_limits_keep_the_classes_balanced(tmp_path):
     config = DataConfig("fashion-mnist-small", train_limit=30, val_limit=15, image_size=14)
     data = load_data(config, tmp_path)

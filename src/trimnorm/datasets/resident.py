@@ -54,7 +54,8 @@ class ResidentSplit:
         # One copy to the device for the whole epoch: no step waits for the host.
         table = torch.from_numpy(np.stack([indices, top, left, flipped])).to(self.labels.device)
         for part in table.split([len(batch) for batch in plan], dim=1):
-            images = self._crop(*part).float()
+            # Not .contiguous(): it would leave grey images with strides that read as channels-last.
+            images = self._crop(*part).to(torch.float32, memory_format=torch.contiguous_format)
             yield Batch(images.sub_(self.mean).div_(self.std), self.labels[part[0]])
 
     def _crop(self, indices: Tensor, top: Tensor, left: Tensor, flipped: Tensor) -> Tensor:
@@ -63,7 +64,7 @@ class ResidentSplit:
         images = windows[indices, :, top, left]
         if self.augmentation.flip:
             images = torch.where(flipped.bool().view(-1, 1, 1, 1), images.flip(3), images)
-        return images.contiguous()
+        return images
 
 
 def resident_data(

@@ -35,7 +35,8 @@ class Preprocessing:
 
     def standardise(self, image: Image.Image) -> torch.Tensor:
         pixels = np.atleast_3d(np.array(image.convert("L" if len(self.mean) == 1 else "RGB")))
-        scaled = torch.from_numpy(pixels).permute(2, 0, 1).contiguous() / 255
+        channels_first = torch.from_numpy(pixels).permute(2, 0, 1)
+        scaled = channels_first.to(torch.float32, memory_format=torch.contiguous_format) / 255
         mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
         return scaled.sub_(mean).div_(std)
 
