@@ -14,11 +14,12 @@ from trimnorm.kernels.contract import STAT_ROWS, Gradients, Running, Saved, Sett
 from trimnorm.kernels.gpu.backward import backward_kernel, sums_kernel
 from trimnorm.kernels.gpu.forward import apply_kernel, forward_kernel
 from trimnorm.kernels.gpu.moments import filter_kernel, join_kernel, moments_kernel
-from trimnorm.kernels.gpu.plan import Limits, Plan, ceil_div, plan_for, power_of_two
+from trimnorm.kernels.gpu.plan import ALL_REGISTERS, Limits, Plan, ceil_div, plan_for, power_of_two
 from trimnorm.kernels.gpu.tiles import INTERPRETED
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-_NO_PARTS = (None, 0, 1)
+_INTERPRETED = bool(INTERPRETED)
+_NO_PARTS = (None, 0)
 
 
 class Triton(Backend):
@@ -32,7 +33,7 @@ class Triton(Backend):
             return f"it takes float32, float16 and bfloat16, and the input is {x.dtype}"
         if x.is_cuda:
             return _device_refusal(x.get_device())
-        if x.is_cpu and INTERPRETED:
+        if x.is_cpu and _INTERPRETED:
             return None
         return (
             f"it needs a CUDA tensor (or TRITON_INTERPRET=1, for one on the CPU), "
@@ -69,7 +70,7 @@ class Triton(Backend):
         self, grad: Tensor, saved: Saved, sums: Tensor, settings: Settings
     ) -> Tensor:
         found = Gradients(torch.empty_like(saved.x), None, None, None)
-        parts = sums.contiguous(), 1, 1
+        parts = sums.contiguous(), 1
         _finish_backward(grad, saved, parts, found, settings, self._plan(saved.x))
         return found.x
 
@@ -88,7 +89,7 @@ class Triton(Backend):
         filtering = settings.threshold != math.inf
         parts: tuple[Any, ...] = _NO_PARTS
         if plan.splits > 1:
-            most = self._most_parts(x, plan)
+            most = plan.tile.parts
             parts = _counted(self._joined(self._span_moments(x, None, plan), most))
             if filtering:
                 kept = _table(x, plan.splits, 3)
@@ -107,7 +108,7 @@ class Triton(Backend):
         parts: tuple[Any, ...] = _NO_PARTS
         if plan.splits > 1:
             sums, grad_residual = _span_sums(grad, saved, settings, plan)
-            if plan.splits > self._most_parts(x, plan):
+            if plan.splits > plan.tile.parts:
                 sums = sums.sum(0, keepdim=True)
             parts = _counted(sums)
             if grad_residual is not None:
@@ -129,10 +130,6 @@ class Triton(Backend):
     def _plan(self, x: Tensor) -> Plan:
         return plan_for(*layout.extent(x), x.element_size(), self._limits(x))
 
-    def _most_parts(self, x: Tensor, plan: Plan) -> int:
-        """Up to this many, each program joins the parts itself, which saves a launch."""
-        return max(1, self._limits(x).parts // plan.tile.width)
-
     def _span_moments(self, x: Tensor, bounds: Tensor | None, plan: Plan) -> Tensor:
         parts = _table(x, plan.splits, 3)
         _sweep(moments_kernel, plan, x, parts, bounds)
@@ -142,11 +139,11 @@ class Triton(Backend):
         """Moments of parts, (parts, 3, C), joined until at most `most` parts remain."""
         while (parts := table.shape[0]) > most:
             room, channels = self._limits(table).parts, table.shape[2]
-            run = min(power_of_two(parts), room)
+            run = min(power_of_two(ceil_div(parts, most)), room)
             width = min(room // run, 16)
             grid = ceil_div(channels, width), ceil_div(parts, run)
             out = table.new_empty((grid[1], 3, channels))
-            _launch(join_kernel, grid, 4, table, out, parts, channels, width, run)
+            _launch(join_kernel, grid, 8, ALL_REGISTERS, (table, out, parts, channels, width, run))
             table = out
         return table
 
@@ -175,8 +172,10 @@ def _finish_backward(
 ) -> None:
     # Whoever made the sums has written the residual's gradient too.
     residual = (saved.extra, out.residual) if parts is _NO_PARTS else (None, None)
-    floor = settings.variance_floor > 0, settings.variance_floor
-    rest = *parts, *floor, *_affine(saved.weight, saved.bias, settings)
+    floored = settings.variance_floor > 0
+    if floored or plan.tile.held:  # two more numbers per channel, or up to three held tiles
+        plan = plan._replace(registers=ALL_REGISTERS)
+    rest = *parts, floored, settings.variance_floor, *_affine(saved.weight, saved.bias, settings)
     _sweep(backward_kernel, plan, grad, saved.x, *residual, saved.stats, *out[:3], *rest)
 
 
@@ -184,8 +183,8 @@ def _table(x: Tensor, *rows: int) -> Tensor:
     return x.new_empty((*rows, x.shape[1]), dtype=torch.float64)
 
 
-def _counted(parts: Tensor) -> tuple[Tensor, int, int]:
-    return parts, parts.shape[0], power_of_two(parts.shape[0])
+def _counted(parts: Tensor) -> tuple[Tensor, int]:
+    return parts, parts.shape[0]
 
 
 def _affine(weight: Tensor | None, bias: Tensor | None, settings: Settings) -> tuple[Any, ...]:
@@ -212,20 +211,29 @@ def _running(running: Running | None) -> tuple[Any, ...]:
 
 
 def _sweep(kernel: Any, plan: Plan, *arguments: Any) -> None:
-    _launch(kernel, (plan.blocks, plan.splits), plan.warps, *arguments, *plan.sizes, plan.tile)
+    """Launch a kernel that walks over x. Its last arguments are the plan's."""
+    grid = plan.blocks, plan.splits
+    _launch(kernel, grid, plan.warps, plan.registers, (*arguments, *plan.sizes, plan.tile))
 
 
-def _launch(kernel: Any, grid: tuple[int, int], warps: int, first: Tensor, *rest: Any) -> None:
+def _launch(
+    kernel: Any, grid: tuple[int, int], warps: int, registers: int, arguments: tuple[Any, ...]
+) -> None:
+    # Left to fuse multiplies with adds, the compiler could round backward unlike forward.
+    options = {"num_warps": warps, "enable_fp_fusion": False}
+    if torch.version.hip is None:
+        options["maxnreg"] = registers
     # Triton launches on the current device's current stream, wherever the tensors lie. Its
     # interpreter computes in NumPy, which would warn of every inf and NaN.
-    with np.errstate(all="ignore") if INTERPRETED else torch.cuda.device(first.get_device()):
-        # Left to fuse multiplies with adds, the compiler could round backward unlike forward.
-        kernel[grid](first, *rest, num_warps=warps, enable_fp_fusion=False)
+    with (
+        np.errstate(all="ignore") if _INTERPRETED else torch.cuda.device(arguments[0].get_device())
+    ):
+        kernel[grid](*arguments, **options)
 
 
 @cache
 def _device_limits(index: int) -> Limits:
-    if INTERPRETED:  # it runs one program at a time, so few and large ones are quickest
+    if _INTERPRETED:  # it runs one program at a time, so few and large ones are quickest
         return Limits(processors=1, held=2**18, warps=256)
     return Limits(torch.cuda.get_device_properties(index).multi_processor_count)
 

@@ -20,16 +20,17 @@ from trimnorm.kernels.gpu.per_channel import (
     inward,
     load_moments,
     load_stats,
-    store_rows,
 )
 from trimnorm.kernels.gpu.tiles import (
     Share,
+    folded,
     kernel,
+    load_row,
     load_tile,
     locate,
     rounded_for,
-    row_at,
     share_of,
+    store_rows,
 )
 
 
@@ -87,7 +88,6 @@ def backward_kernel(
     grad_bias: tl.tensor,
     sum_parts: tl.tensor,
     parts: tl.tensor,
-    PARTS: tl.constexpr,
     FLOOR: tl.constexpr,
     floor: tl.float64,
     weight: tl.tensor,
@@ -120,10 +120,10 @@ def backward_kernel(
             grad, x, extra, grad_residual, own, affine, ACTIVATION, TILE
         )
     else:
-        part = tl.arange(0, PARTS)[None, :]
-        rows, there = row_at(sum_parts, 2 * part, own), own.real & (part < parts)
+        part = tl.arange(0, TILE.parts)[None, :]
+        there = own.real & (part < parts)
         sum_g, sum_g_x_hat = _totals(
-            tl.load(rows, there, other=0.0), tl.load(rows + channels, there, other=0.0)
+            load_row(sum_parts, 2 * part, own, there), load_row(sum_parts, 2 * part + 1, own, there)
         )
 
     first = own.real & (tl.program_id(1) == 0)
@@ -195,20 +195,16 @@ def _sums_of_span(
     ACTIVATION: tl.constexpr,
     TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
+    LENGTH: tl.constexpr = TILE.length * ((TILE.depth + 1) // 2)  # two tensors are in flight
     sum_g = tl.full((TILE.width, TILE.length), 0, tl.float32)
     sum_g_x_hat = sum_g
     start = own.start
     while start < own.stop:
-        for _ in tl.static_range((TILE.depth + 1) // 2):
-            offsets, owned = locate(own, start, TILE.length, TILE)
-            values, g = _load_pair(
-                grad, x, extra, grad_residual, offsets, owned, affine, ACTIVATION
-            )
-            sum_g += g
-            sum_g_x_hat = tl.where(
-                owned, tl.fma(g, _x_hat(values, affine), sum_g_x_hat), sum_g_x_hat
-            )
-            start += TILE.length
+        offsets, owned = locate(own, start, LENGTH, TILE)
+        values, g = _load_pair(grad, x, extra, grad_residual, offsets, owned, affine, ACTIVATION)
+        sum_g += folded(g, TILE)
+        sum_g_x_hat += folded(tl.where(owned, g * _x_hat(values, affine), 0.0), TILE)
+        start += LENGTH
     return _totals(sum_g, sum_g_x_hat)
 
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from trimnorm.kernels import contract
-from trimnorm.kernels.gpu.moments import join, measure
+from trimnorm.kernels.gpu.moments import join, load_padded, measure
 from trimnorm.kernels.gpu.per_channel import (
     Affine,
     affine_of,
@@ -16,11 +16,18 @@ from trimnorm.kernels.gpu.per_channel import (
     load_bounds,
     load_moments,
     settle,
-    store_rows,
     update_running,
     update_tally,
 )
-from trimnorm.kernels.gpu.tiles import Share, kernel, load_tile, locate, rounded_for, share_of
+from trimnorm.kernels.gpu.tiles import (
+    Share,
+    kernel,
+    load_tile,
+    locate,
+    rounded_for,
+    share_of,
+    store_rows,
+)
 
 
 @kernel
@@ -38,7 +45,6 @@ def forward_kernel(
     momentum: tl.float64,
     last_parts: tl.tensor,
     parts: tl.tensor,
-    PARTS: tl.constexpr,
     FILTER: tl.constexpr,
     threshold: tl.float64,
     floor: tl.float64,
@@ -65,7 +71,7 @@ def forward_kernel(
     held = None
     if TILE.held:
         offsets, owned = locate(own, own.start, TILE.length, TILE)
-        held = load_tile(x, offsets, owned)
+        held = load_padded(x, offsets, owned)
 
     if last_parts is None:
         everything = measure(x, held, None, own, TILE)
@@ -76,9 +82,9 @@ def forward_kernel(
         # the bounds, which no other program uses.
         everything = load_moments(stats, contract.COUNT, own, own.real)
         bounds = load_bounds(stats, own)
-        kept = join(last_parts, 0, parts, own, PARTS)
+        kept = join(last_parts, 0, parts, own, TILE.parts)
     else:
-        everything = join(last_parts, 0, parts, own, PARTS)
+        everything = join(last_parts, 0, parts, own, TILE.parts)
         bounds = bounds_of(everything, threshold, eps)
         kept = everything
     found = settle(everything, kept, bounds, eps, floor)

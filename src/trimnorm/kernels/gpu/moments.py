@@ -15,9 +15,8 @@ from trimnorm.kernels.gpu.per_channel import (
     inward,
     load_bounds,
     load_moments,
-    store_rows,
 )
-from trimnorm.kernels.gpu.tiles import Share, kernel, load_tile, locate, share_of
+from trimnorm.kernels.gpu.tiles import Share, folded, kernel, locate, share_of, store_rows
 
 
 @kernel
@@ -46,7 +45,6 @@ def filter_kernel(
     stats: tl.tensor,
     all_parts: tl.tensor,
     parts: tl.tensor,
-    PARTS: tl.constexpr,
     threshold: tl.float64,
     eps: tl.float64,
     count: tl.tensor,
@@ -60,7 +58,7 @@ def filter_kernel(
     Leaves the bounds and n, μ, v in `stats`, so that all later work sees this very mask.
     """
     own = share_of(count, channels, plane, span, TILE)
-    everything = join(all_parts, 0, parts, own, PARTS)
+    everything = join(all_parts, 0, parts, own, TILE.parts)
     bounds = bounds_of(everything, threshold, eps)
     if tl.program_id(1) == 0:
         store_rows(stats, contract.LOW, own, bounds)
@@ -102,7 +100,7 @@ def join(
 def measure(
     x: tl.tensor, held: tl.tensor, bounds: Bounds, own: Share, TILE: tl.constexpr
 ) -> Moments:
-    """`held` is the program's only tile if it has loaded that, or None. `bounds` may be None."""
+    """`held` is the program's only tile, from `load_padded`, or None. `bounds` may be None."""
     zero = tl.full((TILE.width, 1), 0, tl.float64)
     n, mean, var = zero, zero, zero
     # A channel whose squares overflow float32 is measured once more, scaled down.
@@ -130,10 +128,9 @@ def _sums_of_tile(
     values: tl.tensor, bounds: Bounds, scale: tl.tensor, own: Share, TILE: tl.constexpr
 ) -> tuple[tl.tensor, ...]:
     """Count, centre, Σ d and Σ d², where d = x·scale − centre."""
-    _, counts = locate(own, own.start, TILE.length, TILE)
-    if bounds is not None:
-        counts &= (values >= bounds.low) & (values <= bounds.high)
-    n = tl.sum(counts.to(tl.int32), 1, keep_dims=True)
+    _, owned = locate(own, own.start, TILE.length, TILE)
+    counts = _counting(values, owned, bounds)
+    n = _count(counts, bounds, own.stop - own.start)
     centre = tl.sum(tl.where(counts, values * scale, 0.0), 1, keep_dims=True) / tl.maximum(n, 1)
     d = tl.where(counts, tl.fma(values, scale, -centre), 0.0)
     return n, centre, tl.sum(d, 1, keep_dims=True), tl.sum(d * d, 1, keep_dims=True)
@@ -145,22 +142,20 @@ def _sums_of_span(
 ) -> tuple[tl.tensor, ...]:
     """The same over many tiles. Each place in the tile keeps its own sums until the end."""
     centre = _centre_of_span(x, bounds, scale, own, TILE)
-    n = tl.full((TILE.width, TILE.length), 0, tl.int32)
-    first = tl.full((TILE.width, TILE.length), 0, tl.float32)
-    second = first
+    LENGTH: tl.constexpr = TILE.length * TILE.depth
+    zero = tl.full((TILE.width, TILE.length), 0, tl.float32)
+    n, first, second = zero, zero, zero
     start = own.start
     while start < own.stop:
-        for _ in tl.static_range(TILE.depth):
-            values, counts = _load_counting(x, bounds, own, start, TILE)
-            d = tl.where(counts, tl.fma(values, scale, -centre), 0.0)
-            n += counts.to(tl.int32)
-            first += d
-            second = tl.fma(d, d, second)
-            start += TILE.length
-    if bounds is None:
-        counted = tl.full((TILE.width, 1), own.stop - own.start, tl.int32)
-    else:
-        counted = tl.sum(n, 1, keep_dims=True)
+        offsets, owned = locate(own, start, LENGTH, TILE)
+        values = load_padded(x, offsets, owned)
+        counts = _counting(values, owned, bounds)
+        d = tl.where(counts, tl.fma(values, scale, -centre), 0.0)
+        n += folded(tl.where(counts, 1.0, 0.0), TILE)
+        first += folded(d, TILE)
+        second += folded(d * d, TILE)
+        start += LENGTH
+    counted = _count(n, bounds, own.stop - own.start)
     return counted, centre, tl.sum(first, 1, keep_dims=True), tl.sum(second, 1, keep_dims=True)
 
 
@@ -174,8 +169,10 @@ def _centre_of_span(
     fewest = tl.full((), 0, tl.int32)
     start = own.start
     while (start < own.stop) & (2 * fewest < TILE.length):
-        values, counts = _load_counting(x, bounds, own, start, TILE)
-        n += tl.sum(counts.to(tl.int32), 1, keep_dims=True)
+        offsets, owned = locate(own, start, TILE.length, TILE)
+        values = load_padded(x, offsets, owned)
+        counts = _counting(values, owned, bounds)
+        n += _count(counts, bounds, tl.minimum(own.stop - start, TILE.length))
         total += tl.sum(tl.where(counts, values * scale, 0.0), 1, keep_dims=True)
         fewest = tl.min(tl.where(own.real, n, TILE.length))
         start += TILE.length
@@ -183,11 +180,21 @@ def _centre_of_span(
 
 
 @triton.jit
-def _load_counting(
-    x: tl.tensor, bounds: Bounds, own: Share, start: tl.tensor, TILE: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    offsets, counts = locate(own, start, TILE.length, TILE)
-    values = load_tile(x, offsets, counts)
-    if bounds is not None:
-        counts &= (values >= bounds.low) & (values <= bounds.high)
-    return values, counts
+def load_padded(x: tl.tensor, offsets: tl.tensor, owned: tl.tensor) -> tl.tensor:
+    """A tile to measure. It is padded with NaN, which lies within no bounds."""
+    return tl.load(x + offsets, owned, other=float("nan")).to(tl.float32)
+
+
+@triton.jit
+def _counting(values: tl.tensor, owned: tl.tensor, bounds: Bounds) -> tl.tensor:
+    return owned if bounds is None else (values >= bounds.low) & (values <= bounds.high)
+
+
+@triton.jit
+def _count(counts: tl.tensor, bounds: Bounds, size: tl.tensor) -> tl.tensor:
+    # A sum would do for both, but Triton may have each thread add up the whole of a bare mask.
+    if bounds is None:
+        n = tl.full((counts.shape[0], 1), size, tl.int32)
+    else:
+        n = tl.sum(counts.to(tl.int32), 1, keep_dims=True)
+    return n

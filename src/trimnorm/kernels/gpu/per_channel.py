@@ -6,7 +6,14 @@ import triton
 import triton.language as tl
 
 from trimnorm.kernels import contract
-from trimnorm.kernels.gpu.tiles import Share, load_strided, rounded_for, row_at, widened
+from trimnorm.kernels.gpu.tiles import (
+    Share,
+    load_row,
+    load_strided,
+    rounded_for,
+    store_rows,
+    widened,
+)
 
 COLLAPSE_RATIO = tl.constexpr(contract.COLLAPSE_RATIO)
 
@@ -45,19 +52,17 @@ class Affine(NamedTuple):
 
 @triton.jit
 def load_bounds(table: tl.tensor, own: Share) -> Bounds:
-    low = row_at(table, 0, own)
     return Bounds(
-        tl.load(low, own.real, other=0.0), tl.load(low + own.channels, own.real, other=0.0)
+        load_row(table, contract.LOW, own, own.real), load_row(table, contract.HIGH, own, own.real)
     )
 
 
 @triton.jit
 def load_moments(table: tl.tensor, row: tl.tensor, own: Share, mask: tl.tensor) -> Moments:
-    n = row_at(table, row, own)
     return Moments(
-        tl.load(n, mask, other=0.0),
-        tl.load(n + own.channels, mask, other=0.0),
-        tl.load(n + own.channels + own.channels, mask, other=0.0),
+        load_row(table, row, own, mask),
+        load_row(table, row + 1, own, mask),
+        load_row(table, row + 2, own, mask),
     )
 
 
@@ -68,14 +73,6 @@ def load_stats(table: tl.tensor, own: Share) -> Stats:
         load_moments(table, contract.COUNT, own, own.real),
         load_moments(table, contract.KEPT, own, own.real),
     )
-
-
-@triton.jit
-def store_rows(table: tl.tensor, row: tl.tensor, own: Share, values: tl.tuple) -> None:
-    pointers = row_at(table, row, own)
-    for i in tl.static_range(len(values)):
-        tl.store(pointers, values[i], own.real)
-        pointers += own.channels
 
 
 @triton.jit
@@ -178,7 +175,9 @@ def update_running(
 @triton.jit
 def update_tally(stats: Stats, own: Share, tally: tl.tensor) -> None:
     everything, kept = stats.everything, stats.kept
-    steps, dropped, collapsed = load_moments(tally, contract.STEPS, own, own.real)
+    steps = load_row(tally, contract.STEPS, own, own.real)
+    dropped = load_row(tally, contract.DROPPED, own, own.real)
+    collapsed = load_row(tally, contract.COLLAPSED, own, own.real)
     tl.debug_barrier()  # as in `update_running`
     dropped += (everything.n - kept.n) / everything.n
     collapsed += (kept.var < everything.var * COLLAPSE_RATIO).to(tl.float64)

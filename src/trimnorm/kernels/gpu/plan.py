@@ -8,6 +8,7 @@ VECTOR_BYTES = 16  # the widest load
 SECTOR_BYTES = 32  # the least that memory delivers
 LINE_BYTES = 128
 WARP = 32
+ALL_REGISTERS = 255
 GRID_HEIGHT = 65535
 
 
@@ -28,8 +29,9 @@ class Tile(NamedTuple):
 
     width: int
     length: int
-    depth: int  # loads that a loop keeps in flight, in tiles
-    pack: int  # this many neighbours in memory always lie in the tensor together
+    depth: int  # tiles that a loop loads at once, to keep enough bytes in flight
+    pack: int  # values that a thread loads as one vector
+    parts: int  # spans whose results a program can join
     planar: bool
     held: bool  # one tile covers its channels
     wide: bool  # 64-bit offsets
@@ -41,46 +43,57 @@ class Plan(NamedTuple):
     blocks: int
     splits: int
     warps: int
+    registers: int  # per thread, at most
     tile: Tile
     sizes: tuple[int, int, int, int]  # values per channel, channels, plane, values per span
 
 
 @lru_cache(maxsize=4096)
 def plan_for(rows: int, channels: int, plane: int, itemsize: int, limits: Limits) -> Plan:
-    count = rows * plane
-    pack = math.gcd(VECTOR_BYTES // itemsize, plane if plane > 1 else channels)
-    enough = limits.processors * 3 // 2  # programs that keep the device busy
+    """The first of three paths that fits: held, whole or split."""
+    count, planar = rows * plane, plane > 1
+    enough = 4 * limits.processors  # programs, so that the last few leave little idle time
+    widest_pack = math.gcd(VECTOR_BYTES // itemsize, plane if planar else channels)
 
     def width_for(run_bytes: int) -> int:
         return power_of_two(min(channels, ceil_div(run_bytes, plane * itemsize)))
 
-    def cut(width: int, length: int, span: int, warps: int, held: bool = False) -> Plan:
-        wide = count * channels > limits.narrow
-        tile = Tile(width, length, 1 if held else 4, pack, plane > 1, held, wide)
-        sizes = count, channels, plane, span
-        return Plan(ceil_div(channels, width), ceil_div(count, span), warps, tile, sizes)
+    def loop_length(width: int, pack: int) -> int:
+        return limits.warps * WARP * max(pack, 4) // width
 
+    def cut(width: int, length: int, span: int, pack: int, warps: int, held: bool) -> Plan:
+        parts = max(1, limits.parts * warps // limits.warps // width)
+        wide = count * channels > limits.narrow
+        tile = Tile(width, length, 1 if held else 4, pack, parts, planar, held, wide)
+        blocks, splits = ceil_div(channels, width), ceil_div(count, span)
+        # 128 where that suffices, so two programs fit a processor. Unasked, ptxas spills for more.
+        registers = 128 if (planar or splits > 1) and not wide else ALL_REGISTERS
+        return Plan(blocks, splits, warps, registers, tile, (count, channels, plane, span))
+
+    # An interleaved vector spans channels, and a thread that does all of a step for many channels
+    # runs out of registers.
+    pack = widest_pack if planar else min(widest_pack, 2)
     width = width_for(SECTOR_BYTES)
     length = max(power_of_two(count), WARP // width)
     if width * length <= limits.held:
         # Short channels share a program, as long as enough programs remain.
-        while 2 * width * length <= limits.held // 4 and ceil_div(channels, width) > 2 * enough:
+        while width * length <= limits.held // 8 and channels > enough * width:
             width *= 2
-        warps = max(1, min(16, width * length // (8 * WARP)))
-        return cut(width, length, count, warps, held=True)
+        warps = min(ceil_div(width * length, 8 * WARP), limits.warps)
+        return cut(width, length, count, pack, warps, held=True)
 
-    values = limits.warps * WARP * max(pack, 4)
-    tiles = ceil_div(count, values // width)
-    if tiles <= (limits.most_tiles if channels >= enough * width else limits.few_tiles):
-        return cut(width, values // width, count, limits.warps)
+    pack = widest_pack if planar else min(widest_pack, 4)
+    length = loop_length(width, pack)
+    if count <= length * (limits.most_tiles if channels >= enough * width else limits.few_tiles):
+        return cut(width, length, count, pack, limits.warps, held=False)
 
-    width = width_for(LINE_BYTES if plane == 1 else SECTOR_BYTES)
-    length = values // width
+    width = width_for(SECTOR_BYTES if planar else LINE_BYTES)
+    length = loop_length(width, widest_pack)
     tiles = ceil_div(count, length)
-    splits = max(1, 4 * limits.processors // ceil_div(channels, width))
-    each = max(ceil_div(tiles, splits), limits.few_tiles // 4)
-    each = max(min(each, limits.most_tiles), ceil_div(tiles, GRID_HEIGHT))
-    return cut(width, length, each * length, limits.warps)
+    splits = ceil_div(2 * enough, ceil_div(channels, width))
+    each = min(max(ceil_div(tiles, splits), limits.few_tiles // 2), limits.most_tiles)
+    each = max(each, ceil_div(tiles, GRID_HEIGHT))
+    return cut(width, length, each * length, widest_pack, limits.warps, held=False)
 
 
 def power_of_two(at_least: int) -> int:

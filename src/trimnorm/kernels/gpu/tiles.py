@@ -66,9 +66,22 @@ def load_tile(pointer: tl.tensor, offsets: tl.tensor, owned: tl.tensor) -> tl.te
 
 
 @triton.jit
-def row_at(table: tl.tensor, row: tl.tensor, own: Share) -> tl.tensor:
-    """Pointers into a contiguous (rows, C) table."""
-    return table + row * own.channels.to(tl.int64) + own.channel
+def folded(tiles: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
+    """The sum of several tiles that were loaded as one. No value leaves its thread."""
+    DEPTH: tl.constexpr = tiles.shape[1] // TILE.length
+    return tl.sum(tl.reshape(tiles, (TILE.width, DEPTH, TILE.length)), 1)
+
+
+@triton.jit
+def load_row(table: tl.tensor, row: tl.tensor, own: Share, mask: tl.tensor) -> tl.tensor:
+    """From a contiguous (rows, C) table; 0 outside `mask`."""
+    return tl.load(table + own.channels.to(tl.int64) * row + own.channel, mask, other=0.0)
+
+
+@triton.jit
+def store_rows(table: tl.tensor, first: tl.tensor, own: Share, rows: tl.tuple) -> None:
+    for i in tl.static_range(len(rows)):
+        tl.store(table + own.channels.to(tl.int64) * (first + i) + own.channel, rows[i], own.real)
 
 
 @triton.jit

@@ -1,0 +1,120 @@
+"""Compiles what the backend would launch, for a GPU that need not be there.
+
+`python -m tests.kernels.gpu.offline ARCH CASE...`, without TRITON_INTERPRET, prints a JSON record
+of each launch. The backend runs on meta tensors, and Triton specialises their arguments as it
+would on a GPU; only the launch itself is left out.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from trimnorm.kernels.autograd import extra_for
+from trimnorm.kernels.contract import TALLY_ROWS, Running, Saved, Settings
+
+PROCESSORS = {80: 108, 90: 132}  # A100, H100
+
+
+class Case(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    channels_last: bool = False
+    activation: str | None = None
+    residual: bool = False
+    threshold: float = 4.0
+    floor: float = 0.0
+    parameters: torch.dtype | None = torch.float32  # None: no parameters, buffers or tally
+    cumulative: bool = False
+    in_steps: bool = False
+    vector: str = "v4.b32"  # how x should be loaded: 16 bytes at once, where shape and path allow
+
+
+half, bfloat16, single, double = torch.float16, torch.bfloat16, torch.float32, torch.float64
+CASES = {
+    "held-planar": Case((32, 1024, 14, 14), half, False, "relu", True, vector="v2.b32"),
+    "held-odd-planes": Case((32, 2048, 7, 7), single, floor=0.01, parameters=double, vector="b32"),
+    "held-interleaved": Case((256, 1024), half, cumulative=True, parameters=bfloat16, vector="b32"),
+    "whole-planar": Case((64, 1024, 28, 28), bfloat16, activation="silu", residual=True),
+    "whole-interleaved": Case((32, 512, 7, 7), half, True, "relu", vector="v2.b32"),
+    "split-planar": Case((32, 64, 112, 112), single, activation="relu"),
+    "split-interleaved": Case((256, 64, 56, 56), half, True, "relu", residual=True),
+    "steps": Case((32, 128, 28, 28), bfloat16, True, in_steps=True),
+    "past-2**31": Case((1, 64, 2**26), half, threshold=torch.inf, parameters=None),
+}
+
+
+class AbsentGpu:
+    """As much of Triton's driver as compiling needs."""
+
+    def __init__(self, target):
+        self.get_current_target = lambda: target
+        self.get_current_device = lambda: 0
+        self.get_current_stream = lambda device: 0
+
+
+def step(backend, case):
+    layout = torch.channels_last if case.channels_last else torch.contiguous_format
+    x = torch.empty(case.shape, dtype=case.dtype, device="meta", memory_format=layout)
+    residual = x if case.residual else None
+    settings = Settings(case.threshold, 1e-5, 0.0, 1.0, case.floor, case.activation)
+    vector = running = tally = None
+    if case.parameters is not None:
+        vector = x.new_empty(case.shape[1], dtype=case.parameters)
+        tally = x.new_empty((TALLY_ROWS, case.shape[1]), dtype=torch.float64)
+        running = Running(vector, vector, tally[0, 0] if case.cumulative else 0.1)
+    if case.in_steps:
+        y, stats = backend.forward_in_steps(x, vector, vector, residual, settings, None, None, None)
+        backend.backward_in_steps(x, Saved(x, vector, vector, stats, None), settings, None)
+    else:
+        y, stats = backend.forward(x, vector, vector, residual, settings, running, tally)
+        saved = Saved(x, vector, vector, stats, extra_for(y, residual, settings))
+        backend.backward(x, saved, settings)
+
+
+def describe(compiled, ptxas):
+    ptx = compiled.asm["ptx"]
+    target = re.search(r"\.target (\w+)", ptx)[1]
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "kernel.ptx")
+        source.write_text(ptx)
+        command = [ptxas, "-v", "--fmad=false", f"--gpu-name={target}", source, "-o", "kernel.o"]
+        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    return {
+        "kernel": compiled.name,
+        "registers": int(re.search(r"Used (\d+) registers", log)[1]),
+        "spilled_bytes": sum(map(int, re.findall(r"(\d+) bytes spill", log))),
+        "instructions": len(re.findall(r"^\s+[@a-z].*;", ptx, re.MULTILINE)),
+        "memory": sorted(set(re.findall(r"\b(?:ld|st|atom|red)\.global[\w.]*", ptx))),
+    }
+
+
+def main(arch, names):
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    from trimnorm.kernels.gpu.backend import Triton
+    from trimnorm.kernels.gpu.plan import Limits
+
+    triton.runtime.driver.set_active(AbsentGpu(GPUTarget("cuda", arch, 32)))
+    launch, compiled = triton.JITFunction.run, []
+
+    def compile_only(kernel, *arguments, warmup, **options):
+        compiled.append(launch(kernel, *arguments, warmup=True, **options))
+
+    triton.JITFunction.run = compile_only
+    for name in names:
+        compiled.clear()
+        step(Triton(Limits(PROCESSORS.get(arch, 64))), CASES[name])
+        for kernel in compiled:
+            record = describe(kernel, triton.knobs.nvidia.ptxas.path)
+            print(json.dumps({"case": name, **record}), flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2:] or list(CASES))

@@ -1,0 +1,47 @@
+"""Every kernel compiles for real GPUs, to the kind of code that it was written to get."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+
+pytest.importorskip("triton")
+
+from tests.kernels.gpu.offline import CASES
+
+
+@pytest.fixture(scope="module", params=[80, 90], ids="sm_{}".format)
+def launches(request):
+    """In a new process, since this one may have chosen the interpreter for good."""
+    command = [sys.executable, "-m", "tests.kernels.gpu.offline", str(request.param)]
+    environment = {**os.environ, "TRITON_INTERPRET": "0"}
+    done = subprocess.run(
+        command, cwd=request.config.rootpath, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stderr
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+# One test, so that parallel workers do not each compile everything.
+def test_kernels_compile_to_vector_loads_without_spills_or_atomics(launches):
+    kernels = {"moments", "filter", "join", "forward", "apply", "sums", "backward"}
+    assert {launch["kernel"].removesuffix("_kernel") for launch in launches} == kernels
+    counts = Counter(launch["case"] for launch in launches)
+    assert counts.keys() == CASES.keys()
+    assert {n for case, n in counts.items() if case.startswith(("held", "whole"))} == {2}
+    assert counts["split-planar"] == 5
+
+    for launch in launches:
+        memory, name = launch["memory"], launch["kernel"]
+        assert launch["spilled_bytes"] == 0, launch
+        assert not any(op.startswith(("atom", "red")) for op in memory), launch
+        # A layout gone wrong has each thread handle a whole tile, in thousands of instructions.
+        assert launch["instructions"] < 5000, launch
+        vector = CASES[launch["case"]].vector
+        if name != "join_kernel":
+            assert f"ld.global.{vector}" in memory, launch
+        if name in ("forward_kernel", "apply_kernel", "backward_kernel"):
+            assert f"st.global.{vector}" in memory, launch
