@@ -1,14 +1,30 @@
-from itertools import accumulate, cycle
+import torch
 
-from trimnorm.bench.inspector import inspection_cost, watching_cost
+from trimnorm.bench import timing
+from trimnorm.bench.inspector import inspection_row, watching_row
+from trimnorm.bench.records import Setup
+
+SETUP = Setup(torch.device("cpu"), rounds=2, batch=2)
+MODEL = "shufflenet_v2_x0_5"
 
 
-def clock(plain, other):
-    """Makes each plain run and each other run, in turn, seem to take this long."""
-    return accumulate(cycle([0, plain, 0, other])).__next__
+def pretend(monkeypatch, ours, theirs):
+    """Run each piece of work once, and report these times over and over."""
+
+    def interleaved(runs, setup):
+        for work in runs.values():
+            work()
+        times = [(each * setup.rounds)[: setup.rounds] for each in (ours, theirs)]
+        return dict(zip(runs, times, strict=True))
+
+    monkeypatch.setattr(timing, "interleaved", interleaved)
 
 
-def test_costs_are_the_inspectors_time_over_the_plain_time():
-    tiny = {"batch_size": 2, "size": 32, "repeats": 1}
-    assert inspection_cost(batches=1, clock=clock(2, 5), **tiny) == 2.5
-    assert watching_cost(every=2, clock=clock(10, 11), **tiny) == 1.1
+def test_an_inspection_is_compared_with_the_forward_pass(monkeypatch):
+    pretend(monkeypatch, [5], [2])
+    assert inspection_row(MODEL, SETUP, size=32).ratios["forward pass"].median == 2.5
+
+
+def test_the_rare_full_step_counts_towards_the_cost_of_watching(monkeypatch):
+    pretend(monkeypatch, [1, 1, 1, 3], [1])
+    assert watching_row(MODEL, SETUP, size=32, every=4).ratios["plain training"].median == 1.5

@@ -94,4 +94,5 @@ def test_memory_does_not_grow_with_ten_times_the_batches():
             tracemalloc.stop()
 
     peak(1)  # fills the caches
-    assert peak(100) < peak(10) + 50_000
+    # Until some 30 batches, the top lists and Python's own free lists are still filling.
+    assert peak(300) < peak(30) + 50_000

@@ -5,6 +5,7 @@ from torch import nn
 from tests.inspection.helpers import gaussian_batches, kinds, planted_batches
 from trimnorm import surgery
 from trimnorm.inspection import inspect
+from trimnorm.layers import FilteredBatchNorm2d
 
 
 @pytest.mark.parametrize("threshold", [2, 4])
@@ -22,7 +23,7 @@ def test_the_advice_converts_just_the_layer_with_planted_outliers():
     advice = kinds(inspect(model, batches))["convert"]
     assert advice["layers"] == ["0"]
     exec(advice["code"], {"trimnorm": surgery, "model": model, "batches": batches})
-    assert [layer.filtering for layer in surgery.status(model)] == [True, False]
+    assert [type(model[0]), type(model[2])] == [FilteredBatchNorm2d, nn.BatchNorm2d]
     after = kinds(inspect(model, batches))
     assert "already_filtered" in after
     assert "convert" not in after
@@ -69,3 +70,14 @@ def test_batches_too_small_to_show_outliers_get_no_clean_bill():
 def test_format_advice_follows_the_scale(scale, expected):
     found = kinds(inspect(nn.BatchNorm2d(3), [torch.cat(gaussian_batches()) * scale]))
     assert {kind for kind in found if kind.startswith("float")} == expected
+
+
+@pytest.mark.parametrize(
+    ("rows", "title"),
+    [(range(3), "a few inputs"), (range(20), "one class"), (range(0, 80, 4), "many inputs")],
+)
+def test_outliers_are_put_down_to_inputs_to_a_class_or_to_neither(rows, title):
+    (x,) = gaussian_batches(1, (80, 1, 8, 8))
+    x[list(rows), 0, 0, 0] = 30
+    found = kinds(inspect(nn.BatchNorm2d(1), [(x, torch.arange(80) // 20)]))
+    assert found["causes"]["title"].endswith(title)

@@ -175,3 +175,23 @@ def test_mistakes_are_named():
         watch(small_net(), every=0)
     with pytest.raises(UserError, match="no training step"):
         watched(gaussian_batches(1), small_net().eval()).result()
+
+
+def test_a_batch_of_three_sequences_is_not_taken_for_an_image():
+    watcher = watched(gaussian_batches(2, (3, 20, 4)), nn.LayerNorm(4), every=1)
+    assert watcher.result().to_dict()["inputs"] == 6
+
+
+def test_a_compiled_model_is_watched():
+    model = small_net()
+    with watch(model) as watcher:
+        train(torch.compile(model, backend="eager"), gaussian_batches(2))
+    record = watcher.result().to_dict()
+    assert record["steps"] == 2
+    assert list(record["layers"][0]["tensors"]) == ["output", "gradient"]
+
+
+def test_a_spike_past_float16_counts_against_that_format():
+    batches = gaussian_batches(3)
+    batches[1] *= 1e6
+    assert kinds(watched(batches).result())["float16_overflow"]["layers"] == ["1"]

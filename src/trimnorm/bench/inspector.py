@@ -1,113 +1,74 @@
-"""What the inspector costs, as a multiple of the same work without it."""
+"""What the inspector costs, against the same work without it."""
 
-import statistics
-import time
-from collections.abc import Callable
-from contextlib import nullcontext
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 import torchvision
-from torch import nn
+from torch import Tensor, nn
 
+from trimnorm.bench import timing
+from trimnorm.bench.records import Row, Setup, Table
+from trimnorm.bench.timing import OURS
 from trimnorm.inspection import inspect, watch
 
-Clock = Callable[[], float]
+BATCHES = 4
+EVERY = 50
+PERIODS = 3  # of EVERY steps each
+TRAINING_SIZE = 96  # pixels; at 224 the 300 steps would take a CPU many minutes
 
-_CLASSES = 10
+
+def overhead(setup: Setup) -> Iterator[Table]:
+    rows = [inspection_row(name, setup) for name in ("resnet18", "resnet50")]
+    yield Table(f"Full inspection: {BATCHES} batches of {setup.batch}, 224 pixels", rows)
+    yield Table(
+        f"{EVERY} watched training steps, one with full statistics: "
+        f"batch {setup.batch}, {TRAINING_SIZE} pixels",
+        [watching_row("resnet18", setup)],
+    )
 
 
-def inspection_cost(
-    device: str = "cpu",
-    *,
-    model: str = "resnet18",
-    batch_size: int = 16,
-    size: int = 224,
-    batches: int = 4,
-    repeats: int = 3,
-    clock: Clock = time.perf_counter,
-) -> float:
-    """A full inspection, findings and `to_dict` included, over plain forward passes."""
-    network = _network(model, device).eval()
-    data = [_batch(batch_size, size, device) for _ in range(batches)]
+def inspection_row(name: str, setup: Setup, size: int = 224) -> Row:
+    """The findings and `to_dict` count; drawing the page does not."""
+    model = torchvision.models.get_model(name).to(setup.device).eval()
+    batches = [_batch(setup, size) for _ in range(BATCHES)]
 
     @torch.no_grad()
-    def plain() -> None:
-        for images, _ in data:
-            network(images)
+    def forward() -> None:
+        for images, _ in batches:
+            model(images)
 
-    inspect(network, data[:1])  # compiles the kernels
-    return _ratio(plain, lambda: inspect(network, data).to_dict(), repeats, device, clock)
-
-
-def watching_cost(
-    device: str = "cpu",
-    *,
-    model: str = "resnet18",
-    batch_size: int = 16,
-    size: int = 96,
-    every: int = 50,
-    repeats: int = 3,
-    clock: Clock = time.perf_counter,
-) -> float:
-    """Watched training over plain training, for `every` steps with full statistics in one.
-
-    The two take turns step by step on twin networks, so that a machine's drift hits both alike.
-    """
-    images, labels = _batch(batch_size, size, device)
-
-    def trainer(network: nn.Module) -> Callable[[], None]:
-        optimizer = torch.optim.SGD(network.parameters(), lr=1e-3, momentum=0.9)
-
-        def step() -> None:
-            optimizer.zero_grad()
-            F.cross_entropy(network(images), labels).backward()
-            optimizer.step()
-
-        return step
-
-    network = _network(model, device)
-    plain, watched = trainer(_network(model, device)), trainer(network)
-    for context, step in ((nullcontext(), plain), (watch(network), watched)):
-        with context:
-            step()
-
-    ratios = []
-    with watch(network, every=every):
-        for _ in range(repeats):
-            pairs = [
-                [_seconds(step, device, clock) for step in (plain, watched)] for _ in range(every)
-            ]
-            without, within = map(sum, zip(*pairs, strict=True))
-            ratios.append(within / without)
-    return statistics.median(ratios)
+    runs = {OURS: lambda: inspect(model, batches).to_dict(), "forward pass": forward}
+    return timing.row_of(name, timing.interleaved(runs, setup))
 
 
-def _network(name: str, device: str) -> nn.Module:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
-        return torchvision.models.get_model(name, num_classes=_CLASSES).to(device)
+def watching_row(name: str, setup: Setup, size: int = TRAINING_SIZE, every: int = EVERY) -> Row:
+    """Twin networks take turns step by step, and their times are added up over whole periods."""
+    watched = torchvision.models.get_model(name).to(setup.device)
+    batch = _batch(setup, size)
+    runs = {OURS: _step(watched, *batch), "plain training": _step(copy.deepcopy(watched), *batch)}
+    with watch(watched, every=every):
+        steps = timing.interleaved(runs, replace(setup, rounds=PERIODS * every))
+    periods = {
+        run: [sum(times[start : start + every]) for start in range(0, len(times), every)]
+        for run, times in steps.items()
+    }
+    return timing.row_of(name, periods)
 
 
-def _batch(batch_size: int, size: int, device: str) -> tuple[torch.Tensor, torch.Tensor]:
-    images = torch.randn(batch_size, 3, size, size, device=device)
-    return images, torch.randint(_CLASSES, (batch_size,), device=device)
+def _batch(setup: Setup, size: int) -> tuple[Tensor, Tensor]:
+    images = torch.randn(setup.batch, 3, size, size, device=setup.device)
+    return images, torch.randint(1000, (setup.batch,), device=setup.device)
 
 
-def _ratio(
-    plain: Callable[[], object],
-    other: Callable[[], object],
-    repeats: int,
-    device: str,
-    clock: Clock,
-) -> float:
-    pairs = [[_seconds(work, device, clock) for work in (plain, other)] for _ in range(repeats)]
-    return statistics.median(within / without for without, within in pairs)
+def _step(model: nn.Module, images: Tensor, labels: Tensor) -> timing.Work:
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
 
+    def step() -> None:
+        F.cross_entropy(model(images), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
 
-def _seconds(work: Callable[[], object], device: str, clock: Clock) -> float:
-    start = clock()
-    work()
-    if torch.device(device).type == "cuda":
-        torch.cuda.synchronize(device)
-    return clock() - start
+    return step

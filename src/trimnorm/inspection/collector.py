@@ -12,7 +12,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from trimnorm.errors import UserError
 from trimnorm.inspection.causes import Causes
 from trimnorm.inspection.fit import checked_formats, summarise_fit
-from trimnorm.inspection.samples import Label, Sample, data_uri, make_samples, thumbnail
+from trimnorm.inspection.samples import Label, Sample, data_uri, make_samples, thumbnails
 from trimnorm.inspection.selection import Layers, channel_axis, select_layers
 from trimnorm.inspection.sweep import BitCounts, sweep
 from trimnorm.inspection.tails import Tails
@@ -117,9 +117,11 @@ class Collector:
                 sample.thumbnail = None
                 self._pictured.discard(sample)
                 kept.discard(sample)
-        for sample in kept:
-            sample.thumbnail = thumbnail(inputs[sample.index - self._first])
-            if sample.thumbnail is not None:
+        drawn = list(kept)
+        pictures = thumbnails(inputs, [sample.index - self._first for sample in drawn])
+        for sample, picture in zip(drawn, pictures, strict=True):
+            if picture is not None:
+                sample.thumbnail = picture
                 self._pictured.add(sample)
 
     def _causes(self) -> list[Causes]:

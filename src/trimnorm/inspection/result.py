@@ -66,7 +66,8 @@ class Inspection:
     def _repr_html_(self) -> str:
         # A frame keeps the page's styles out of the notebook.
         style = "width: 100%; height: 48rem; border: 0"
-        source = html.escape(self._page())
+        # Without a base of its own, its links would load the notebook inside it.
+        source = html.escape(self._page().replace("<head>", '<head><base href="about:srcdoc">', 1))
         return f'<iframe title="trimnorm inspection" style="{style}" srcdoc="{source}"></iframe>'
 
     def _page(self) -> str:

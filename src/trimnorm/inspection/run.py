@@ -16,11 +16,11 @@ from trimnorm.inspection import hooks
 from trimnorm.inspection.collector import Collector
 from trimnorm.inspection.fit import DEFAULT_FORMATS
 from trimnorm.inspection.result import Inspection
-from trimnorm.inspection.samples import file_names, inputs_of, labels_of
+from trimnorm.inspection.samples import file_names, inputs_of, labels_of, listed_ids
 from trimnorm.inspection.selection import Layers, float_tensors
 from trimnorm.inspection.sweep import extremes
 from trimnorm.layers.base import FilteredNorm
-from trimnorm.surgery.batches import Forward, run_batches
+from trimnorm.surgery.batches import Forward, check_batches, run_batches
 
 
 def inspect(
@@ -48,13 +48,13 @@ def inspect(
     """
     collector = Collector(model, layers, threshold, formats)
     origin = _NonFiniteOrigin(collector)
-    names = file_names(batches) if ids is None else ids
-    names = names.tolist() if isinstance(names, Tensor) else names
+    check_batches(batches)
+    names = file_names(batches) if ids is None else listed_ids(ids)
 
     def collected() -> Iterator[Any]:
         for batch in batches:
             parts = list(batch) if isinstance(batch, tuple | list) else [batch]
-            inputs = inputs_of(batch if forward else tuple(parts[:1]))
+            inputs = inputs_of([batch] if forward else parts[:1])
             first = collector.inputs
             collector.start_batch(first, None if inputs is None else len(inputs))
             origin.check_batch(inputs)
@@ -71,10 +71,7 @@ def inspect(
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 hooks.after(stack, module, partial(origin.check_layer, name))
-        # A lone tensor goes on as it is, to be refused.
-        run_batches(
-            model, batches if isinstance(batches, Tensor) else collected(), forward, train=train
-        )
+        run_batches(model, collected(), forward, train=train)
 
     record = collector.record()
     if not record["layers"]:
@@ -107,8 +104,7 @@ class _NonFiniteOrigin:
 
 
 def _any_nonfinite(value: Any) -> bool:
-    # A sum is the cheapest pass, and is finite unless it overflows or some value is not.
-    return any(not x.sum().isfinite() and extremes(x)[1] for _, x in float_tensors(value))
+    return any(extremes(x.detach())[1] for _, x in float_tensors(value))
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
@@ -31,20 +31,22 @@ class Sample:
     peak: float = 0.0  # its largest |z| anywhere
 
 
-def inputs_of(batch: Any) -> Tensor | Sequence[Tensor] | None:
-    """The first tensor in a batch, or a detector's list of images."""
-    if isinstance(batch, Tensor):
-        return batch.detach() if batch.dim() and not batch.is_nested else None
-    if isinstance(batch, list) and batch and all(map(_is_image, batch)):
-        return batch
-    items = batch.values() if isinstance(batch, Mapping) else batch
-    if isinstance(batch, Mapping | tuple | list):
-        for item in items:
-            if isinstance(item, tuple) and item and all(map(_is_image, item)):
-                return item
-            if (found := inputs_of(item)) is not None:
+def inputs_of(candidates: Iterable[Any]) -> Tensor | Sequence[Tensor] | None:
+    """The first tensor among nested values, or a detector's list of images."""
+    for item in candidates:
+        if isinstance(item, Tensor) and item.dim() and not item.is_nested:
+            return item.detach()
+        if isinstance(item, list | tuple) and item and all(map(_is_image, item)):
+            return item
+        if isinstance(item, list | tuple | Mapping):
+            found = inputs_of(item.values() if isinstance(item, Mapping) else item)
+            if found is not None:
                 return found
     return None
+
+
+def listed_ids(ids: Iterable[Any]) -> list[Any]:
+    return ids.tolist() if isinstance(ids, Tensor) else list(ids)
 
 
 def labels_of(candidate: Any, size: int) -> list[Label] | None:
@@ -89,18 +91,22 @@ def _is_image(x: Any) -> bool:
     return isinstance(x, Tensor) and x.dim() == 3 and x.shape[0] in (1, 3) and x.numel() > 0
 
 
-def thumbnail(image: Tensor) -> np.ndarray | None:
-    """A small (H, W, C) picture, stretched to full contrast since its scale is unknown."""
-    if not _is_image(image):
-        return None
-    image = image.detach().float()
-    shrink = THUMBNAIL_SIDE / max(image.shape[1:])
+def thumbnails(inputs: Tensor | Sequence[Tensor], rows: list[int]) -> list[np.ndarray | None]:
+    """Small (H, W, C) pictures, each stretched to full contrast since its scale is unknown."""
+    if not rows or not _is_image(inputs[0]):
+        return [None] * len(rows)
+    if not isinstance(inputs, Tensor):  # each has its own size
+        return [thumbnails(inputs[row][None], [0])[0] for row in rows]
+    images = inputs[rows].detach().float()
+    shrink = THUMBNAIL_SIDE / max(images.shape[2:])
     if shrink < 1:
-        size = [max(1, round(side * shrink)) for side in image.shape[1:]]
-        image = F.interpolate(image[None], size, mode="bilinear", antialias=True)[0]
-    pixels = np.nan_to_num(image.cpu().numpy(), posinf=0, neginf=0).astype(np.float64)
-    pixels -= pixels.min()
-    return (pixels * (255 / (pixels.max() or 1))).astype(np.uint8).transpose(1, 2, 0)
+        size = [max(1, round(side * shrink)) for side in images.shape[2:]]
+        images = F.interpolate(images, size, mode="bilinear", antialias=True)
+    images = images.nan_to_num(0, 0, 0)
+    images -= images.amin((1, 2, 3), keepdim=True)
+    images *= 255 / images.amax((1, 2, 3), keepdim=True)
+    pixels = images.nan_to_num(0, 0, 0).byte().permute(0, 2, 3, 1).cpu().numpy()
+    return [picture.copy() for picture in pixels]  # a view would keep the whole batch alive
 
 
 def data_uri(pixels: np.ndarray) -> str:

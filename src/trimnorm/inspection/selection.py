@@ -15,6 +15,7 @@ Layers = str | Sequence[str] | Callable[[str, nn.Module], bool] | None
 
 # Libraries write their own norms, so go by name: LlamaRMSNorm, FrozenBatchNorm2d, LayerNorm2d.
 _NORM_NAME = re.compile(r"(?<!Weight)(?<!Spectral)Norm(?![a-z])")
+_MEASURED = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _CHANNELS_FIRST = re.compile(r"[123]d|GroupNorm|LocalResponseNorm")
 
 
@@ -69,7 +70,7 @@ def is_norm(module: nn.Module) -> bool:
 def float_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
     """The tensors worth measuring in a nested value, each with its path: "[0]", ".logits"."""
     if isinstance(value, Tensor):
-        if value.is_floating_point() and value.numel() and not value.is_meta:
+        if value.dtype in _MEASURED and value.numel() and not value.is_meta:
             if value.is_nested:
                 yield name, torch.cat(value.unbind())
             elif value.layout == torch.strided:

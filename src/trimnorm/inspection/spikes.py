@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from trimnorm.inspection.plain import listed, number
-from trimnorm.inspection.samples import data_uri, inputs_of, thumbnail
+from trimnorm.inspection.samples import data_uri, inputs_of, listed_ids, thumbnails
 
 STEPS_BEFORE = 32  # judge what is usual, and are kept with a spike
 FEWEST_STEPS = 5  # before anything but an inf or NaN can be a spike
@@ -52,6 +53,10 @@ class Step:
     scaled: bool = False
     labels: Any = None
     ids: Any = None
+
+    @property
+    def inputs(self) -> Tensor | Sequence[Tensor] | None:
+        return inputs_of([*self.args, self.kwargs])
 
 
 @dataclass(frozen=True)
@@ -173,17 +178,17 @@ class History:
 
 def _largest_inputs(step: Step) -> list[dict[str, Any]]:
     """The inputs of a spike's batch that hold the largest values."""
-    inputs = inputs_of((step.args, step.kwargs))
+    inputs = step.inputs
     if inputs is None or not all(x.is_floating_point() and x.numel() for x in inputs):
         return []
     peaks = torch.tensor([x.abs().max().item() for x in inputs], dtype=torch.float64, device="cpu")
     shown = []
-    for row in peaks.argsort(descending=True, stable=True)[:INPUTS_SHOWN].tolist():
-        pixels = thumbnail(inputs[row])
+    rows = peaks.argsort(descending=True, stable=True)[:INPUTS_SHOWN].tolist()
+    for row, pixels in zip(rows, thumbnails(inputs, rows), strict=True):
         shown.append(
             {
                 "row": row,
-                "id": None if step.ids is None else str(step.ids[row]),
+                "id": None if step.ids is None else str(listed_ids(step.ids)[row]),
                 "peak": number(peaks[row]),
                 "thumbnail": None if pixels is None else data_uri(pixels),
             }

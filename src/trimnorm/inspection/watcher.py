@@ -16,7 +16,7 @@ from trimnorm.inspection import hooks
 from trimnorm.inspection.collector import Collector
 from trimnorm.inspection.fit import DEFAULT_FORMATS
 from trimnorm.inspection.result import Inspection
-from trimnorm.inspection.samples import inputs_of, labels_of
+from trimnorm.inspection.samples import labels_of, listed_ids
 from trimnorm.inspection.selection import Layers
 from trimnorm.inspection.spikes import History, Spike, Step
 from trimnorm.inspection.sweep import extremes
@@ -126,8 +126,7 @@ class Watcher:
         # A copy, since loaders reuse their buffers and a spike is known only later.
         args, kwargs = tree_map_only(Tensor, lambda x: x.detach().clone(), (args, kwargs))
         step = self._step = Step(self._steps, args, kwargs)
-        inputs = inputs_of((args, kwargs))
-        size = None if inputs is None else len(inputs)
+        size = None if step.inputs is None else len(step.inputs)
         (step.labels, step.ids), self._next_labels = self._next_labels, (None, None)
         for name, given in (("labels", step.labels), ("ids", step.ids)):
             if given is not None and size is not None and len(given) != size:
@@ -176,9 +175,8 @@ class Watcher:
             return
         size = self._collector.batch_size
         if step.number % self._every == 0:
-            inputs = inputs_of((step.args, step.kwargs))
-            ids = step.ids.tolist() if isinstance(step.ids, Tensor) else step.ids
-            self._collector.finish_batch(inputs, labels_of(step.labels, size), ids)
+            ids = None if step.ids is None else listed_ids(step.ids)
+            self._collector.finish_batch(step.inputs, labels_of(step.labels, size), ids)
         self._inputs += size
         self._in_flight.append(_Readout(step))
         self._collect(wait=False)

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Iterator
 
+from trimnorm.formats import FORMATS
 from trimnorm.inspection.findings.finding import Finding, Record
-from trimnorm.report.inspection_words import named, percent, tensors_of
+from trimnorm.report.inspection_words import largest, named, percent, tensors_of
 
 
 def _fits(record: Record, format: str, gradients: bool) -> list[tuple[str, Record]]:
@@ -16,10 +17,26 @@ def _fits(record: Record, format: str, gradients: bool) -> list[tuple[str, Recor
     ]
 
 
+def _past_float16(record: Record, gradients: bool) -> list[str]:
+    """The layers whose maximum went beyond float16 in some step, fully sampled or not."""
+    if record["mode"] != "training":
+        return []
+    return [
+        series["layer"]
+        for timeline in (record["timeline"], *(spike["timeline"] for spike in record["spikes"]))
+        for series in timeline["series"]
+        if series["tensor"].startswith("gradient") == gradients
+        and (largest(series["peak"]) or 0) > FORMATS["float16"].largest
+    ]
+
+
 def float16(record: Record) -> Iterator[Finding]:
     for what in ("activations", "gradients"):
         fits = _fits(record, "float16", what == "gradients")
-        over = list(dict.fromkeys(name for name, fit in fits if fit["overflow"]))
+        over = [name for name, fit in fits if fit["overflow"]]
+        over = (
+            list(dict.fromkeys(over + _past_float16(record, what == "gradients"))) if fits else []
+        )
         under = list(dict.fromkeys(name for name, fit in fits if fit["underflow"] > 0.01))
         if over:
             text = f"In {named(over)}, some values lie beyond its largest, 65504."
@@ -30,8 +47,11 @@ def float16(record: Record) -> Iterator[Finding]:
         elif under:
             most = percent(max(fit["underflow"] for _, fit in fits))
             text = f"In {named(under)}, up to {most} of the values would round to zero."
-            scaling = "scale the loss with a GradScaler" if what == "gradients" else "scale them up"
-            action = f"If they matter, use bfloat16, or {scaling}."
+            action = "If they matter, use bfloat16, or scale them up."
+            if what == "gradients":
+                action = "In float16, train with a GradScaler; these figures are without its scale."
+            elif any(layer.get("dead") for layer in record["layers"] if layer["name"] in under):
+                text += " That includes the tiny values of dead channels."
             yield Finding(
                 "float16_underflow", "note", f"float16 loses small {what}", text, action, under
             )

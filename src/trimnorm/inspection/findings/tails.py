@@ -11,7 +11,7 @@ from trimnorm.report.inspection_words import at_threshold, counted, named, perce
 
 JUDGED_AT = 4.0  # the advice does not move with the threshold that the user chose to look at
 SWAY = 0.05  # of a channel's deviation, in its worst batch
-SPECIFIC = 0.5  # of a channel's outliers, from its few top inputs
+SPECIFIC = 0.5  # of a channel's outliers, from its top inputs or from one class
 _CHANCE = 1e-4
 
 
@@ -108,12 +108,14 @@ def flat_channels(record: Record) -> Iterator[Finding]:
             "variance. A filter would divide by the little that is left."
         )
         action = f"If you filter these layers, set variance_floor={FLOOR}."
-        yield Finding("nearly_constant", "warn", f"{channels} nearly constant", text, action, names)
+        yield Finding(
+            "nearly_constant", "warn", f"Nearly constant: {channels}", text, action, names
+        )
     names, channels = where("dead")
     if names:
         text = f"In {named(names)}, some channels vary by less than eps over all the inputs."
         action = "Filtering leaves them alone. If more data does not wake them, prune them."
-        yield Finding("dead", "note", f"{channels} dead", text, action, names)
+        yield Finding("dead", "note", f"Dead: {channels}", text, action, names)
 
 
 def causes(record: Record) -> Iterator[Finding]:
@@ -133,12 +135,23 @@ def causes(record: Record) -> Iterator[Finding]:
         f"{counted(count, 'input')} ({percent(worst['even_share'])} of all) give "
         f"{percent(worst['top_inputs_share'])} of its {counted(worst['outliers'], 'outlier')}."
     )
+    if best := worst["top_class"]:
+        text += (
+            f" Class {best['label']} ({percent(best['even_share'])} of the inputs) gives "
+            f"{percent(best['share'])}."
+        )
     if len(channels) > 1:
         median = statistics.median(channel["top_inputs_share"] for _, channel in channels)
-        text += f" Over the {len(channels)} worst channels, the median share is {percent(median)}."
-    specific = worst["top_inputs_share"] >= max(SPECIFIC, 2 * worst["even_share"])
-    title = "The largest outliers come from a few inputs" if specific else "The largest outlier"
-    action = "Look at those inputs. If they are damaged or wrongly scaled, mend the data first."
+        text += f" Over the {len(channels)} worst channels, the top inputs' median share is {percent(median)}."
+    if worst["top_inputs_share"] >= SPECIFIC:
+        title = "The largest outliers come from a few inputs"
+        action = "Look at those inputs. If they are damaged or wrongly scaled, mend the data first."
+    elif best and best["share"] >= max(SPECIFIC, 2 * best["even_share"]):
+        title = "The largest outliers come from one class"
+        action = "That channel seems to detect the class, so they are no fault of the data."
+    else:
+        title = "The largest outliers are spread over many inputs"
+        action = "Removing a few inputs would not remove them."
     yield Finding("causes", "note", title, text, action, [name])
 
 

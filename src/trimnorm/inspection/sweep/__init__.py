@@ -29,9 +29,12 @@ def extremes(x: Tensor) -> tuple[float, int] | tuple[Tensor, Tensor]:
     The first is itself not finite when the second is not zero.
     """
     if x.dim() == 4 and x.is_contiguous(memory_format=torch.channels_last):
-        x = x.permute(0, 2, 3, 1)  # else aminmax would copy it
-    low, high = torch.aminmax(x)
+        x = x.permute(0, 2, 3, 1)  # contiguous, so it is read without a copy
     if not x.is_cpu:
+        low, high = torch.aminmax(x)
         return torch.maximum(-low, high), torch.count_nonzero(x - x)
-    peak = max(-low.item(), high.item())
+    if x.dtype == torch.float32:
+        peak = cpu_bits.largest_size(x.contiguous())
+    else:
+        peak = max(abs(end.item()) for end in torch.aminmax(x))
     return peak, 0 if math.isfinite(peak) else int(torch.count_nonzero(x - x))

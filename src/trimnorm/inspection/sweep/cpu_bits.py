@@ -1,4 +1,4 @@
-"""`count_bits` in Numba, for contiguous float32 on the CPU.
+"""`count_bits` and the largest |x| in Numba, for contiguous float32 on the CPU.
 
 Numba widens integers to 64 bits; the casts to int32 keep the vectors twice as long.
 """
@@ -26,11 +26,25 @@ def count_bits(x: Tensor, counts: BitCounts) -> None:
         patterns = counts.patterns if first == 0 else np.zeros_like(counts.patterns)
         return patterns, *_count(bits[first:last], patterns, counts.wide_seen)
 
-    for patterns, overflow, noise in share_out(count, bits.size, bits.size):
+    for patterns, overflow, noise in share_out(count, bits.size, bits.size // 2):
         if patterns is not counts.patterns:
             counts.patterns += patterns
         counts.wide_overflow += overflow
         counts.wide_noise += noise
+
+
+def largest_size(x: Tensor) -> float:
+    bits = x.numpy().reshape(-1).view(np.int32)
+    parts = share_out(lambda first, last: _largest(bits[first:last]), bits.size, bits.size // 32)
+    return float(int32(max(parts)).view(float32))
+
+
+@kernel
+def _largest(bits: np.ndarray) -> int32:
+    largest = int32(0)
+    for i in range(bits.size):
+        largest = max(largest, int32(bits[i] & 0x7FFFFFFF))
+    return largest
 
 
 @kernel

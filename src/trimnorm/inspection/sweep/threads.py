@@ -15,14 +15,19 @@ from numba import njit
 
 Result = TypeVar("Result")
 
-VALUES_PER_THREAD = 1 << 18
+VALUES_PER_THREAD = 1 << 16
 
 kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
 
 
 def share_out(work: Callable[[int, int], Result], items: int, values: int) -> list[Result]:
-    """Call `work(first, last)` on consecutive ranges of `items`, the first on this thread."""
+    """Call `work(first, last)` on consecutive ranges of `items`, the first on this thread.
+
+    `values` sizes the job, in values of a tails sweep; small jobs are not worth a thread.
+    """
     threads = max(1, min(torch.get_num_threads(), items, values // VALUES_PER_THREAD))
+    if threads == 1:
+        return [work(0, items)]
     own, *others = pairwise(items * part // threads for part in range(threads + 1))
     futures = [_pool(os.getpid()).submit(work, *span) for span in others]
     return [work(*own), *(future.result() for future in futures)]
