@@ -97,7 +97,11 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
 
 @pytest.mark.parametrize(
     ("content", "message"),
-    [(TINY.encode("utf-16"), "not UTF-8"), (b"seeds = [0,\nname", "not valid TOML")],
+    [
+        (TINY.encode("utf-16"), "not UTF-8"),
+        (b"seeds = [0,\nname", "not valid TOML"),
+        ("\nname =\xa0'x'".encode(), r"name =\\xa0"),
+    ],
 )
 def test_an_unreadable_file_is_refused_with_the_cause(tmp_path, content, message):
     (tmp_path / "s.toml").write_bytes(content)

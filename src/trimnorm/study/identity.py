@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import unicodedata
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
@@ -60,7 +61,9 @@ def default_folder(study: Study) -> Path:
 
 def slug(text: str) -> str:
     """Any text as one short, visible file name."""
-    return re.sub(r"[^\w.-]+", "_", text)[:48].strip("._") or "unnamed"
+    return (
+        re.sub(r"[^\w.-]+", "_", unicodedata.normalize("NFC", text))[:48].strip("._") or "unnamed"
+    )
 
 
 def _chosen(config: Json) -> Json:

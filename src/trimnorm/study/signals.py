@@ -15,8 +15,14 @@ class Stopped(KeyboardInterrupt):
 
 @contextmanager
 def stop_at_once() -> Iterator[None]:
+    """A repeated SIGTERM, as sent to a process and then to its group, lets the cleanup finish."""
+    stopping = False
+
     def stop(number: int, _: FrameType | None) -> None:
-        raise Stopped(number)
+        nonlocal stopping
+        if number == signal.SIGINT or not stopping:
+            stopping = True
+            raise Stopped(number)
 
     with _handling(stop):
         yield

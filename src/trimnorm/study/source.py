@@ -1,5 +1,6 @@
 """A study file or a preset, with the command line's overrides, as plain tables."""
 
+import re
 import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -40,17 +41,20 @@ def read_source(study: str, overrides: Sequence[str] = ()) -> Source:
 
 def _parse(path: Path) -> Json:
     try:
-        with path.open("rb") as file:
-            content = file.read(MAX_BYTES + 1)
-        if len(content) > MAX_BYTES:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
+        if len(text) > MAX_BYTES:
             raise UserError(f"{path} is over {MAX_BYTES // 2**20} MiB, too large for a study file")
-        return tomllib.loads(content.decode("utf-8-sig"))
+        return tomllib.loads(text)
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text; save it with the encoding UTF-8") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise UserError(f"{path} is not valid TOML: {error}") from error
+        # The line's repr shows what the eye misses, such as a no-break space.
+        place = re.search(r"at line (\d+)", str(error))
+        line = repr(text.split("\n")[int(place[1]) - 1][:120]) if place else ""
+        raise UserError(f"{path} is not valid TOML: {error} {line}".rstrip()) from error
 
 
 def _override(tables: Json, assignment: str) -> str:

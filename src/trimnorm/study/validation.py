@@ -1,5 +1,6 @@
 """Checks values against the schema, and words what is wrong for the file's author."""
 
+import re
 from dataclasses import asdict
 from difflib import get_close_matches
 from functools import cache
@@ -81,10 +82,9 @@ def _explain(error: ValidationError, where: str) -> str:
     problem = error.errors()[0]
     given = problem["input"]
     where = ".".join([where, *(part for part in problem["loc"] if isinstance(part, str))])
-    expected = (
-        problem["msg"].replace("Input should", "must").replace("a valid dictionary", "a table")
-    )
-    message = f"{where} {expected.replace('a valid', 'of type')}, got {given!r:.80}"
+    expected = re.sub(r"^\w+ should", "must", problem["msg"])
+    expected = expected.replace("a valid dictionary", "a table").replace("a valid", "of type")
+    message = f"{where} {expected}, got {given!r:.80}"
     if problem["type"] == "literal_error" and isinstance(given, str):
         choices = problem["ctx"]["expected"].split("'")[1::2]
         return message + "".join(

@@ -7,6 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
@@ -79,7 +80,9 @@ class _Worker:
             process = context.Process(
                 target=_serve, args=(theirs, self.folder, self.device, self.threads)
             )
-            # The child inherits the mask, so Ctrl-C cannot break into its imports.
+            # The child inherits the mask, so Ctrl-C cannot break into its imports. Starting the
+            # tracker would clear the mask, so that comes first.
+            resource_tracker.ensure_running()
             unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
             try:
                 process.start()
@@ -131,6 +134,8 @@ def _describe_death(exit_code: int) -> str:
 
 
 def _serve(connection: Connection, folder: Path, device: str, threads: int) -> None:
+    # Data loaders should start their workers the usual way, not as this process was started.
+    multiprocessing.set_start_method(None, force=True)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with suppress(KeyboardInterrupt, EOFError, ConnectionError), stop_at_once():
         while True:
