@@ -132,6 +132,8 @@ def draw_lines(axes: Axes, lines: Sequence[Line], *, log: bool = False) -> None:
         if line.low is not None and line.high is not None:
             colour = style["color"]
             axes.fill_between(line.x, line.low, line.high, color=colour, alpha=0.13, linewidth=0)
+            if drawn.size == 1:  # a band without width
+                axes.vlines(line.x, line.low, line.high, color=colour, alpha=0.25, linewidth=6)
         ends.append((line.y[drawn[-1]], line))
     if log:
         log_axis(axes)

@@ -46,7 +46,7 @@ def test_page_starts_with_the_verdict_has_every_part_and_loads_nothing():
     assert [name for name in shown.ids if name in parts] == parts
     assert shown.tags.count("svg") == 1 + 4 + 4  # differences, curves, against the threshold
     assert all(link.startswith("#") and link[1:] in shown.ids for link in shown.links)
-    assert "the paper's, not measured here (A paper). One run each." in shown.text
+    assert "the paper's, not measured here: A paper. One run each." in shown.text
     assert "65.836" in shown.text
 
 

@@ -77,7 +77,9 @@ def curves(summary: Summary, panel: Panel, metric: Metric) -> Figure | None:
         return None
     with charts.chart(5.2, 3.2) as axes:
         axes.set_xlabel(clock)
-        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=True))
+        end = max(line.x[-1] for line in lines)
+        axes.set_xlim(0, 1.03 * end)
+        axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=end > 2))
         axes.xaxis.set_major_formatter("{x:,g}")
         if ceiling > 0 and not metric.percent:
             lines = [_cut_off(line, 100 * ceiling) for line in lines]
@@ -107,6 +109,7 @@ def against_value(sweep: Sweep, metric: Metric) -> Figure | None:
     with charts.chart(5.2, 3.2) as axes:
         if numeric and min(places) > 0 and max(places) >= 8 * min(places):
             charts.log_axis(axes, "x")
+            axes.tick_params(axis="x", which="minor", bottom=False)
         ticks = order[:: math.ceil(len(order) / 10)]
         names = [charts.shorten(write_value(sweep.values[index])) for index in ticks]
         slant: dict[str, Any] = {"rotation": 35, "ha": "right"} if len("".join(names)) > 30 else {}

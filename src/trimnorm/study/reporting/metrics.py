@@ -26,7 +26,7 @@ class Metric:
         if self.percent:
             spec = ".2f"
         else:
-            spec = ".3f" if value == 0 or 0.001 <= abs(value) < 10_000 else ".1e"
+            spec = ".3f" if value == 0 or 0.001 <= abs(value) < 1000 else ".1e"
         return format(value, sign + spec).replace("-", "−")
 
     def write_mean(self, values: Collection[float]) -> str:

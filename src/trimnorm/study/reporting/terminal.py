@@ -7,6 +7,7 @@ from rich.table import Table as RichTable
 from rich.text import Text
 
 from trimnorm.report.tables import Cell, Table
+from trimnorm.study.progress import printable
 from trimnorm.study.reporting import tables, verdict
 from trimnorm.study.reporting.metrics import VAL_LOSS, count
 from trimnorm.study.reporting.results import Group, Summary
@@ -69,5 +70,5 @@ def _print_table(table: Table, console: Console) -> None:
 
 def _text(text: str, classes: str = "") -> Text:
     """Names come from users: neither markup nor an escape sequence in one takes effect."""
-    printable = "".join(letter if letter.isprintable() else " " for letter in text)
-    return Text(printable, " ".join(_STYLES[name] for name in classes.split() if name in _STYLES))
+    styles = (_STYLES[name] for name in classes.split() if name in _STYLES)
+    return Text(printable(text), " ".join(styles))

@@ -91,10 +91,11 @@ def caveat(summary: Summary) -> str:
     """Empty where nothing was compared."""
     if obstacle(summary):
         return ""
-    return (
-        "The size of any gain depends on the network, the data and the length of training. "
-        "“Can't separate” does not mean equal: more seeds narrow the intervals."
-    )
+    text = "The size of any gain depends on the network, the data and the length of training."
+    pairs = ((group, arm) for group in summary.groups for arm in group.others)
+    if any(judge(group, arm, summary.deciding) is Outcome.UNDECIDED for group, arm in pairs):
+        text += " “Can't separate” does not mean equal: more seeds narrow the intervals."
+    return text
 
 
 def _comparisons(group: Group, metric: Metric) -> list[Finding]:
