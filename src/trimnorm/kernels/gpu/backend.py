@@ -117,8 +117,8 @@ class Triton(Backend):
             grad_residual = None if extra is None else torch.empty_like(x)
         found = Gradients(
             torch.empty_like(x),
-            None if weight is None else weight.new_empty(weight.shape),
-            None if bias is None else bias.new_empty(bias.shape),
+            None if weight is None else torch.empty_like(weight),
+            None if bias is None else torch.empty_like(bias),
             grad_residual,
         )
         _finish_backward(grad, saved, parts, found, settings, plan)
