@@ -76,8 +76,8 @@ def chart(width: float = 6.0, height: float = 3.3) -> Iterator[Axes]:
 def to_svg(axes: Axes, description: str) -> Markup:
     """The chart as an element of a page; `description` is what a screen reader says."""
     text = io.StringIO()
-    figure = axes.get_figure(root=True)
-    assert figure is not None
+    figure = axes.figure
+    assert isinstance(figure, Figure)
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     figure.savefig(text, format="svg", bbox_inches="tight", metadata=no_metadata)
     svg = text.getvalue()
