@@ -1,0 +1,26 @@
+"""The `trimnorm` command. Each subcommand imports what it needs only when it runs."""
+
+import sys
+
+import typer
+
+from trimnorm.cli import bench, inspect, presets, report, sweep
+from trimnorm.errors import UserError
+
+app = typer.Typer(
+    help="Filtered and scaled batch norm: run studies, inspect models, time the kernels.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (sweep.sweep, presets.presets, report.report, inspect.inspect, bench.bench):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="trimnorm")
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
