@@ -30,8 +30,8 @@ def on(path, monkeypatch):
     [
         (torch.float32, False, {"activation": "relu", "target_mean": 0.5, "target_std": 2.0}),
         (torch.float32, True, {"activation": "silu", "threshold": 2.0, "variance_floor": 0.7}),
-        (torch.float16, True, {"activation": "relu", "affine": False}),
-        (torch.bfloat16, False, {"threshold": None}),
+        (torch.bfloat16, True, {"activation": "relu", "affine": False}),
+        (torch.float16, False, {"threshold": None}),
     ],
 )
 def test_path_matches_the_formula(on, path, dtype, add, settings):

@@ -106,6 +106,6 @@ def rounded_for(pointer: tl.tensor, value: tl.tensor) -> tl.tensor:
     if INTERPRETED and tl.bfloat16 == TYPE:
         # The interpreter truncates where a GPU rounds to nearest even.
         bits = value.to(tl.int32, bitcast=True)
-        nearest = (bits + 0x7FFF + ((bits >> 16) & 1)).to(tl.float32, bitcast=True)
-        value = tl.where(value == value, nearest, value)
+        bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
+        value = tl.where(value == value, bits.to(tl.float32, bitcast=True), value)
     return value.to(TYPE)
