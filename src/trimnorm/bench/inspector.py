@@ -40,7 +40,10 @@ def inspection_row(name: str, setup: Setup, size: int = 224) -> Row:
         for images, _ in batches:
             model(images)
 
-    runs = {OURS: lambda: inspect(model, batches).to_dict(), "forward pass": forward}
+    runs: dict[str, timing.Work] = {
+        OURS: lambda: inspect(model, batches).to_dict(),
+        "forward pass": forward,
+    }
     return timing.row_of(name, timing.interleaved(runs, setup))
 
 

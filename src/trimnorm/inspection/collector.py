@@ -155,7 +155,12 @@ class Collector:
                     **summarise_fit(probe.bits, self.formats),
                     **(probe.causes.summary() if probe.causes else {}),
                 }
-        no_input = {"max_z": None, "tail_fraction": None, "kurtosis": [], "top_inputs": []}
+        no_input: dict[str, Any] = {
+            "max_z": None,
+            "tail_fraction": None,
+            "kurtosis": [],
+            "top_inputs": [],
+        }
         return {
             "name": name,
             "type": type(module).__name__,

@@ -106,9 +106,9 @@ class History:
             at = int(stands_out.argmax())
             peak = math.inf if nonfinite[at] else float(peaks[at])
             figures = peak, float(usual[at]), int(nonfinite[at])
-            self._keep(
-                Spike(step.number, *step.keys[at], *figures, step.args, step.kwargs), step, row
-            )
+            layer, role = step.keys[at]
+            spike = Spike(step.number, layer, role, *figures, step.args, step.kwargs)
+            self._keep(spike, step, row)
         self.rows.append(row)
         self._recent.append(row)
 

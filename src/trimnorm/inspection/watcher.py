@@ -196,7 +196,7 @@ class _Readout:
 
     def __init__(self, step: Step) -> None:
         self.step = step
-        self._figures = [*step.peaks, *step.nonfinite, step.scale]
+        self._figures: list[Any] = [*step.peaks, *step.nonfinite, step.scale]
         groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
         for index, figure in enumerate(self._figures):
             if isinstance(figure, Tensor):

@@ -43,7 +43,7 @@ def tails_chart(layer: Record, threshold: float) -> Markup:
             axes.axvline(side, color=MUTED, linewidth=0.8, linestyle=DASHES[2])
         axes.set_xscale("symlog", base=2, linthresh=_LINEAR_UP_TO, linscale=1.5)
         ticks = [side * tick for tick in (4, 8, 16, 32, 64) for side in (-1, 1)]
-        axes.set_xticks([0, *ticks], [str(tick) for tick in (0, *ticks)])
+        axes.set_xticks([0, *ticks], [str(tick).replace("-", "−") for tick in (0, *ticks)])
         axes.set(xlim=(-1.1 * reach, 1.1 * reach), ylim=(lowest / 3, 5), xlabel="z")
         log_axis(axes)
         axes.minorticks_off()

@@ -142,13 +142,14 @@ def causes(record: Record) -> Iterator[Finding]:
         )
     if len(channels) > 1:
         median = statistics.median(channel["top_inputs_share"] for _, channel in channels)
-        text += f" Over the {len(channels)} worst channels, the top inputs' median share is {percent(median)}."
+        text += f" Over the {len(channels)} worst channels, the top inputs' median share is "
+        text += f"{percent(median)}."
     if worst["top_inputs_share"] >= SPECIFIC:
         title = "The largest outliers come from a few inputs"
         action = "Look at those inputs. If they are damaged or wrongly scaled, mend the data first."
     elif best and best["share"] >= max(SPECIFIC, 2 * best["even_share"]):
         title = "The largest outliers come from one class"
-        action = "That channel seems to detect the class, so they are no fault of the data."
+        action = "That channel probably detects the class; look at its top inputs to confirm."
     else:
         title = "The largest outliers are spread over many inputs"
         action = "Removing a few inputs would not remove them."

@@ -75,7 +75,7 @@ def _count(
 
 
 @kernel
-def _as_float(bits: int) -> float32:
+def _as_float(bits: int32) -> float32:
     return int32(bits).view(float32)
 
 

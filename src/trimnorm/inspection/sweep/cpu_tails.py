@@ -150,10 +150,10 @@ def _sizes(values: np.ndarray, mean: float, sizes: np.ndarray) -> None:
 @kernel
 def _largest(sizes: np.ndarray, start: int, width: int) -> int:
     """An argmax that vectorises: the position rides in the low half of a 64-bit maximum."""
-    best = -(1 << 62)
+    best = np.int64(-(1 << 62))
     for i in range(width):
         best = max(best, (np.int64(sizes[uint64(start + i)]) << 32) | (width - i))
-    return width - (best & 0xFFFFFFFF)
+    return width - int(best & 0xFFFFFFFF)
 
 
 @kernel
