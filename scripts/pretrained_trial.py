@@ -73,7 +73,9 @@ def finetune(folder):
     print(f"before: {top1(logits(pretrained, val_inputs), val_labels)}", flush=True)
 
     arms = {"stock": pretrained, "converted": convert(copy.deepcopy(pretrained))}
-    arms["calibrated"] = calibrate(copy.deepcopy(arms["converted"]), inputs[:256].split(BATCH))
+    for arm, threshold in {"calibrated": 4.0, "calibrated without filtering": None}.items():
+        model = convert(copy.deepcopy(pretrained), threshold=threshold)
+        arms[arm] = calibrate(model, inputs[:256].split(BATCH))
     for seed in range(3):
         for arm, start in arms.items():
             model = copy.deepcopy(start)
