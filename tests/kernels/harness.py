@@ -14,7 +14,7 @@ LAYERS = {
     4: trimnorm.FilteredBatchNorm2d,
     5: trimnorm.FilteredBatchNorm3d,
 }
-# The half types may be off by one unit in the last place: Triton's interpreter truncates.
+# For the half types, one unit in the last place.
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 2e-5, torch.float16: 1e-3, torch.bfloat16: 8e-3}
 
 

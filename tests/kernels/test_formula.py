@@ -49,7 +49,9 @@ def test_fused_activation_and_residual(on, activation, add, layout):
 @pytest.mark.parametrize("layout", DENSE)
 def test_every_dtype(on, layout):
     for dtype in on.dtypes:
-        on.check(with_tails(6, 3, 9, 5).to(dtype), layout=layout, activation="silu")
+        x, residual = with_tails(2, 6, 3, 9, 5).to(dtype)
+        on.check(x, layout=layout, activation="silu")
+        on.check(x, layout=layout, activation="relu", residual=residual)
 
 
 @pytest.mark.parametrize("layout", DENSE)
