@@ -1,5 +1,6 @@
 import errno
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from PIL import Image
 
+from tests.datasets.files import write_coco
 from tests.study.studies import FAULTY, FILTERED, train, trials
 from trimnorm.datasets import DataConfig, load_data
 from trimnorm.errors import UserError
@@ -113,9 +115,34 @@ def test_activations_are_channels_last_only_when_asked(tmp_path, asked):
     assert seen[0].is_contiguous(memory_format=torch.channels_last) == asked
 
 
+def test_a_compiled_trial_trains_through_the_compiler_and_saves_plain_keys(tmp_path, monkeypatch):
+    graphs = []
+
+    def backend(graph, _):  # Inductor would take half a minute
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    plain, compiled = train(tmp_path, *FILTERED), train(tmp_path, *FILTERED, "train.compile=true")
+    assert len(graphs) == 1, compiled.error
+    torch.testing.assert_close(*(checkpoint_of(tmp_path, r)["model"] for r in (plain, compiled)))
+
+
 def test_evaluation_happens_at_the_chosen_steps_and_at_the_end(tmp_path):
     record = train(tmp_path, "train.eval_every=0", "train.eval_at=[3, 1000]")
     assert [line["step"] for line in record.history if line["kind"] == "eval"] == [3, 8]
+
+
+def test_a_detector_is_scored_by_ap_at_the_chosen_steps(tmp_path):
+    pytest.importorskip("pycocotools")
+    write_coco(tmp_path / "coco", count=2)
+    data = ("data.name=", f"data.path={tmp_path / 'coco'}", "data.image_size=48")
+    model = ("model.name=mask-rcnn-slim", "model.width=", "model.args.box_detections_per_img=2")
+    schedule = ("train.lr=1e-4", "train.eval_every=0", "train.eval_at=[1]")
+    record = train(tmp_path, *FILTERED, *data, *model, *schedule)
+    assert record.status == "finished", record.error
+    assert list(record.metrics) == ["train_loss", "box_ap", "box_ap50", "seg_ap", "seg_ap50"]
+    assert [line["step"] for line in record.history if "seg_ap" in line] == [1, 2]
 
 
 def test_pretrained_weights_are_calibrated_for_the_arm(tmp_path):
