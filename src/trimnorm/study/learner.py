@@ -123,9 +123,7 @@ class Learner:
         if self.place.world_size > 1:
             # Looking for unused parameters also stops DDP from regrouping its gradients after the
             # first step, which would sum them in another order after a resume.
-            model = DistributedDataParallel(
-                model, broadcast_buffers=False, find_unused_parameters=True
-            )
+            model = DistributedDataParallel(model, find_unused_parameters=True)
         if self.train.compile:
             # Graphs left by earlier trials would count towards the limit on recompilation.
             torch.compiler.reset()
