@@ -271,6 +271,24 @@ def test_layer_without_affine_converts_where_nothing_needs_absorbing():
     assert len(filtered(convert(small_cnn(affine=False), **TARGET))) == 2
 
 
+def test_trained_layer_without_running_statistics_is_refused_unless_the_change_is_accepted():
+    model, x = trained(small_cnn(track_running_stats=False)), images()
+    before, expected = snapshot(model), model(x)
+    with pytest.raises(UserError, match=r"'4'.*no running statistics"):
+        convert(model)
+    assert snapshot(model) == before
+    assert_close(convert(model, threshold=None, **TARGET)(x), expected)
+    with pytest.warns(UserWarning, match="eval outputs change.*'4'"):
+        assert convert(model)[4].threshold == 4
+
+
+def test_layer_without_statistics_in_a_model_that_has_run_is_named():
+    model = small_cnn(track_running_stats=False, affine=False)
+    model(images())
+    with pytest.warns(UserWarning, match="eval outputs change.*'4'"):
+        convert(model)
+
+
 def test_weight_that_cannot_take_the_change_is_refused():
     from torch.nn.utils import prune
 

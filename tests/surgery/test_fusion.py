@@ -36,24 +36,21 @@ def fused_like_unfused(model, x=None, **options):
     return fused(model)
 
 
-def conv_norm():
-    return nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))
-
-
 def test_chain_fuses_relu_and_silu():
     assert fused_like_unfused(small_cnn(), **TARGET) == {"1": "relu", "4": "silu"}
 
 
-def test_chains_fuse_at_any_depth_and_across_nesting():
+def test_chains_fuse_at_any_depth_and_past_identities():
     from torchvision.ops import Conv2dNormActivation
 
     model = nn.Sequential(
         nn.Sequential(Conv2dNormActivation(3, 3)),
-        conv_norm(),
+        nn.BatchNorm2d(3),
         nn.Identity(),
-        nn.Sequential(nn.SiLU(inplace=True), nn.SiLU()),
+        nn.SiLU(inplace=True),
+        nn.SiLU(),
     )
-    assert fused_like_unfused(model) == {"0.0.1": "relu", "1.1": "silu"}
+    assert fused_like_unfused(model) == {"0.0.1": "relu", "1": "silu"}
 
 
 @pytest.mark.parametrize("name", [name for name in ZOO if "basic" in name or "bottle" in name])
@@ -167,6 +164,47 @@ class Reaching(nn.Module):
         return self.inner(x) + self.inner.body[1](x)
 
 
+class Listing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stages = nn.ModuleList([nn.Sequential(nn.BatchNorm2d(3), nn.ReLU())])
+
+    def forward(self, x):
+        for stage in self.stages:
+            x = stage(x)
+        return x
+
+
+class IndexingTwice(Listing):
+    def forward(self, x):
+        return self.stages[0](x) + self.stages[0][0](x)
+
+
+class Unpacking(Listing):
+    def forward(self, x):
+        for norm, act in self.stages:
+            x = act(norm(x) + x)
+        return x
+
+
+class Tapping(nn.Sequential):
+    def before_activation(self, x):
+        return self[0](x)
+
+
+class OpeningBlocks(nn.Module):
+    def __init__(self):
+        from torchvision.models.resnet import BasicBlock
+
+        super().__init__()
+        self.blocks = nn.Sequential(BasicBlock(3, 3))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block.bn2(block.conv2(block.bn1(block.conv1(x))))
+        return x
+
+
 def shared_norm():
     norm = nn.BatchNorm2d(3)
     return nn.Sequential(norm, nn.ReLU(), norm)
@@ -177,13 +215,8 @@ def shared_activation():
     return nn.Sequential(nn.BatchNorm2d(3), relu, nn.Conv2d(3, 3, 1), relu)
 
 
-def shared_chain():
-    chain = conv_norm()
-    return nn.Sequential(chain, nn.ReLU(), chain)
-
-
 def hooked(name):
-    model = nn.Sequential(conv_norm(), nn.Identity(), nn.ReLU())
+    model = nn.Sequential(nn.BatchNorm2d(3), nn.Identity(), nn.ReLU())
     model.get_submodule(name).register_forward_hook(lambda module, args, output: output - 1)
     return model
 
@@ -191,9 +224,7 @@ def hooked(name):
 UNSAFE = {
     "shared norm": shared_norm,
     "shared activation": shared_activation,
-    "shared chain": shared_chain,
-    "hook on the norm": lambda: hooked("0.1"),
-    "hook on its chain": lambda: hooked("0"),
+    "hook on the norm": lambda: hooked("0"),
     "hook between": lambda: hooked("1"),
     "hook on the activation": lambda: hooked("2"),
     "chain with its own forward": lambda: Skipping(nn.BatchNorm2d(3), nn.ReLU()),
@@ -202,6 +233,10 @@ UNSAFE = {
     "chain that is indexed": Indexing,
     "chain that is iterated": Iterating,
     "chain that is reached into": Reaching,
+    "chain in a list that is indexed twice": IndexingTwice,
+    "chain in a list that is unpacked": Unpacking,
+    "chain that indexes itself": lambda: Tapping(nn.BatchNorm2d(3), nn.ReLU()),
+    "block whose norms are called from outside": OpeningBlocks,
     "dropout before the activation": lambda: timm_norm_act(drop_layer=nn.Dropout),
 }
 
@@ -213,6 +248,7 @@ def test_unsafe_pair_is_left_unfused(case):
 
 def test_chain_that_its_owner_only_calls_is_fused():
     assert fused_like_unfused(Calling(), images()) == {"body.0": "relu"}
+    assert fused_like_unfused(Listing(), images()) == {"stages.0.0": "relu"}
 
 
 def test_stem_that_an_encoder_runs_piece_by_piece_is_left():

@@ -13,7 +13,8 @@ from trimnorm.kernels.contract import Settings
 from trimnorm.layers import SyncFilteredBatchNorm
 from trimnorm.layers.base import FilteredNorm
 from trimnorm.surgery import folding, fusion, guard
-from trimnorm.surgery.kinds import ORIGIN, channel_count, is_frozen, is_norm_act, kinds, stock_class
+from trimnorm.surgery.kinds import channel_count, is_frozen, is_norm_act, kinds, stock_class
+from trimnorm.surgery.marks import ORIGIN
 from trimnorm.surgery.selection import Choice, check_model, label, listed, named_norms
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -57,7 +58,11 @@ def convert(
     with guard.layers_put_back(model) as replacements:
         chosen, notes = _convertible(named_norms(model, layers), groups, frozen)
         trained = {layer: name for layer, name in chosen.items() if folding.is_trained(layer)}
-        notes += _notes_on_trained(trained, threshold, variance_floor, groups)
+        if threshold is not None and groups is None:
+            _check_statistics(trained)
+        if trained:  # then so are the layers that have no statistics to show it
+            bare = {layer: n for layer, n in chosen.items() if not folding.has_statistics(layer)}
+            notes += _notes_on_trained(trained | bare, threshold, variance_floor, groups)
         changes = {
             layer: folding.retargeted(name, layer, target, keep_function=layer in trained)
             for layer, name in chosen.items()
@@ -66,15 +71,15 @@ def convert(
             warnings.warn(note, stacklevel=2)
         folding.write(model, changes)
 
-    guarded = guard.remove(model)
     to_fuse = fusion.fused_norms(model) - set(chosen) | (set(chosen) if fuse else set())
-    fusion.unfuse(model)
+    spare = fusion.unfuse(model)
+    guarded = guard.remove(model)
     for layer in chosen:
         if layer in replacements:
             vars(layer)["process_group"] = replacements[layer].process_group
         _swap(layer, settings, sync or layer in replacements, groups)
     if to_fuse:
-        fusion.fuse(model, {layer for layer in to_fuse if isinstance(layer, FilteredNorm)})
+        fusion.fuse(model, {layer for layer in to_fuse if isinstance(layer, FilteredNorm)}, spare)
     guard.install(model, also=guarded)
     return model
 
@@ -119,6 +124,16 @@ def _convertible(
 
 def _is_stock_group_norm(layer: nn.Module) -> bool:
     return isinstance(layer, nn.GroupNorm) and not isinstance(layer, FilteredNorm)
+
+
+def _check_statistics(trained: dict[nn.Module, str]) -> None:
+    for layer, name in trained.items():
+        if not isinstance(layer, FilteredNorm) and not folding.has_statistics(layer):
+            raise UserError(
+                f"{label(name, layer)} is trained but has no running statistics, so a filter would "
+                "change its eval outputs; leave it out with convert(model, layers=...) or, to "
+                "accept that, call convert(model, threshold=None) first. The model is unchanged"
+            )
 
 
 def _notes_on_trained(

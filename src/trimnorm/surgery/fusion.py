@@ -7,29 +7,32 @@ import itertools
 import sys
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import nn
 
+from trimnorm.errors import UserError
 from trimnorm.surgery.callers import taken_apart
 from trimnorm.surgery.kinds import is_norm_act, qualified_name
+from trimnorm.surgery.marks import FUSED, FUSION, Fusion, fusion_of, watched
 from trimnorm.surgery.recipes import Link, Recipe
 
 ACTIVATIONS: dict[type[nn.Module], str] = {nn.ReLU: "relu", nn.SiLU: "silu"}
-_RECORD = "_trimnorm_fusion"
 
 
-class Fusion(NamedTuple):
-    """Kept on the placeholder: what it stands for."""
+class _InsideBlock(nn.Identity):
+    """Stands for the activation after a residual sum, which a block's last norm has taken on."""
 
-    activation: nn.Module
-    norms: tuple[Any, ...]
-    block_class: type[nn.Module] | None  # the owner's class, if that was swapped
+    def forward(self, input: Any) -> Any:
+        raise UserError(
+            "this activation is part of a fused residual block, whose last norm applies it after "
+            "the sum; call the whole block, or convert the model without fuse=True"
+        )
 
 
-def fuse(model: nn.Module, norms: Collection[nn.Module]) -> None:
-    """Fuse those of `norms` that are safe to fuse."""
-    fuser = _Fuser(model, norms)
+def fuse(model: nn.Module, norms: Collection[nn.Module], spare: dict[nn.Module, Any]) -> None:
+    """Fuse those of `norms` that are safe to fuse. `spare` is the result of `unfuse`."""
+    fuser = _Fuser(model, norms, spare)
     recipes = _recipes()
     for module in list(model.modules()):
         if module in norms and is_norm_act(module):
@@ -44,18 +47,25 @@ def fuse(model: nn.Module, norms: Collection[nn.Module]) -> None:
             fuser.fuse_backbone(module)
 
 
-def unfuse(model: nn.Module) -> None:
-    for owner, name, fusion in list(_fusions(model)):
-        placeholder = getattr(owner, name)
-        delattr(placeholder, _RECORD)
-        # Reverting a part of the model may have put the activation back elsewhere.
-        if getattr(fusion.norms[0], "activation", None) is not None:
-            vars(fusion.activation).update(_hooks_and_mode(placeholder))
-            owner._modules[name] = fusion.activation
-            for norm in fusion.norms:
+def unfuse(model: nn.Module) -> dict[nn.Module, Any]:
+    """Put the activations back, and return the placeholder that each had."""
+    spare = {}
+    for owner, placeholder, fusion in list(_fusions(model)):
+        vars(placeholder).pop(FUSION, None)
+        # A slice, a trace or the model that this one was cut from may hold the placeholder too.
+        placeholder.__class__ = type(fusion.activation)
+        placeholder.inplace = fusion.activation.inplace
+        spare[fusion.activation] = placeholder
+        vars(fusion.activation).update(_hooks_and_mode(placeholder))
+        for name, child in owner._modules.items():
+            if child is placeholder:
+                owner._modules[name] = fusion.activation
+        for norm in fusion.norms:
+            if vars(norm).pop(FUSED, False):
                 norm.activation = None
         if fusion.block_class is not None and isinstance(owner, fusion.block_class):
             owner.__class__ = fusion.block_class
+    return spare
 
 
 def fused_norms(model: nn.Module) -> set[nn.Module]:
@@ -72,14 +82,18 @@ def is_chain(module: nn.Module) -> bool:
 
 
 class _Fuser:
-    def __init__(self, model: nn.Module, norms: Collection[nn.Module]) -> None:
-        self.norms = norms
+    def __init__(
+        self, model: nn.Module, norms: Collection[nn.Module], spare: dict[nn.Module, Any]
+    ) -> None:
+        self.norms, self.spare = norms, spare
         self.taken_apart = taken_apart(model)
         self.uses = Counter(child for owner in model.modules() for child in owner._modules.values())
 
     def fuse_chain(self, chain: nn.Module) -> None:
-        for (previous_owner, previous), (owner, name) in itertools.pairwise(self._steps(chain)):
-            self._fuse_norms([previous_owner._modules[previous]], owner, name)
+        # Not across nested chains: the output of an inner one would change.
+        steps = [name for name, child in chain._modules.items() if not self._is_skippable(child)]
+        for previous, name in itertools.pairwise(steps):
+            self._fuse_norms([chain._modules[previous]], chain, name)
 
     def fuse_backbone(self, backbone: Any) -> None:
         """A detector's backbone: a chain that also returns some of the values on the way."""
@@ -98,14 +112,6 @@ class _Fuser:
     def fuse_norm_act(self, layer: Any) -> None:
         if layer.activation is None and self._is_skippable(layer.drop):
             self._absorb([layer], layer, "act")
-
-    def _steps(self, chain: nn.Module) -> Iterator[tuple[nn.Module, str]]:
-        """The owner and name of each step, through nested chains and past identities."""
-        for name, child in list(chain._modules.items()):
-            if child is not None and is_chain(child) and self._is_private(child):
-                yield from self._steps(child)
-            elif not self._is_skippable(child):
-                yield chain, name
 
     def _fuse_link(self, block: nn.Module, link: Link, fused_class: type | None = None) -> None:
         between = [getattr(block, name) for name in link.between]
@@ -131,9 +137,11 @@ class _Fuser:
             return
         for norm in norms:
             norm.activation = ACTIVATIONS[type(activation)]
-        placeholder = nn.Identity().train(activation.training)
+            setattr(norm, FUSED, True)
+        placeholder = self.spare.get(activation, nn.Identity()).train(activation.training)
+        placeholder.__class__ = _InsideBlock if fused_class else nn.Identity
         record = Fusion(activation, tuple(norms), type(owner) if fused_class else None)
-        setattr(placeholder, _RECORD, record)
+        setattr(placeholder, FUSION, record)
         owner._modules[name] = placeholder
         if fused_class is not None:
             owner.__class__ = fused_class
@@ -149,9 +157,6 @@ class _Fuser:
 
     def _is_skippable(self, module: nn.Module | None) -> bool:
         return type(module) is nn.Identity and not _has_hooks(module)
-
-    def _is_private(self, chain: nn.Module) -> bool:
-        return self._is_unwatched(chain) and chain not in self.taken_apart
 
     def _is_unwatched(self, module: nn.Module) -> bool:
         return self.uses[module] == 1 and not _has_hooks(module)
@@ -170,11 +175,12 @@ def _hooks_and_mode(module: nn.Module) -> dict[str, Any]:
     return {key: value for key, value in vars(module).items() if "hook" in key or key == "training"}
 
 
-def _fusions(model: nn.Module) -> Iterator[tuple[nn.Module, str, Fusion]]:
+def _fusions(model: nn.Module) -> Iterator[tuple[nn.Module, Any, Fusion]]:
+    """Each placeholder with its owner, also where something else has since taken its place."""
     for owner in model.modules():
-        for name, child in owner.named_children():
-            if _RECORD in vars(child):
-                yield owner, name, vars(child)[_RECORD]
+        for child in dict.fromkeys([*owner.children(), *watched(owner).values()]):
+            if fusion := fusion_of(child):
+                yield owner, child, fusion
 
 
 def _recipes() -> dict[type[nn.Module], Recipe]:

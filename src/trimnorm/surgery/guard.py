@@ -1,6 +1,6 @@
-"""Notice when another tool has replaced a converted model's layers."""
+"""Notice when a converted model's layers are replaced, or a fused pair is parted."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,45 +11,60 @@ from torch.utils.hooks import RemovableHandle
 from trimnorm.errors import UserError
 from trimnorm.layers.base import FilteredNorm
 from trimnorm.surgery.kinds import is_frozen, is_norm, is_norm_act
+from trimnorm.surgery.marks import WATCHED, fusion_of, watched
 
 Path = tuple[str, ...]
 
 
 class Guard:
-    """A forward pre-hook. It holds the layers themselves, so copies of a model guard their own."""
+    """A forward pre-hook. Each owner lists its own layers, so a new part raises no alarm."""
 
     # Unpickling a handle also keeps later hooks from taking this one's key.
     handle: RemovableHandle
 
-    def __init__(self, layers: list[tuple[Path, Any]]) -> None:
-        self.layers = layers
+    def __init__(self, owners: list[Path]) -> None:
+        self.owners = owners
 
     def __call__(self, model: nn.Module, args: Any) -> None:
-        for path, layer in self.layers:
-            found = _at(model, path)
-            if found is not layer and found is not None:
-                _check_replacement(".".join(path), layer, found)
+        for path in self.owners:
+            owner = _at(model, path)
+            if owner is not None:
+                for name, child in watched(owner).items():
+                    if owner._modules.get(name) is not child and not _holds(owner, child):
+                        _check_loss(owner, name, ".".join((*path, name)))
 
 
 def install(model: nn.Module, also: list[nn.Module]) -> None:
+    for owner in model.modules():
+        ours = {
+            name: child
+            for name, child in owner._modules.items()
+            if child is not None and (isinstance(child, FilteredNorm) or fusion_of(child))
+        }
+        if ours:
+            vars(owner)[WATCHED] = ours
     # The children too: `forward_features` and a LightningModule's steps never call the model.
     for host in dict.fromkeys([model, *model.children(), *also]):
-        layers = [
-            (tuple(name.split(".")), layer)
-            for name, layer in host.named_modules(remove_duplicate=False)
-            if name and isinstance(layer, FilteredNorm)
+        owners = [
+            tuple(name.split(".")) if name else ()
+            for name, owner in host.named_modules()
+            if watched(owner)
         ]
-        if layers:
-            guard = Guard(layers)
+        if owners and not isinstance(host, FilteredNorm):
+            guard = Guard(owners)
             guard.handle = host.register_forward_pre_hook(guard)
 
 
 def remove(model: nn.Module) -> list[nn.Module]:
     """Remove every guard, and return the modules that had one."""
-    guards = _guards(model)
-    for _, guard in guards:
-        guard.handle.remove()
-    return [host for host, _ in guards]
+    hosts = []
+    for module in model.modules():
+        vars(module).pop(WATCHED, None)
+        for hook in list(module._forward_pre_hooks.values()):
+            if isinstance(hook, Guard):
+                hook.handle.remove()
+                hosts.append(module)
+    return hosts
 
 
 @contextmanager
@@ -59,40 +74,41 @@ def layers_put_back(model: nn.Module) -> Iterator[dict[nn.Module, nn.SyncBatchNo
     Those functions hand a layer's tensors to a stock one, which knows neither the target that is
     folded into them nor the fused activation.
     """
-    swaps: list[tuple[Any, str, nn.Module, nn.SyncBatchNorm]] = []
-    for host, guard in _guards(model):
-        for path, layer in guard.layers:
-            found = _at(host, path)
+    swaps: list[tuple[nn.Module, str, nn.Module, nn.SyncBatchNorm]] = []
+    for owner in list(model.modules()):
+        for name, layer in watched(owner).items():
+            slot = _slot(owner, name)
+            found = owner._modules.get(slot)
             if isinstance(found, nn.SyncBatchNorm) and _took_over(layer, found):
-                owner: Any = _at(host, path[:-1])
                 layer._buffers.update(found._buffers)
                 layer.training = found.training
-                owner._modules[path[-1]] = layer
-                swaps.append((owner, path[-1], layer, found))
+                owner._modules[slot] = layer
+                swaps.append((owner, slot, layer, found))
     try:
         yield {layer: found for _, _, layer, found in swaps}
     except BaseException:
-        for owner, name, _, found in swaps:
-            owner._modules[name] = found
+        for owner, slot, _, found in swaps:
+            owner._modules[slot] = found
         raise
 
 
-def _took_over(layer: Any, found: nn.SyncBatchNorm) -> bool:
+def _took_over(layer: Any, found: Any) -> bool:
     return (
-        isinstance(layer, FilteredNorm)
+        isinstance(found, nn.SyncBatchNorm)
+        and isinstance(layer, FilteredNorm)
         and isinstance(layer, _BatchNorm)
         and found.weight is layer.weight
         and (found.num_features, found.eps) == (layer.num_features, layer.eps)
     )
 
 
-def _guards(model: nn.Module) -> list[tuple[nn.Module, Guard]]:
-    return [
-        (host, hook)
-        for host in model.modules()
-        for hook in host._forward_pre_hooks.values()
-        if isinstance(hook, Guard)
-    ]
+def _slot(owner: nn.Module, name: str) -> str:
+    """Where a watched child's successor is: inserting and deleting renumber a Sequential."""
+    old = watched(owner)[name]
+    for slot, child in owner._modules.items():
+        if _took_over(old, child) and old.weight is not None:
+            return slot
+    return name
 
 
 def _at(model: nn.Module, path: Path) -> nn.Module | None:
@@ -104,26 +120,57 @@ def _at(model: nn.Module, path: Path) -> nn.Module | None:
     return found
 
 
-def _check_replacement(name: str, layer: Any, found: nn.Module) -> None:
-    if not isinstance(layer, FilteredNorm):  # reverted on its own
-        return
-    replaced = f"the filtered norm {name!r} has been replaced by a {type(found).__name__}"
-    if isinstance(found, FilteredNorm):
-        keeps_activation = found.activation == layer.activation
-    elif is_frozen(found) or isinstance(found, nn.Identity):
-        # Freezing a norm or folding it into a conv is sound, if that is all there is to it.
-        has_act = is_norm_act(layer) and not isinstance(layer.act, nn.Identity)
-        keeps_activation = layer.activation is None and (not has_act or is_norm_act(found))
-    elif is_norm(found):
-        raise UserError(
-            f"{replaced}, which does not filter. If convert_sync_batchnorm or a trainer's sync-BN "
-            "option did that, turn it off and use trimnorm.convert(model, sync=True); to go on "
-            "with stock layers, call trimnorm.revert(model)"
-        )
-    else:  # a wrapper round the layer, or a new part of the model
-        return
-    if not keeps_activation:
-        raise UserError(
-            f"{replaced}, and the activation inside it is lost; call trimnorm.revert(model) "
-            "before folding, freezing or replacing such layers"
-        )
+def _holds(owner: nn.Module, module: nn.Module) -> bool:
+    return _among(owner.modules(), module)
+
+
+def _among(modules: Iterable[nn.Module], module: nn.Module | None) -> bool:
+    return any(each is module for each in modules)  # `in` breaks a compiled graph
+
+
+def _check_loss(owner: nn.Module, name: str, full_name: str) -> None:
+    """Raise if the model is wrong without this watched child."""
+    old, new = watched(owner)[name], owner._modules.get(_slot(owner, name))
+    if _among(watched(owner).values(), new):  # a neighbour has moved up
+        new = None
+    fate = "removed" if new is None else f"replaced by a {type(new).__name__}"
+
+    fusion = fusion_of(old)
+    if fusion is not None:
+        harmless = type(new) is nn.ReLU and type(fusion.activation) is nn.ReLU
+        if not harmless and any(_holds(owner, norm) for norm in fusion.norms):
+            raise UserError(
+                f"the activation {full_name!r} has been {fate}, but the norm before it is fused "
+                "and still applies it; call trimnorm.revert(model), or convert it again"
+            )
+    elif isinstance(old, FilteredNorm):  # else it was reverted on its own
+        message = f"the filtered norm {full_name!r} has been {fate}"
+        if (
+            new is not None
+            and is_norm(new)
+            and not (isinstance(new, FilteredNorm) or is_frozen(new))
+        ):
+            raise UserError(
+                f"{message}, which does not filter. If convert_sync_batchnorm or a trainer's "
+                "sync-BN option did that, turn it off and use trimnorm.convert(model, sync=True); "
+                "to go on with stock layers, call trimnorm.revert(model)"
+            )
+        if _loses_activation(owner, old, new):
+            raise UserError(
+                f"{message}, and the activation inside it is lost; call trimnorm.revert(model) "
+                "before folding, freezing or replacing such layers"
+            )
+
+
+def _loses_activation(owner: nn.Module, old: Any, new: nn.Module | None) -> bool:
+    if isinstance(new, FilteredNorm) and new.activation == old.activation:
+        return False
+    for placeholder in watched(owner).values():
+        fusion = fusion_of(placeholder)
+        if fusion is not None and _among(fusion.norms, old):
+            return _holds(owner, placeholder)
+    # Freezing a norm or folding it into a conv is sound, if that is all there is to it.
+    if new is None or not (is_norm(new) or isinstance(new, nn.Identity)):
+        return False
+    has_act = is_norm_act(old) and not isinstance(old.act, nn.Identity)
+    return old.activation is not None or (has_act and not is_norm_act(new))

@@ -17,9 +17,7 @@ from trimnorm.layers import (
     SyncFilteredBatchNorm,
 )
 from trimnorm.layers.base import FilteredNorm
-
-# On a converted layer: the class that `revert` gives it.
-ORIGIN = "_stock_class"
+from trimnorm.surgery.marks import ORIGIN
 
 
 class Kind(NamedTuple):

@@ -7,7 +7,8 @@ from torch import nn
 from trimnorm.errors import UserError
 from trimnorm.layers.base import FilteredNorm
 from trimnorm.surgery import callers, folding, fusion, guard
-from trimnorm.surgery.kinds import ORIGIN, stock_class
+from trimnorm.surgery.kinds import stock_class
+from trimnorm.surgery.marks import FUSED, ORIGIN
 from trimnorm.surgery.selection import check_model, label, named_norms
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -34,8 +35,8 @@ def revert(model: Model) -> Model:
         }
         folding.write(model, changes)
 
-    guard.remove(model)
     fusion.unfuse(model)
+    guard.remove(model)
     for module in list(model.modules()):
         if fusion.is_chain(module):
             _spell_out_activations(module)
@@ -62,13 +63,19 @@ def _check_revertible(model: nn.Module, layers: dict[FilteredNorm, str]) -> None
                 "has no running statistics, so it filters in eval mode too, which no stock layer "
                 "does; to accept other outputs, call convert(model, threshold=None) first"
             )
-        elif layer in fused or in_chains:
+        elif layer in fused:
+            continue
+        elif layer.activation is not None and FUSED in vars(layer):
+            problem = (
+                f"was fused with a {layer.activation} that is not in this part of the model; "
+                "revert the whole model before slicing or tracing it"
+            )
+        elif in_chains:
             continue
         elif layer.activation is not None:
             problem = (
                 f"applies {layer.activation} itself, and outside an nn.Sequential there is no "
-                "place for that; set its activation to None and apply it in your forward, or, if "
-                "convert fused it, revert the whole model before slicing or tracing it"
+                "place for that; set its activation to None and apply it in your forward"
             )
         elif ORIGIN not in vars(layer) and any(map(callers.passes_residual, owners[layer])):
             problem = "may be called with residual=; add the residual in your forward instead"
@@ -93,7 +100,7 @@ def _spell_out_activations(chain: nn.Module) -> None:
 def _swap(layer: Any) -> None:
     stock = stock_class(layer)
     layer.eps = folding.plain_eps(layer)
-    for name in (*layer._ATTRIBUTES, ORIGIN):
+    for name in (*layer._ATTRIBUTES, ORIGIN, FUSED):
         vars(layer).pop(name, None)
     layer.__class__ = stock
     if not isinstance(layer, nn.SyncBatchNorm):

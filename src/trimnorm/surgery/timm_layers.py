@@ -6,6 +6,7 @@ from timm.layers import norm, norm_act
 from timm.models import resnet
 from torch import Tensor, fx, nn
 
+from trimnorm.errors import UserError
 from trimnorm.layers import FilteredBatchNorm2d, FilteredGroupNorm, SyncFilteredBatchNorm
 from trimnorm.layers.base import FilteredNorm
 from trimnorm.surgery.kinds import Kind
@@ -53,17 +54,26 @@ KINDS: dict[type[nn.Module], Kind] = {
 }
 
 
+def _end_of_block(block: Any, norm: nn.Module, out: Tensor, x: Tensor) -> Tensor:
+    if block.se is not None or block.drop_path is not None:
+        raise UserError(
+            "se or drop_path was added to a block after its residual sum was fused; "
+            "call trimnorm.convert(model, fuse=True) again"
+        )
+    return add_shortcut(block, norm, out, x)
+
+
 class FusedBasicBlock(resnet.BasicBlock):
     def forward(self: Any, x: Tensor) -> Tensor:
         out = self.aa(self.act1(self.drop_block(self.bn1(self.conv1(x)))))
-        return add_shortcut(self, self.bn2, self.conv2(out), x)
+        return _end_of_block(self, self.bn2, self.conv2(out), x)
 
 
 class FusedBottleneck(resnet.Bottleneck):
     def forward(self: Any, x: Tensor) -> Tensor:
         out = self.act1(self.bn1(self.conv1(x)))
         out = self.aa(self.act2(self.drop_block(self.bn2(self.conv2(out)))))
-        return add_shortcut(self, self.bn3, self.conv3(out), x)
+        return _end_of_block(self, self.bn3, self.conv3(out), x)
 
 
 # The names are those that the stock forward reads, in order. If a release of timm changes them,
