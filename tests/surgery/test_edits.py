@@ -92,6 +92,7 @@ EDITS = {
     "delete a stage": lambda m: m.__delitem__(slice(1, 4)),
     "insert": lambda m: m.insert(0, nn.Identity()),
     "insert a stock norm": lambda m: m.insert(1, nn.BatchNorm2d(3).eval()),
+    "insert an identity": lambda m: m.insert(3, nn.Identity()),
     "append": lambda m: m.append(nn.Flatten()),
     "another ReLU": lambda m: m.__setitem__(3, nn.ReLU()),
 }
@@ -131,6 +132,7 @@ def test_new_head_with_norms_of_its_own_is_no_alarm_and_frees_the_old(prepare):
         lambda m: m.__setitem__(5, nn.SiLU()),
         lambda m: m.pop(5),
         lambda m: m.pop(1),
+        lambda m: m.insert(2, nn.AvgPool2d(2)),
     ],
 )
 def test_parting_a_fused_pair_raises_until_the_model_is_reverted(edit):

@@ -72,6 +72,12 @@ def test_timm_batch_norm_act_becomes_a_group_norm_with_its_activation():
     assert_close(revert(model)(x), expected)
 
 
+def test_groups_of_one_feature_are_warned_of():
+    model = nn.Sequential(nn.BatchNorm1d(8), nn.BatchNorm1d(64), nn.BatchNorm2d(8))
+    with pytest.warns(UserWarning, match=r"in '0' \(BatchNorm1d\): an \(N, C\) input"):
+        convert(model, groups=8)
+
+
 def test_filtering_group_norm_cannot_be_reverted():
     with pytest.raises(UserError, match=r"'1'.*no running statistics"):
         revert(convert(small_cnn(), groups=2))

@@ -17,6 +17,7 @@ from torch import nn
 from trimnorm.surgery.kinds import is_norm
 
 _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
+_SETUP = {"__init__", "_load_from_state_dict"}  # these pass no values through the children
 _OPENING = {"BINARY_SUBSCR", "BINARY_SLICE", "GET_ITER", "UNPACK_SEQUENCE", "UNPACK_EX"}
 _LOOP_HELPERS = {"enumerate", "zip", "range", "items"}  # each adds an opening, not of a module
 
@@ -95,7 +96,7 @@ def _methods(cls: type) -> Iterator[list[CodeType]]:
         if not base.__module__.startswith("torch.nn."):
             for name, member in vars(base).items():
                 function = member.fget if isinstance(member, property) else member
-                if name != "__init__" and inspect.isfunction(function):
+                if name not in _SETUP and inspect.isfunction(function):
                     yield list(_with_nested(getattr(inspect.unwrap(function), "__code__", None)))
 
 

@@ -60,6 +60,8 @@ def convert(
         trained = {layer: name for layer, name in chosen.items() if folding.is_trained(layer)}
         if threshold is not None and groups is None:
             _check_statistics(trained)
+        if groups is not None:
+            notes += _notes_on_groups(chosen, groups)
         if trained:  # then so are the layers that have no statistics to show it
             bare = {layer: n for layer, n in chosen.items() if not folding.has_statistics(layer)}
             notes += _notes_on_trained(trained | bare, threshold, variance_floor, groups)
@@ -124,6 +126,19 @@ def _convertible(
 
 def _is_stock_group_norm(layer: nn.Module) -> bool:
     return isinstance(layer, nn.GroupNorm) and not isinstance(layer, FilteredNorm)
+
+
+def _notes_on_groups(chosen: dict[nn.Module, str], groups: int) -> list[str]:
+    single = [
+        label(name, layer)
+        for layer, name in chosen.items()
+        if stock_class(layer) is nn.BatchNorm1d and channel_count(layer) <= groups
+    ]
+    note = (
+        f"one channel per group in {listed(single)}: an (N, C) input will come out constant; "
+        "pass fewer groups, or leave these out with layers=..."
+    )
+    return [note] if single else []
 
 
 def _check_statistics(trained: dict[nn.Module, str]) -> None:

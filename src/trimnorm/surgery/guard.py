@@ -1,5 +1,6 @@
 """Notice when a converted model's layers are replaced, or a fused pair is parted."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -30,8 +31,9 @@ class Guard:
             owner = _at(model, path)
             if owner is not None:
                 for name, child in watched(owner).items():
-                    if owner._modules.get(name) is not child and not _holds(owner, child):
-                        _check_loss(owner, name, ".".join((*path, name)))
+                    if owner._modules.get(name) is not child:
+                        check = _check_move if _holds(owner, child) else _check_loss
+                        check(owner, name, ".".join((*path, name)))
 
 
 def install(model: nn.Module, also: list[nn.Module]) -> None:
@@ -126,6 +128,21 @@ def _holds(owner: nn.Module, module: nn.Module) -> bool:
 
 def _among(modules: Iterable[nn.Module], module: nn.Module | None) -> bool:
     return any(each is module for each in modules)  # `in` breaks a compiled graph
+
+
+def _check_move(owner: nn.Module, name: str, full_name: str) -> None:
+    """Raise if a step has come between this watched child and the norm that it is fused with."""
+    moved = watched(owner)[name]
+    fusion = fusion_of(moved)
+    if fusion and isinstance(owner, nn.Sequential) and _holds(owner, fusion.norms[0]):
+        steps = [step for step in owner if step is moved or type(step) is not nn.Identity]
+        for before, step in itertools.pairwise(steps):
+            if step is moved and not _holds(before, fusion.norms[0]):
+                raise UserError(
+                    f"a {type(before).__name__} now comes before the activation {full_name!r}, "
+                    "which a fused norm applies earlier; call trimnorm.revert(model), or convert "
+                    "it again"
+                )
 
 
 def _check_loss(owner: nn.Module, name: str, full_name: str) -> None:
