@@ -50,8 +50,8 @@ def filtered_batch_norm(
         z = F.batch_norm(x, running_mean, running_var, weight, bias, False, 0.0, folded_eps)
         return reference.activate(z, residual, activation)
 
-    if running is not None and momentum is None:
-        raise UserError("momentum must be a number; for a cumulative average pass 1 / step")
+    if running is not None:
+        checks.number("momentum", momentum)
     checks.check_batch(x, settings)
     if not torch.compiler.is_compiling() and x.numel():
         checks.warn_if_nothing_can_be_filtered(x.numel() // x.shape[1], settings.threshold)

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils.checkpoint import checkpoint
 
 import trimnorm
@@ -103,3 +104,52 @@ def test_only_an_activation_after_a_residual_saves_a_second_tensor(on, activatio
     with trimnorm.backend(on.backend):
         saved = saved_bytes(lambda: layer(x, residual))
     assert saved / x.nbytes == pytest.approx(2 if add and activation else 1, abs=0.02)
+
+
+def test_checkpointing_keeps_the_cumulative_average():
+    layers = nn.BatchNorm1d(3, momentum=None), trimnorm.FilteredBatchNorm1d(3, momentum=None)
+    for x in torch.rand(3, 40, 3) + torch.arange(3).view(3, 1, 1):
+        for layer in layers:
+            checkpoint(layer, x, use_reentrant=False).sum().backward()
+    torch.testing.assert_close(*(layer.state_dict() for layer in layers))
+
+
+def test_gradient_that_is_a_lazy_zero(on):
+    x = with_tails(8, 3, 4, 4).to(on.device).requires_grad_()
+    with trimnorm.backend(on.backend):
+        torch.sgn(on.layer(x)(x)).sum().backward()
+    assert not x.grad.any()
+
+
+def test_gradient_penalty_of_an_l1_loss_is_the_stock_layers():
+    x, found = with_tails(40, 3).double().requires_grad_(), []
+    for layer in nn.BatchNorm1d(3), trimnorm.FilteredBatchNorm1d(3, threshold=None):
+        (grad,) = torch.autograd.grad(layer.double()(x).abs().sum(), x, create_graph=True)
+        found.append(torch.autograd.grad(grad.square().sum(), [x, layer.weight]))
+    torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("back_as", [torch.float32, torch.bfloat16])
+def test_saved_tensor_hook_may_change_the_dtype(on, back_as):
+    x, grad = with_tails(2, 8, 3, 4, 4).bfloat16().float()
+    want = on.run(x, grad, x, activation="silu")
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t.bfloat16(), lambda t: t.to(back_as)):
+        got = on.run(x, grad, x, activation="silu")
+    assert_close(got.grads["x"], want.grads["x"].cpu(), 8e-3)
+
+
+@pytest.mark.parametrize("place", range(4), ids=["x", "weight", "residual", "grad"])
+@pytest.mark.parametrize("kind", ["subclass", "lazy negation"])
+def test_tensor_whose_address_does_not_hold_its_values(kind, place):
+    def step(x, weight, residual, grad):
+        bias = torch.zeros(3, requires_grad=True)
+        y = filtered_batch_norm(
+            x, None, None, weight, bias, True, residual=residual, activation="relu"
+        )
+        return y + 0, torch.autograd.grad(y, bias, grad)[0] + 0
+
+    tensors = [with_tails(40, 3), torch.randn(3), torch.randn(40, 3), torch.randn(40, 3)]
+    want = step(*tensors)
+    plain = tensors[place]
+    tensors[place] = AsyncCollectiveTensor(plain) if kind == "subclass" else torch._neg_view(-plain)
+    torch.testing.assert_close(step(*tensors), want)

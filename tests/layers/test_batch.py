@@ -176,3 +176,35 @@ def test_layer_first_used_in_inference_mode_still_trains():
         want = layer(x)
     assert torch.equal(layer(x), want)
     assert layer.num_batches_tracked == 2
+
+
+@pytest.mark.parametrize("channels", [2, 300])
+def test_pruned_or_widened_layer_trains(on, channels):
+    layer = FilteredBatchNorm1d(4, device=on.device)
+    for name, tensor in nn.BatchNorm1d(channels, device=on.device).state_dict().items():
+        getattr(layer, name).data = tensor
+    layer.num_features, x = channels, with_tails(40, channels)
+    want = oracle.formula(x)
+    assert_close(on.run(x, layer=layer).y, want.y, 1e-5)
+    assert trimnorm.status(layer)[0].dropped == pytest.approx(1 - want.kept.mean().item() / 40)
+
+
+def test_averaged_checkpoint_still_loads():
+    layer = FilteredBatchNorm2d(3, target_std=3.0)
+    state = layer.state_dict()
+    for _ in range(5000):
+        state["target"] = 0.9998 * state["target"] + (1 - 0.9998) * layer.target
+    assert layer.load_state_dict(state) == ([], [])
+
+
+def test_distributed_checkpointing_finds_the_target():
+    from torch.distributed.checkpoint.state_dict import get_model_state_dict
+
+    state = get_model_state_dict(nn.Sequential(FilteredBatchNorm2d(3, target_std=2.0)))
+    assert state["0.target"].tolist() == [0, 2]
+
+
+@pytest.mark.parametrize("name", ["target_mean", "target_std"])
+def test_folded_settings_cannot_be_assigned(name):
+    with pytest.raises(AttributeError, match=name):
+        setattr(FilteredBatchNorm2d(3), name, 2.0)

@@ -4,11 +4,13 @@ import copy
 import io
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 
 import trimnorm
 from tests.kernels import oracle
@@ -180,6 +182,7 @@ def test_dispatch_mode_sees_the_operator():
         got = step(model, x)
     torch.testing.assert_close(got, want)
     assert seen.count("trimnorm::filtered_norm_backward") == 3
+    assert trimnorm.status(model)[0].steps == 2
 
 
 def test_autocast_keeps_the_statistics_in_float32():
@@ -189,3 +192,25 @@ def test_autocast_keeps_the_statistics_in_float32():
         got = model.scaled(model.conv(x))
     assert (got.dtype, model.scaled.running_var.dtype) == (torch.bfloat16, torch.float32)
     assert (got - want).abs().median() < 0.02
+
+
+def test_compiles_whole_with_checkpointing_and_a_numpy_momentum():
+    eager, x = Network(momentum=np.float64(0.3)), with_tails(8, 4, 6, 6)
+    model = copy.deepcopy(eager)
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def loss(x):
+        return checkpoint(model, x, use_reentrant=False).sin().mean()
+
+    torch.testing.assert_close(
+        torch.autograd.grad(loss(x), list(model.parameters())), step(eager, x)[1]
+    )
+    assert all(record.filtering for record in trimnorm.status(model))
+
+
+def test_fx_runs_a_hook_once():
+    model, x = trained(), with_tails(8, 4, 6, 6)
+    model.fused.register_forward_hook(lambda layer, inputs, output: 2 * output + 1)
+    traced = torch.fx.symbolic_trace(copy.deepcopy(model))
+    for training in True, False:
+        torch.testing.assert_close(traced.train(training)(x), model.train(training)(x))

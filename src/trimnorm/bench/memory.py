@@ -1,6 +1,7 @@
 """How much memory a piece of work holds."""
 
 import itertools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from trimnorm.bench.timing import Work
 
 
-def saved_bytes(forward: Work) -> int:
+def saved_bytes(forward: Callable[[], Tensor]) -> int:
     """What autograd keeps for backward, each storage once."""
     storages = {}
 
@@ -17,7 +18,10 @@ def saved_bytes(forward: Work) -> int:
         storages[storage.data_ptr()] = storage  # held, so that no address comes twice
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
-        forward()
+        output = forward()
+    for held in getattr(output.grad_fn, "__dict__", {}).values():  # our per-channel statistics
+        if isinstance(held, Tensor):
+            note(held)
     return sum(storage.nbytes() for storage in storages.values())
 
 

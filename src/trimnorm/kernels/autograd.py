@@ -43,7 +43,7 @@ class Call:
         return y
 
 
-class FilteredNorm(torch.autograd.Function):
+class Normalise(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
@@ -55,13 +55,15 @@ class FilteredNorm(torch.autograd.Function):
     ) -> Tensor:
         y = call.forward(x, weight, bias, residual)
         ctx.how = call.backend, call.settings, call.group
-        ctx.save_for_backward(x, weight, bias, call.stats, extra_for(y, residual, call.settings))
+        ctx.stats = call.stats  # out of reach of saved-tensor hooks, which might round the bounds
+        ctx.save_for_backward(x, weight, bias, extra_for(y, residual, call.settings))
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         backend, settings, group = ctx.how
-        saved = Saved(*ctx.saved_tensors)
+        x, weight, bias, extra = ctx.saved_tensors
+        saved = Saved(x, weight, bias, ctx.stats, extra)
         if torch.is_grad_enabled() or is_batched(grad):
             found = differentiable_backward(grad, saved, settings, group is not None)
         else:
@@ -93,15 +95,22 @@ def run_backward(
     settings: Settings,
     group: "dist.ProcessGroup | None",
 ) -> Gradients:
-    # A saved-tensor hook may hand back other strides than it was given.
-    x = layout.dense(saved.x)
-    if x is not saved.x or saved.extra is not None or not saved.stats.is_contiguous():
-        extra = None if saved.extra is None else layout.laid_out_like(x, saved.extra)
-        saved = Saved(x, saved.weight, saved.bias, saved.stats.contiguous(), extra)
-    grad = layout.laid_out_like(x, grad)
+    # A saved-tensor hook may hand back another dtype or other strides than it was given.
+    x, weight, bias, stats, extra = saved
+    x = layout.dense(x)
+    if stats.dtype is not reference.stats_dtype(x.device) or not stats.is_contiguous():
+        stats = stats.to(reference.stats_dtype(x.device)).contiguous()
+    saved = Saved(x, weight, bias, stats, None if extra is None else _readable_like(x, extra))
+    grad = _readable_like(x, grad)
     if group is None:
         return backend.backward(grad, saved, settings)
     return backend.backward_in_steps(grad, saved, settings, group)
+
+
+def _readable_like(x: Tensor, other: Tensor) -> Tensor:
+    if other.dtype is x.dtype and layout.is_plain(other):
+        return layout.laid_out_like(x, other)
+    return torch.empty_like(x).copy_(other)
 
 
 def differentiable_backward(

@@ -18,19 +18,19 @@ def checked_settings(
     activation: str | None,
 ) -> Settings:
     # Each comparison is written so that NaN fails it.
-    if threshold is not None and not _number("threshold", threshold) > 1:
+    if threshold is not None and not number("threshold", threshold) > 1:
         raise UserError(
             f"threshold must be greater than 1, got {threshold}; use None to turn filtering off"
         )
-    if not 0 <= _number("eps", eps) < math.inf:
+    if not 0 <= number("eps", eps) < math.inf:
         raise UserError(f"eps must be finite and not negative, got {eps}; the default is 1e-5")
-    if not -math.inf < _number("target_mean", target_mean) < math.inf:
+    if not -math.inf < number("target_mean", target_mean) < math.inf:
         raise UserError(f"target_mean must be finite, got {target_mean}; the default is 0")
-    if not 0 < _number("target_std", target_std) < math.inf:
+    if not 0 < number("target_std", target_std) < math.inf:
         raise UserError(
             f"target_std must be finite and greater than 0, got {target_std}; the default is 1"
         )
-    if not 0 <= _number("variance_floor", variance_floor) <= 1:
+    if not 0 <= number("variance_floor", variance_floor) <= 1:
         raise UserError(
             f"variance_floor must be between 0 and 1, got {variance_floor}; it is a share of the "
             "unfiltered variance, such as 0.01, and 0 turns it off"
@@ -106,7 +106,7 @@ def warn_if_nothing_can_be_filtered(count: int, threshold: float) -> bool:
     return True
 
 
-def _number(name: str, value: float) -> float:
+def number(name: str, value: float) -> float:
     if type(value) is not float and not hasattr(value, "__float__"):
         raise UserError(f"{name} must be a number, got {value!r}")
     return value

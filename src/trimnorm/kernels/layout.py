@@ -7,7 +7,15 @@ planes hold one value.
 import torch
 from torch import Tensor
 
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def is_plain(tensor: Tensor | None) -> bool:
+    """Whether its address holds its values. Not so for a subclass, or a lazy zero or negation."""
+    return tensor is None or (
+        type(tensor) in _PLAIN_TYPES and not tensor._is_zerotensor() and not tensor.is_neg()
+    )
 
 
 def memory_format(x: Tensor) -> torch.memory_format:

@@ -9,8 +9,6 @@ from trimnorm.errors import UserError
 from trimnorm.kernels import autograd, channels, dispatch, layout, op, reference
 from trimnorm.kernels.contract import Running, Settings
 
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-
 
 def normalise(
     x: Tensor,
@@ -39,7 +37,7 @@ def normalise(
                 "training mode; call model.eval() first, or use unsynchronised layers"
             )
         y, stats = reference.formula(x, weight, bias, residual, settings)
-    elif _needs_operator(x):
+    elif _needs_operator(x, weight, bias, residual, *(running[:2] if running else ())):
         group_name = None if group is None else group.group_name
         y, stats = op.filtered_norm(x, weight, bias, residual, *settings, forced, group_name)
     else:
@@ -48,7 +46,7 @@ def normalise(
         if residual is not None:
             residual = layout.laid_out_like(x, residual)
         if torch.is_grad_enabled():
-            return autograd.FilteredNorm.apply(x, weight, bias, residual, call), call.stats
+            return autograd.Normalise.apply(x, weight, bias, residual, call), call.stats
         return call.forward(x, weight, bias, residual), call.stats
     channels.track(stats, settings, running, tally)
     return y, stats
@@ -64,9 +62,9 @@ def needs_plain_torch() -> bool:
     )
 
 
-def _needs_operator(x: Tensor) -> bool:
+def _needs_operator(*tensors: Tensor | None) -> bool:
     return (
         torch.compiler.is_compiling()
-        or type(x) not in _PLAIN_TYPES
+        or not all(map(layout.is_plain, tensors))
         or torch._C._len_torch_dispatch_stack() > 0
     )

@@ -26,21 +26,33 @@ class FilteredNorm(nn.Module):
 
     eps: float
     threshold: float | None
-    target_mean: float
-    target_std: float
     variance_floor: float
     activation: str | None
+    _target: tuple[float, float]
     _tally: Tally
     _warned: bool
 
     # All that `_configure` adds to a stock layer.
-    _ATTRIBUTES = ("threshold", *_DEFAULTS, "_tally", "_warned")
+    _ATTRIBUTES = ("threshold", "variance_floor", "activation", "_target", "_tally", "_warned")
+
+    # Read-only, since they are folded into eps and the buffers: `convert` changes them.
+    @property
+    def target_mean(self) -> float:
+        return self._target[0]
+
+    @property
+    def target_std(self) -> float:
+        return self._target[1]
+
+    @property
+    def target(self) -> Tensor:
+        """As in the state dict, whose keys distributed checkpointing looks up as attributes."""
+        return torch.tensor(self._target, dtype=torch.float32, device=self._device())
 
     def _configure(self, settings: Settings, channels: int) -> None:
         """Take on the settings, but for eps. Parameters and buffers stay as they are."""
         self.threshold = None if settings.threshold == math.inf else settings.threshold
-        self.target_mean = settings.target_mean
-        self.target_std = settings.target_std
+        self._target = settings.target_mean, settings.target_std
         self.variance_floor = settings.variance_floor
         self.activation = settings.activation
         self._tally = Tally(channels, self._device())
@@ -54,8 +66,7 @@ class FilteredNorm(nn.Module):
         return checks.checked_settings(
             self.threshold,
             self._plain_eps(),
-            self.target_mean,
-            self.target_std,
+            *self._target,
             self.variance_floor,
             self.activation,
         )
@@ -65,7 +76,7 @@ class FilteredNorm(nn.Module):
         return next((tensor.device for tensor in tensors), None)
 
     def _warn_once(self, values: int, sets: int, settings: Settings) -> None:
-        if not torch.compiler.is_compiling() and not self._warned and values:
+        if not (torch.compiler.is_compiling() or torch.jit.is_tracing() or self._warned) and values:
             count = int(values // sets)
             if checks.warn_if_nothing_can_be_filtered(count, settings.threshold):
                 self._warned = True
@@ -73,12 +84,18 @@ class FilteredNorm(nn.Module):
     def _as_fx_leaf(self, x: Any, residual: Tensor | None) -> Any:
         """Stay one node under torch.fx, as the stock layer does, and so follow train and eval."""
         keywords = {} if residual is None else {"residual": residual}
-        return x.tracer.create_proxy("call_module", x.tracer.path_of_module(self), (x,), keywords)
+        node, path = x.tracer.create_proxy, x.tracer.path_of_module(self)
+        if self._forward_hooks or self._forward_pre_hooks:  # traced already: don't run them twice
+            return node("get_attr", path, (), {}).forward(x, **keywords)
+        return node("call_module", path, (x,), keywords)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
-        self._tally.move(self._device() or self._tally.counts.device)
+        self._follow_device()
         return self
+
+    def _follow_device(self) -> None:
+        self._tally.move(self._device() or self._tally.counts.device)
 
     def extra_repr(self) -> str:
         changed = [
@@ -90,11 +107,8 @@ class FilteredNorm(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        target = self.target_mean, self.target_std
-        if target != (0, 1):
-            destination[prefix + TARGET_KEY] = torch.tensor(
-                target, dtype=torch.float32, device=self._device()
-            )
+        if self._target != (0, 1):
+            destination[prefix + TARGET_KEY] = self.target
 
     def _load_from_state_dict(
         self,
@@ -122,9 +136,9 @@ class FilteredNorm(nn.Module):
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
+        self._follow_device()  # assign=True moves the layer
 
     def _has_target(self, stored: Tensor) -> bool:
-        # Checkpoints get cast to half precision and averaged, so allow for their rounding.
-        tolerance = max(1e-5, torch.finfo(stored.dtype).eps)
-        pairs = zip(stored.tolist(), (self.target_mean, self.target_std), strict=True)
-        return all(math.isclose(saved, own, rel_tol=tolerance) for saved, own in pairs)
+        # Checkpoints get averaged and cast to half precision, so allow for bfloat16's rounding.
+        pairs = zip(stored.tolist(), self._target, strict=True)
+        return all(math.isclose(saved, own, rel_tol=2**-8) for saved, own in pairs)

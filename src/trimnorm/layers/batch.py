@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from trimnorm.errors import UserError
 from trimnorm.kernels import checks, reference, route
 from trimnorm.kernels.contract import Running, Settings
 from trimnorm.layers.base import FilteredNorm
@@ -51,8 +52,8 @@ class FilteredBatchNorm(FilteredNorm, _BatchNorm):
         settings = checks.checked_settings(
             threshold, eps, target_mean, target_std, variance_floor, activation
         )
-        # The stock constructor resets the running statistics, which needs these two.
-        self.target_mean, self.target_std = settings.target_mean, settings.target_std
+        # The stock constructor resets the running statistics, which needs this.
+        self._target = settings.target_mean, settings.target_std
         folded_eps = settings.eps / settings.target_std**2
         super().__init__(
             num_features, folded_eps, momentum, affine, track_running_stats, device, dtype
@@ -64,7 +65,7 @@ class FilteredBatchNorm(FilteredNorm, _BatchNorm):
     def reset_running_stats(self) -> None:
         """Back to μ = 0 and v = 1, folded."""
         super().reset_running_stats()
-        if self.track_running_stats and (self.target_mean, self.target_std) != (0, 1):
+        if self.track_running_stats and self._target != (0, 1):
             assert self.running_mean is not None
             assert self.running_var is not None
             var = 1 / self.target_std**2
@@ -92,14 +93,20 @@ class FilteredBatchNorm(FilteredNorm, _BatchNorm):
         running = None
         if self.track_running_stats and mean is not None and var is not None:
             running = Running(mean, var, self._momentum(steps))
-        tally = self._tally.open_for(input)
-        y, _ = route.normalise(input, weight, bias, residual, settings, running, tally, group)
+        tally = self._tally.open_for(input, self.num_features)
         if steps is not None:
-            steps.add_(1)
-        return y
+            steps.add_(1)  # first, since a checkpoint's second run stops once x is saved
+        try:
+            return route.normalise(input, weight, bias, residual, settings, running, tally, group)[
+                0
+            ]
+        except UserError:
+            if steps is not None:
+                steps.sub_(1)
+            raise
 
     def _plain_eps(self) -> float:
-        return self.eps * self.target_std**2
+        return self.eps * self._target[1] ** 2
 
     def _group(self) -> "dist.ProcessGroup | None":
         return None
@@ -110,8 +117,10 @@ class FilteredBatchNorm(FilteredNorm, _BatchNorm):
             self._warn_once(x.numel(), self.num_features, settings)
 
     def _momentum(self, steps: Tensor | None) -> float | Tensor:
-        if self.momentum is not None or steps is None:
-            return self.momentum or 0.0
+        if self.momentum is not None:
+            return checks.number("momentum", self.momentum)
+        if steps is None:
+            return 0.0
         # A tensor: reading the count would wait for the device, and recompile at every step.
         return 1 / (steps.to(reference.stats_dtype(steps.device)) + 1)
 

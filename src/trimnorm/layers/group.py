@@ -50,8 +50,9 @@ class FilteredGroupNorm(FilteredNorm, nn.GroupNorm):
         if isinstance(input, fx.Proxy):
             return self._as_fx_leaf(input, residual)
         settings = self._settings()
-        checks.check_channels(input, self.num_channels)
-        checks.check_tensors(input, residual, weight=self.weight, bias=self.bias)
+        if not torch.jit.is_tracing():  # where each check of a shape would raise a warning
+            checks.check_channels(input, self.num_channels)
+            checks.check_tensors(input, residual, weight=self.weight, bias=self.bias)
         sets = input.shape[0] * self.num_groups
         size = self.num_channels // self.num_groups * math.prod(input.shape[2:])
         self._warn_once(input.numel(), sets, settings)
@@ -60,7 +61,7 @@ class FilteredGroupNorm(FilteredNorm, nn.GroupNorm):
         bare = settings._replace(activation=None)
         grouped = input.reshape(1, sets, size)
         z, stats = route.normalise(grouped, None, None, None, bare, None, None, None)
-        tally = self._tally.open_for(input)
+        tally = self._tally.open_for(input, 1)
         if tally is not None and sets:
             tally.add_(channels.tally_step(stats).mean(1, keepdim=True))
 

@@ -24,7 +24,7 @@ class Tally:
 
     def __init__(self, channels: int, device: torch.device | None) -> None:
         self.counts = _zeros(channels, device or torch.get_default_device())
-        self.served: tuple[torch.dtype, str | None] | None = None
+        self.served: tuple[torch.dtype, str | None] = torch.float32, None  # the last eager call
 
     def move(self, device: torch.device) -> None:
         if self.counts.device != device:
@@ -32,23 +32,25 @@ class Tally:
             if not old.is_meta:
                 self.counts.copy_(old.cpu().to(self.counts.dtype))
 
-    def open_for(self, x: Tensor) -> Tensor | None:
+    def open_for(self, x: Tensor, channels: int) -> Tensor | None:
         """The counts to add this call to; None for a call that is only being traced."""
-        if route.needs_plain_torch():
+        if route.needs_plain_torch() or x.is_meta:
             return None
-        if not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack():
+        fits = self.counts.device == x.device and self.counts.shape[1] == channels
+        if torch.compiler.is_compiling():  # where setting an attribute would break checkpointing
+            return self.counts if fits else None
+        if torch._C._len_torch_dispatch_stack() and _is_tracing():
             return None
-        if self.counts.device != x.device:
-            # Replicas under DataParallel share this object; only the first one counts.
-            if x.is_meta or torch.compiler.is_compiling() or (x.is_cuda and self.counts.is_cuda):
-                return None
-            self.move(x.device)
+        if not fits:  # the layer was pruned or widened, or has no tensor that moves it
+            if x.is_cuda and self.counts.is_cuda and self.counts.device != x.device:
+                return None  # replicas under DataParallel share this object; the first one counts
+            self.counts = _zeros(channels, x.device)
         self.served = x.dtype, dispatch.choice.forced
         return self.counts
 
     def read(self) -> Reading:
         """Waits for the device."""
-        if self.served is None or self.counts.is_meta or not self.counts[STEPS].any():
+        if self.counts.is_meta or not self.counts[STEPS].any():
             return Reading(0, 0.0, 0.0, None)
         counts = self.counts.cpu()
         steps = counts[STEPS].max().item()
@@ -63,6 +65,11 @@ class Tally:
 
     def reset(self) -> None:
         self.counts.zero_()
+
+
+def _is_tracing() -> bool:
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
 
 
 def _zeros(channels: int, device: torch.device) -> Tensor:

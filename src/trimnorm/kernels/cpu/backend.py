@@ -74,7 +74,7 @@ class Numba(Backend):
         settings: Settings,
     ) -> Tensor:
         y = empty_like(x)
-        _launch(_APPLY, x, stats, settings, weight, bias, residual, out=y)
+        _launch(_APPLY, x, stats, settings, weight, bias, added=residual, out=y)
         return y
 
     def backward_sums(
@@ -82,7 +82,18 @@ class Numba(Backend):
     ) -> tuple[Tensor, Tensor | None]:
         x, weight, bias, stats, extra = saved
         sums, gated = stats.new_empty(2, x.shape[1]), None if extra is None else empty_like(x)
-        _launch(_BACKWARD_SUMS, x, stats, settings, weight, bias, extra, None, grad, gated, sums)
+        _launch(
+            _BACKWARD_SUMS,
+            x,
+            stats,
+            settings,
+            weight,
+            bias,
+            added=extra,
+            grad=grad,
+            gated=gated,
+            sums=sums,
+        )
         return sums, gated
 
     def backward_apply(
@@ -90,7 +101,7 @@ class Numba(Backend):
     ) -> Tensor:
         x, weight, bias, stats, _ = saved
         out = empty_like(x)
-        _launch(_BACKWARD_APPLY, x, stats, settings, weight, bias, None, out, grad, sums=sums)
+        _launch(_BACKWARD_APPLY, x, stats, settings, weight, bias, out=out, grad=grad, sums=sums)
         return out
 
     def forward(
@@ -108,7 +119,18 @@ class Numba(Backend):
         fused = running
         if running is not None and not (_fits(running.mean, wide) and _fits(running.var, wide)):
             fused = None
-        _launch(stages, x, stats, settings, weight, bias, residual, y, running=fused, tally=tally)
+        _launch(
+            stages,
+            x,
+            stats,
+            settings,
+            weight,
+            bias,
+            added=residual,
+            out=y,
+            running=fused,
+            tally=tally,
+        )
         if running is not None and fused is None:
             channels.update_running(running.unversioned(), stats, settings)
         return y, stats
@@ -120,7 +142,19 @@ class Numba(Backend):
         grad_weight = None if weight is None else weight.new_empty(count, dtype=wide)
         grad_bias = None if bias is None else bias.new_empty(count, dtype=wide)
         stages, wanted = _BACKWARD_SUMS | _BACKWARD_APPLY, (grad_weight, grad_bias)
-        _launch(stages, x, stats, settings, weight, bias, extra, out, grad, gated, wanted=wanted)
+        _launch(
+            stages,
+            x,
+            stats,
+            settings,
+            weight,
+            bias,
+            added=extra,
+            out=out,
+            grad=grad,
+            gated=gated,
+            wanted=wanted,
+        )
         return Gradients(out, _typed_as(weight, grad_weight), _typed_as(bias, grad_bias), gated)
 
 
@@ -134,6 +168,7 @@ def _launch(
     settings: Settings,
     weight: Tensor | None = None,
     bias: Tensor | None = None,
+    *,
     added: Tensor | None = None,
     out: Tensor | None = None,
     grad: Tensor | None = None,
