@@ -30,8 +30,9 @@ def results(x, grad, layout):
 
 
 @pytest.mark.parametrize("layout", DENSE)
-def test_thread_count_does_not_change_the_bits(layout, set_threads):
-    x, grad = with_tails(16, 21, 23, 23), torch.randn(16, 21, 23, 23)
+@pytest.mark.parametrize("shape", [(16, 21, 23, 23), (60, 2001)], ids=str)
+def test_thread_count_does_not_change_the_bits(shape, layout, set_threads):
+    x, grad = with_tails(*shape), torch.randn(shape)
     set_threads(1)
     want = results(x, grad, layout)
     for threads in 2, 3, 7:
@@ -112,3 +113,10 @@ def test_silu_is_accurate_over_the_whole_range():
     x = torch.cat([torch.linspace(-110, 110, 20001), torch.tensor([-1e30, 1e30, math.inf])])
     assert_close(passed_through(x, "silu"), torch.nn.functional.silu(x.double()), 5e-7, 1e-28)
     assert passed_through(torch.tensor([math.nan, 0]), "silu")[0].isnan()
+
+
+@pytest.mark.parametrize("centre", [-3.0, 0.0, 3.0])
+@pytest.mark.parametrize(("reach", "kept"), [(1 - 1e-12, 1), (1, 3)])
+def test_bounds_are_compared_exactly(centre, reach, kept):
+    bounds = torch.tensor([[centre - reach], [centre + reach]], dtype=torch.float64)
+    assert BACKEND.kept_moments(centre + torch.arange(-2.0, 3).view(5, 1), bounds)[0] == kept

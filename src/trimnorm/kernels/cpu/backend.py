@@ -35,7 +35,6 @@ _UNUSED = Settings(math.inf, 0.0, 0.0, 1.0, 0.0, None)
 # The chunks of interleaved rows follow from the shape alone, and with them the order of the sums.
 ROWS_PER_CHUNK = 128
 MOST_CHUNKS = 64
-MOST_LANES = 16
 
 # Without F16C an x86 processor converts float16 by calls that Numba cannot link.
 _HAS_FLOAT16 = platform.machine().lower() not in ("x86_64", "amd64") or (
@@ -185,9 +184,10 @@ def _launch(
     if bias is not None and not _fits(bias, wide):
         bias = bias.to(wide).contiguous()
 
-    width = -(-count // MOST_LANES) * MOST_LANES
-    chunks = min(MOST_CHUNKS, -(-rows // ROWS_PER_CHUNK))
-    partials = job.PARTIAL_ROWS * (team * MOST_LANES if plane > 1 else chunks * width)
+    width = -(-count // job.MOST_LANES) * job.MOST_LANES
+    # A power of two, which most thread counts divide.
+    chunks = min(MOST_CHUNKS, 1 << (rows // (2 * ROWS_PER_CHUNK)).bit_length())
+    partials = job.PARTIAL_ROWS * (team * job.MOST_LANES if plane > 1 else chunks * width)
     scratch = stats.new_empty((2 + job.TABLE_ROWS) * width + partials)
     own_sums = scratch.data_ptr()
     table = own_sums + 8 * 2 * width
@@ -203,7 +203,7 @@ def _launch(
         *settings[:5],
         momentum,
     )
-    threads.run(worker_for(x.dtype), record, stages, plane > 1, team)
+    threads.run(worker_for(x.dtype), record, stages, plane == 1 and chunks > 1, team)
 
 
 def _wide(x: Tensor) -> torch.dtype:

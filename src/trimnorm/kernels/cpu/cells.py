@@ -2,10 +2,22 @@
 
 from typing import Any
 
-from trimnorm.kernels.cpu.jit import inlined
+from trimnorm.kernels.cpu.jit import compiled, inlined
 from trimnorm.kernels.cpu.job import PARTIAL_ROWS
 from trimnorm.kernels.cpu.simd import pointer, wide_zero
 from trimnorm.kernels.cpu.sweeps import partials_of
+
+
+def each_channel(body: Any) -> Any:
+    """Make a stage of a function of (job, like, channel, slot)."""
+    body = inlined(body)
+
+    @compiled
+    def stage(job: Any, like: Any, first: int, stop: int, slot: int) -> None:
+        for c in range(first, stop):
+            body(job, like, c, slot)
+
+    return stage
 
 
 @inlined

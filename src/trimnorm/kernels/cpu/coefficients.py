@@ -3,11 +3,9 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from trimnorm.kernels.contract import ALL_MEAN, ALL_VAR, COUNT, HIGH, KEPT, LOW, MEAN, VAR
-from trimnorm.kernels.cpu.cells import coefficient, set_coefficient, stat, total
-from trimnorm.kernels.cpu.jit import compiled, inlined
+from trimnorm.kernels.cpu.cells import coefficient, each_channel, set_coefficient, stat, total
+from trimnorm.kernels.cpu.jit import inlined
 from trimnorm.kernels.cpu.job import (
     CENTRE,
     DROPPED_OFFSET,
@@ -19,7 +17,7 @@ from trimnorm.kernels.cpu.job import (
     SCALE,
     SHIFT,
 )
-from trimnorm.kernels.cpu.simd import pointer, wide_zero
+from trimnorm.kernels.cpu.simd import pointer, rounded_up, wide_zero
 
 
 @inlined
@@ -38,21 +36,15 @@ def _mean_remainder(job: Any, like: Any, c: int) -> float:
     return stat(job, MEAN, c) - coefficient(job, like, CENTRE, c)
 
 
-@compiled
-def load_bounds(job: Any, like: Any, c: int) -> None:
+@each_channel
+def load_bounds(job: Any, like: Any, c: int, slot: int) -> None:
     """Rounded inward, so that the sweeps' comparisons are exact."""
-    zero, low, high = wide_zero(like), stat(job, LOW, c), stat(job, HIGH, c)
-    lowest, highest = type(zero)(low), type(zero)(high)
-    if lowest < low:
-        lowest = np.nextafter(lowest, type(zero)(math.inf))
-    if highest > high:
-        highest = np.nextafter(highest, type(zero)(-math.inf))
-    set_coefficient(job, like, LOWEST, c, lowest)
-    set_coefficient(job, like, HIGHEST, c, highest)
+    set_coefficient(job, like, LOWEST, c, rounded_up(like, stat(job, LOW, c)))
+    set_coefficient(job, like, HIGHEST, c, -rounded_up(like, -stat(job, HIGH, c)))
 
 
-@compiled
-def load_affine(job: Any, like: Any, c: int) -> None:
+@each_channel
+def load_affine(job: Any, like: Any, c: int, slot: int) -> None:
     weight = _weight(job, like, c)
     bias = pointer(wide_zero(like), job.bias)[c] if job.bias else 0.0
     scale = weight * job.target_std * _inverse_std(job, c)
@@ -62,7 +54,7 @@ def load_affine(job: Any, like: Any, c: int) -> None:
     set_coefficient(job, like, SHIFT, c, shift)
 
 
-@compiled
+@each_channel
 def finish_grad(job: Any, like: Any, c: int, slot: int) -> None:
     """Σ g and Σ g·x̂, and from them the gradients of γ and β."""
     sum_g = total(job, like, 0, c, slot)
@@ -76,8 +68,8 @@ def finish_grad(job: Any, like: Any, c: int, slot: int) -> None:
         pointer(zero, job.grad_bias)[c] = sum_g
 
 
-@compiled
-def load_slopes(job: Any, like: Any, c: int) -> None:
+@each_channel
+def load_slopes(job: Any, like: Any, c: int, slot: int) -> None:
     """What reaches x through the statistics is linear in d: one line if kept, one if dropped."""
     sums, inverse_std = pointer(0.0, job.grad_sums), _inverse_std(job, c)
     scale = _weight(job, like, c) * job.target_std * inverse_std

@@ -26,6 +26,7 @@ CENTRE, LOWEST, HIGHEST, SCALE, SHIFT = range(5)
 KEPT_SLOPE, KEPT_OFFSET, DROPPED_SLOPE, DROPPED_OFFSET = range(5, 9)
 TABLE_ROWS = 9
 PARTIAL_ROWS = 3
+MOST_LANES = 16  # `width` is the number of channels, rounded up to a multiple of this
 
 # The stages, one bit each, in the order in which they run.
 (

@@ -114,6 +114,18 @@ def wide_zero(context: Any, builder: Any, kinds: Any, like: Any) -> Any:
     return context.get_constant(_vector_of(kinds[0]).element, 0.0)
 
 
+@_primitive(lambda like, value: _vector_of(like).element)
+def rounded_up(context: Any, builder: Any, kinds: Any, like: Any, value: Any) -> Any:
+    """The least number of that same type that is not below a float64."""
+    if kinds[0] == types.float64:
+        return value
+    nearest = builder.fptrunc(value, ir.FloatType())
+    bits = builder.bitcast(nearest, _I32)
+    upward = builder.select(builder.icmp_signed("<", bits, _I32(0)), _I32(-1), _I32(1))
+    below = builder.fcmp_ordered("<", builder.fpext(nearest, value.type), value)
+    return builder.bitcast(builder.add(bits, builder.select(below, upward, _I32(0))), nearest.type)
+
+
 @_primitive(lambda like: types.int64)
 def lanes_of(context: Any, builder: Any, kinds: Any, like: Any) -> Any:
     return _I64(_vector_of(kinds[0]).lanes)

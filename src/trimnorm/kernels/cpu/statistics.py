@@ -17,8 +17,15 @@ from trimnorm.kernels.contract import (
     STEPS,
     VAR,
 )
-from trimnorm.kernels.cpu.cells import coefficient, set_coefficient, set_stat, stat, total
-from trimnorm.kernels.cpu.jit import compiled
+from trimnorm.kernels.cpu.cells import (
+    coefficient,
+    each_channel,
+    set_coefficient,
+    set_stat,
+    stat,
+    total,
+)
+from trimnorm.kernels.cpu.jit import compiled, inlined
 from trimnorm.kernels.cpu.job import CENTRE
 from trimnorm.kernels.cpu.simd import pointer, read, wide_zero
 
@@ -26,14 +33,14 @@ from trimnorm.kernels.cpu.simd import pointer, read, wide_zero
 WORST_CANCELLATION = 16.0
 
 
-@compiled
+@inlined
 def _value(job: Any, like: Any, c: int, position: int) -> float:
-    row, column = divmod(position, job.plane)
+    row, column = (position, 0) if job.plane == 1 else divmod(position, job.plane)
     return read(pointer(like, job.x), (row * job.channels + c) * job.plane + column)
 
 
-@compiled
-def pick_centre(job: Any, like: Any, c: int) -> None:
+@each_channel
+def pick_centre(job: Any, like: Any, c: int, slot: int) -> None:
     """The median of three values: most likely a kept one, near the kept mean."""
     n = job.rows * job.plane
     a, b = _value(job, like, c, n // 7), _value(job, like, c, n * 6 // 11)
@@ -60,7 +67,7 @@ def _careful_moments(job: Any, like: Any, c: int, low: float, high: float) -> tu
     return mean, 0.0 if var < 0 else var
 
 
-@compiled
+@inlined
 def _moments(
     job: Any, like: Any, c: int, slot: int, count: float, low: float, high: float
 ) -> tuple[float, float]:
@@ -73,14 +80,14 @@ def _moments(
     return _careful_moments(job, like, c, low, high)
 
 
-@compiled
+@inlined
 def _set_moments(job: Any, first_row: int, c: int, count: float, mean: float, var: float) -> None:
     set_stat(job, first_row, c, count)
     set_stat(job, first_row + 1, c, mean)
     set_stat(job, first_row + 2, c, var)
 
 
-@compiled
+@each_channel
 def finish_all(job: Any, like: Any, c: int, slot: int) -> None:
     """Until `finish_kept`, if that runs at all, every value counts as kept."""
     count = float(job.rows * job.plane)
@@ -89,22 +96,22 @@ def finish_all(job: Any, like: Any, c: int, slot: int) -> None:
     _set_moments(job, KEPT, c, count, mean, var)
 
 
-@compiled
-def set_bounds(job: Any, c: int) -> None:
+@each_channel
+def set_bounds(job: Any, like: Any, c: int, slot: int) -> None:
     reach = job.threshold * math.sqrt(stat(job, ALL_VAR, c) + job.eps)
     set_stat(job, LOW, c, stat(job, ALL_MEAN, c) - reach)
     set_stat(job, HIGH, c, stat(job, ALL_MEAN, c) + reach)
 
 
-@compiled
+@each_channel
 def finish_kept(job: Any, like: Any, c: int, slot: int) -> None:
     count = total(job, like, 2, c, slot)
     mean, var = _moments(job, like, c, slot, count, stat(job, LOW, c), stat(job, HIGH, c))
     _set_moments(job, KEPT, c, count, mean, var)
 
 
-@compiled
-def settle(job: Any, like: Any, c: int) -> None:
+@each_channel
+def settle(job: Any, like: Any, c: int, slot: int) -> None:
     """The edge rules and the floor; then the running statistics and the tally."""
     count, all_var = stat(job, COUNT, c), stat(job, ALL_VAR, c)
     if not (stat(job, KEPT, c) >= 2 and stat(job, VAR, c) >= job.eps):
@@ -122,7 +129,7 @@ def settle(job: Any, like: Any, c: int) -> None:
         tally[COLLAPSED * channels + c] += stat(job, VAR, c) < COLLAPSE_RATIO * all_var
 
 
-@compiled
+@inlined
 def _update_running(job: Any, like: Any, c: int) -> None:
     zero = wide_zero(like)
     means, variances = pointer(zero, job.running_mean), pointer(zero, job.running_var)

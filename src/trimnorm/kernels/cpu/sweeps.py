@@ -1,8 +1,8 @@
 """The passes over x, for both layouts.
 
-A sweep covers one part of x: a channel if planar, a chunk of rows if interleaved. It cuts the part
-into runs, each some vectors at a fixed step. A planar run lies along a plane, and all its lanes
-belong to one channel; an interleaved run goes down a few rows, and each lane is another channel.
+A sweep covers one part of x: one channel if planar, some channels of a chunk of rows if interleaved.
+It cuts the part into runs, each some vectors at a fixed step. A planar run lies along a plane, and
+all its lanes belong to one channel; an interleaved run goes down a few rows, with a channel a lane.
 
 A run sums in x's own precision and is short; it then adds to float64 partial sums, lane by lane.
 `like` is a value of the type in which x is stored.
@@ -72,23 +72,25 @@ def _sweep(sums: int) -> Any:
         body = inlined(body)
 
         @compiled
-        def sweep(job: Any, like: Any, part: int, slot: int) -> None:
+        def sweep(job: Any, like: Any, first: int, beyond: int, slot: int) -> None:
             rows, channels, plane, lanes = job.rows, job.channels, job.plane, lanes_of(like)
             at, width = partials_of(job, like, slot)
-            for i in range(sums * width):
-                pointer(0.0, job.partials)[at + i] = 0.0
+            partials = pointer(0.0, job.partials)
+            for row in range(sums):
+                for i in range(0, lanes) if plane > 1 else range(first, beyond):
+                    partials[at + row * width + i] = 0.0
             if plane > 1:
                 for row in range(rows):
-                    first = (row * channels + part) * plane
-                    for start in range(first, first + plane, PLANAR_RUN):
-                        stop = min(start + PLANAR_RUN, first + plane)
-                        run = Run(start, stop, lanes, lanes, part, True, at, width, PLANAR_AHEAD)
+                    begin = (row * channels + first) * plane
+                    for start in range(begin, begin + plane, PLANAR_RUN):
+                        stop = min(start + PLANAR_RUN, begin + plane)
+                        run = Run(start, stop, lanes, lanes, first, True, at, width, PLANAR_AHEAD)
                         body(job, like, run)
                 return
-            last, ahead = rows * (part + 1) // job.chunks, INTERLEAVED_RUN * channels
-            for row in range(rows * part // job.chunks, last, INTERLEAVED_RUN):
-                stop = min(row + INTERLEAVED_RUN, last) * channels
-                for c in range(0, channels, lanes):
+            end, ahead = rows * (slot + 1) // job.chunks, INTERLEAVED_RUN * channels
+            for row in range(rows * slot // job.chunks, end, INTERLEAVED_RUN):
+                stop = min(row + INTERLEAVED_RUN, end) * channels
+                for c in range(first, beyond, lanes):
                     start, count = row * channels + c, min(lanes, channels - c)
                     run = Run(start, stop, channels, count, c, False, at + c, width, ahead)
                     body(job, like, run)

@@ -33,8 +33,8 @@ def threads_for(values: int) -> int:
     return max(1, min(torch.get_num_threads(), values // VALUES_PER_THREAD))
 
 
-def run(worker: Worker, job: bytes, stages: int, planar: bool, threads: int) -> None:
-    phases = _phases(stages, planar)
+def run(worker: Worker, job: bytes, stages: int, chunked: bool, threads: int) -> None:
+    phases = _phases(stages, chunked)
     if threads > 1 and _pool.acquire(blocking=False):
         try:
             # As many as torch's, idle or not: OpenMP ends the threads that it is not asked for.
@@ -48,12 +48,12 @@ def run(worker: Worker, job: bytes, stages: int, planar: bool, threads: int) -> 
 
 
 @functools.cache
-def _phases(stages: int, planar: bool) -> np.ndarray:
+def _phases(stages: int, chunked: bool) -> np.ndarray:
     """The stages in groups, after each of which the threads wait for one another."""
     phases = [0]
     for bit in range(stages.bit_length()):
         stage = stages & (1 << bit)
-        if stage & SWEEPS and not planar:
+        if stage & SWEEPS and chunked:
             phases += [stage, 0]
         else:
             phases[-1] |= stage

@@ -14,7 +14,7 @@ from numba import types
 from trimnorm.kernels.cpu import coefficients, statistics, sweeps
 from trimnorm.kernels.cpu import job as stage
 from trimnorm.kernels.cpu.jit import cached, compiled
-from trimnorm.kernels.cpu.job import JOB
+from trimnorm.kernels.cpu.job import JOB, MOST_LANES
 
 # See `simd` for the half types.
 STORED_AS = {
@@ -34,47 +34,55 @@ class Worker(NamedTuple):
 
 
 @compiled
-def _run_share(job: Any, like: Any, stages: int, thread: int, threads: int) -> None:
-    """Planar: each channel goes through all stages while it is in cache.
+def _run_stages(job: Any, like: Any, stages: int, first: int, stop: int, slot: int) -> None:
+    """For channels first to stop. `slot` is the chunk of rows or, if planar, the thread."""
+    if stages & stage.PICK_CENTRE:
+        statistics.pick_centre(job, like, first, stop, slot)
+    if stages & stage.SUM_ALL:
+        sweeps.sum_all(job, like, first, stop, slot)
+    if stages & stage.FINISH_ALL:
+        statistics.finish_all(job, like, first, stop, slot)
+    if stages & stage.SET_BOUNDS:
+        statistics.set_bounds(job, like, first, stop, slot)
+    if stages & stage.LOAD_BOUNDS:
+        coefficients.load_bounds(job, like, first, stop, slot)
+    if stages & stage.SUM_KEPT:
+        sweeps.sum_kept(job, like, first, stop, slot)
+    if stages & stage.FINISH_KEPT:
+        statistics.finish_kept(job, like, first, stop, slot)
+    if stages & stage.SETTLE:
+        statistics.settle(job, like, first, stop, slot)
+    if stages & stage.LOAD_AFFINE:
+        coefficients.load_affine(job, like, first, stop, slot)
+    if stages & stage.APPLY:
+        sweeps.apply(job, like, first, stop, slot)
+    if stages & stage.SUM_GRAD:
+        sweeps.sum_grad(job, like, first, stop, slot)
+    if stages & stage.FINISH_GRAD:
+        coefficients.finish_grad(job, like, first, stop, slot)
+    if stages & stage.LOAD_SLOPES:
+        coefficients.load_slopes(job, like, first, stop, slot)
+    if stages & stage.APPLY_GRAD:
+        sweeps.apply_grad(job, like, first, stop, slot)
 
-    Interleaved: `stages` is one sweep, shared out by chunks, or holds none.
-    """
-    by_chunk = job.plane == 1 and stages & stage.SWEEPS != 0
-    parts = job.chunks if by_chunk else job.channels
-    first, stop = parts * thread // threads, parts * (thread + 1) // threads
-    # These start where the sweep before them ended, which is still in cache.
-    backwards = by_chunk and stages & (stage.SUM_KEPT | stage.APPLY_GRAD) != 0
-    for i in range(stop - first):
-        part = stop - 1 - i if backwards else first + i
-        slot = part if by_chunk else thread
-        if stages & stage.PICK_CENTRE:
-            statistics.pick_centre(job, like, part)
-        if stages & stage.SUM_ALL:
-            sweeps.sum_all(job, like, part, slot)
-        if stages & stage.FINISH_ALL:
-            statistics.finish_all(job, like, part, slot)
-        if stages & stage.SET_BOUNDS:
-            statistics.set_bounds(job, part)
-        if stages & stage.LOAD_BOUNDS:
-            coefficients.load_bounds(job, like, part)
-        if stages & stage.SUM_KEPT:
-            sweeps.sum_kept(job, like, part, slot)
-        if stages & stage.FINISH_KEPT:
-            statistics.finish_kept(job, like, part, slot)
-        if stages & stage.SETTLE:
-            statistics.settle(job, like, part)
-        if stages & stage.LOAD_AFFINE:
-            coefficients.load_affine(job, like, part)
-        if stages & stage.APPLY:
-            sweeps.apply(job, like, part, slot)
-        if stages & stage.SUM_GRAD:
-            sweeps.sum_grad(job, like, part, slot)
-        if stages & stage.FINISH_GRAD:
-            coefficients.finish_grad(job, like, part, slot)
-        if stages & stage.LOAD_SLOPES:
-            coefficients.load_slopes(job, like, part)
-        if stages & stage.APPLY_GRAD:
-            sweeps.apply_grad(job, like, part, slot)
+
+@compiled
+def _run_share(job: Any, like: Any, stages: int, thread: int, threads: int) -> None:
+    if job.plane > 1:  # each channel goes through all stages while it is in cache
+        for c in range(job.channels * thread // threads, job.channels * (thread + 1) // threads):
+            _run_stages(job, like, stages, c, c + 1, thread)
+    elif job.chunks > 1 and stages & stage.SWEEPS:  # that sweep alone, shared out by chunks
+        first, stop = job.chunks * thread // threads, job.chunks * (thread + 1) // threads
+        # These two start where the sweep before them ended, which is still in cache.
+        backwards = stages & (stage.SUM_KEPT | stage.APPLY_GRAD)
+        for i in range(stop - first):
+            _run_stages(
+                job, like, stages, 0, job.channels, stop - 1 - i if backwards else first + i
+            )
+    else:  # shared out by whole vectors of channels
+        vectors = job.width // MOST_LANES
+        first, stop = vectors * thread // threads, vectors * (thread + 1) // threads
+        _run_stages(job, like, stages, first * MOST_LANES, min(stop * MOST_LANES, job.channels), 0)
 
 
 @functools.cache
