@@ -1,6 +1,6 @@
 import pytest
 import torch
-from PIL import Image
+from PIL import ExifTags, Image
 from torchvision.ops import masks_to_boxes
 
 from tests.datasets.files import edit_json, write_coco
@@ -98,4 +98,12 @@ def test_a_faulty_file_is_refused_with_the_cause(root, change, message):
 def test_an_image_resized_after_annotation_is_named(root):
     Image.new("RGB", (32, 24)).save(root / "val2017/2.png")
     with pytest.raises(UserError, match=r"2\.png is 32 × 24, but was annotated at 64 × 48"):
+        val_boxes(root)
+
+
+def test_annotations_that_ignore_an_exif_turn_are_refused_with_that_cause(root):
+    file, turned = root / "val2017/0.png", Image.Exif()
+    turned[ExifTags.Base.Orientation] = 6
+    Image.new("RGB", (64, 48)).save(file, exif=turned)
+    with pytest.raises(UserError, match=r"0\.png is 48 × 64.*EXIF"):
         val_boxes(root)

@@ -3,6 +3,7 @@ import shutil
 import pytest
 import torch
 import torch.nn.functional as F
+from PIL import Image
 
 from tests.datasets.files import joined, write_image_folders
 from trimnorm.datasets import DataConfig, check_data, load_data, read_image
@@ -96,3 +97,17 @@ def test_validation_images_without_class_folders_are_refused(tmp_path):
     (tmp_path / "sorted/ant").rename(tmp_path / "val")
     with pytest.raises(UserError, match="val has no class folders"):
         check_data(HERE, tmp_path)
+
+
+def test_grey_image_files_are_not_flipped(tmp_path):
+    write_image_folders(tmp_path, 28)
+    for file in tmp_path.rglob("*.png"):
+        read_image(file).convert("L").save(file)
+    assert not load_data(HERE, tmp_path).train.augmentation.flip
+
+
+def test_stray_thumbnails_do_not_shrink_a_set_of_photos(tmp_path):
+    write_image_folders(tmp_path, 16)
+    for number, file in enumerate(sorted(tmp_path.glob("train/*/*.png"))[2:]):
+        Image.new("RGB", (100 + number, 80)).save(file)
+    assert load_data(HERE, tmp_path).info.shape == (3, 224, 224)

@@ -1,3 +1,4 @@
+import gzip
 import subprocess
 import sys
 from pathlib import Path
@@ -68,7 +69,7 @@ def test_each_published_spelling_reads_the_same_pixels(tmp_path, pattern):
         (lambda path: path.write_bytes(path.read_bytes()[:-1]), "train-labels.* is damaged"),
         (lambda path: path.write_text("<html>Not found"), "train-labels.* is not an IDX file"),
         (lambda path: write_idx(path, np.zeros(5)), "24 images, but train-labels.* has 5"),
-        (lambda path: path.rename(f"{path}.gz"), "train-labels.* drop the .gz"),
+        (lambda path: path.write_bytes(gzip.compress(b"x")[:-4]), "cannot read .*train-labels"),
         (lambda path: path.with_name(f"emnist-{path.name}").touch(), "keep one set"),
         (Path.unlink, "no train-labels-idx1-ubyte"),
     ],
@@ -78,3 +79,11 @@ def test_a_bad_file_is_named(tmp_path, damage, message):
     damage(tmp_path / "train-labels-idx1-ubyte")
     with pytest.raises(UserError, match=message):
         load_data(DataConfig(path="."), tmp_path)
+
+
+def test_a_file_is_unpacked_by_its_content_not_its_name(tmp_path):
+    pixels = write_idx_folder(tmp_path)
+    images, labels = tmp_path / "train-images-idx3-ubyte", tmp_path / "train-labels-idx1-ubyte"
+    images.write_bytes(gzip.compress(images.read_bytes()))
+    labels.rename(f"{labels}.gz")
+    assert np.array_equal(IdxFolder(tmp_path).read("train").pixels[:, 0], pixels)

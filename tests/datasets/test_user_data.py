@@ -82,3 +82,9 @@ def test_unusable_data_is_refused_with_the_cause(tmp_path, returned, keys, messa
     write_maker(tmp_path / "mine.py", returned)
     with pytest.raises(UserError, match=message):
         load_data(DataConfig("mine:make", **keys), tmp_path)
+
+
+def test_numpy_rows_and_python_floats_reach_the_model_as_float32(tmp_path):
+    write_maker(tmp_path / "mine.py", "[[(torch.ones(3).double().numpy(), 0.5)] * 4] * 2")
+    (batch,) = load_data(DataConfig("mine:make", workers=0), tmp_path).val_batches(4)
+    assert batch.inputs.dtype == batch.targets.dtype == torch.float32

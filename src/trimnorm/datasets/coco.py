@@ -39,9 +39,12 @@ class CocoSamples:
         width, height = entry.width, entry.height
         picture = read_image(self.folder / entry.file_name)
         if picture.size != (width, height):
+            remedy = "use the original image"
+            if picture.size == (height, width):
+                remedy = "if an EXIF tag turns it and the annotations ignore that, remove the tag"
             raise UserError(
                 f"{self.folder / entry.file_name} is {picture.width} × {picture.height}, but was "
-                f"annotated at {width} × {height}; use the original image"
+                f"annotated at {width} × {height}; {remedy}"
             )
         image = torch.from_numpy(np.array(picture)).permute(2, 0, 1).contiguous() / 255
         objects = [item for item in entry.objects if is_target(item, width, height)]

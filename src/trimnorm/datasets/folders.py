@@ -1,7 +1,6 @@
 """Image folders in the ILSVRC2012 layout: train/CLASS/... beside val/CLASS/... or test/CLASS/..."""
 
 import os
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -90,7 +89,7 @@ class ImageFolders:
         train = self._list(self.train).limited(config.train_limit)
         val = train if config.validate_on_train else self._list(self.val)
         val = val.limited(config.val_limit)
-        width, height = _common_size(train)
+        width, height = _median_size(train)
         small = max(width, height) <= _LARGEST_RESIDENT_SIDE
         side = config.image_size or (max(width, height) if small else IMAGENET_SIZE)
         held_bytes = 3 * max(side, width, height) ** 2 * (len(train.names) + len(val.names))
@@ -139,7 +138,8 @@ def _first_with_classes(folders: list[Path]) -> Path:
     )
 
 
-def _common_size(listing: _Listing) -> tuple[int, int]:
+def _median_size(listing: _Listing) -> tuple[int, int]:
+    """Not the commonest: among photos of all sizes, that may be a stray thumbnail's."""
     measured = spread(range(len(listing.names)), _IMAGES_MEASURED)
-    sizes = Counter(read_image(listing.path(index)).size for index in measured)
-    return sizes.most_common(1)[0][0]
+    sizes = sorted((read_image(listing.path(index)).size for index in measured), key=sum)
+    return sizes[len(sizes) // 2]

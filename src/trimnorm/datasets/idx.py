@@ -18,18 +18,17 @@ from trimnorm.errors import UserError
 _FILE_NAME = re.compile(r"(?:\w[\w-]*-)?(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?")
 _PARTS = ("train-images", "train-labels", "t10k-images", "t10k-labels")
 _UNSIGNED_BYTES = b"\0\0\x08"
+_GZIP = b"\x1f\x8b"
 
 
 def read_idx(path: Path, rank: int) -> np.ndarray:
     """An array of bytes with `rank` axes."""
     try:
         content = path.read_bytes()
-        if path.suffix.lower() == ".gz":
+        if content.startswith(_GZIP):  # browsers unpack these files and keep the .gz
             content = gzip.decompress(content)
     except (OSError, EOFError, zlib.error) as error:
-        raise UserError(
-            f"cannot read {path}: {error}; fetch it again or, if it is unpacked, drop the .gz"
-        ) from error
+        raise UserError(f"cannot read {path}: {error}; fetch it again") from error
     header = 4 + 4 * rank
     if content[:4] != _UNSIGNED_BYTES + bytes([rank]) or len(content) < header:
         raise UserError(
@@ -68,7 +67,7 @@ class IdxFolder:
         for part in _PARTS:
             if part not in self.files:
                 rank = 3 if part.endswith("images") else 1
-                raise UserError(f"{folder} has IDX files, but no {part}-idx{rank}-ubyte (or .gz)")
+                raise UserError(f"{folder} has no {part}-idx{rank}-ubyte (or .gz)")
 
     def fingerprint(self) -> str:
         return combine(*(digest_file(self.files[part]) for part in _PARTS))

@@ -73,8 +73,8 @@ def _find_source(config: DataConfig, base: Path) -> Source:
     if name in TORCHVISION_SETS:
         _refuse_keys(config, name, "args")
         root = default_root() if config.path is None else resolve(config.path, base)
-        if find_idx_files(root) and "mnist" in name:
-            return IdxFolder(root)
+        if "mnist" in name and (idx := _idx_at(root)):
+            return idx
         return TorchvisionSet(name, root, config.download)
     if name == EMBEDDED_NAME:
         _refuse_keys(config, name, "path", "download", "args")
@@ -98,15 +98,18 @@ def _source_at(path: Path, validate_on_train: bool) -> Source:
             names = " and ".join(file.name for file in annotations)
             raise UserError(f"{path} has {names}; set data.path to the file to train on")
         return CocoFolder(annotations[0], validate_on_train)
-    for folder in (path, path / "raw"):
-        if find_idx_files(folder):
-            return IdxFolder(folder)
+    if idx := _idx_at(path):
+        return idx
     if "train" in subfolders(path):
         return ImageFolders(path, validate_on_train)
     raise UserError(
         f"data.path {path} holds no data set; expected a folder with train/ and val/ (or test/), "
         "with train-images-idx3-ubyte, or with annotations/instances_train2017.json"
     )
+
+
+def _idx_at(path: Path) -> IdxFolder | None:
+    return next((IdxFolder(f) for f in (path, path / "raw") if find_idx_files(f)), None)
 
 
 def _refuse_keys(config: DataConfig, source: str, *keys: str) -> None:

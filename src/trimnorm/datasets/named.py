@@ -10,6 +10,7 @@ from filelock import FileLock
 from trimnorm.datasets.batches import Data
 from trimnorm.datasets.config import DataConfig
 from trimnorm.datasets.fingerprints import digest_files
+from trimnorm.datasets.idx import IdxFolder
 from trimnorm.datasets.images import walk_files
 from trimnorm.datasets.resident import LabelledImages, resident_data
 from trimnorm.errors import UserError
@@ -32,6 +33,7 @@ class TorchvisionSet:
         self.name, self.root, self.download = name, root, download
         self.class_name, subfolder = TORCHVISION_SETS[name]
         self.folder = root / subfolder
+        self.is_idx = "mnist" in name  # read here: torchvision cannot read the packed files
         if not download and not self.folder.is_dir():
             raise UserError(
                 f"{name} is not in {root}; set data.download = true to fetch it, "
@@ -41,10 +43,13 @@ class TorchvisionSet:
     def fingerprint(self) -> str:
         if self.download:
             self._open(train=True)
-        names = [name for name in walk_files(self.folder) if not name.endswith(".gz")]
-        return digest_files(self.folder, names)
+        if self.is_idx:
+            return IdxFolder(self.folder).fingerprint()
+        return digest_files(self.folder, list(walk_files(self.folder)))
 
     def load(self, config: DataConfig, device: torch.device) -> Data:
+        if self.is_idx:
+            return IdxFolder(self.folder).load(config, device)
         train, val = self._open(train=True), self._open(train=False)
         return resident_data(_arrays(train), _arrays(val), len(train.classes), config, device)
 
@@ -63,6 +68,4 @@ class TorchvisionSet:
 
 
 def _arrays(dataset: Any) -> LabelledImages:
-    pixels = np.asarray(dataset.data)
-    channels_first = pixels[:, None] if pixels.ndim == 3 else pixels.transpose(0, 3, 1, 2)
-    return LabelledImages(channels_first, np.asarray(dataset.targets))
+    return LabelledImages(dataset.data.transpose(0, 3, 1, 2), np.asarray(dataset.targets))

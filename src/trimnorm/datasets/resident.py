@@ -85,7 +85,7 @@ def resident_data(
         return ResidentSplit(pixels.to(device), targets, mean, std, augmentation)
 
     shape = tuple(train_pixels.shape[1:])
-    augmentation = _standard_augmentation(shape) if config.augment else Augmentation()
+    augmentation = _standard_augmentation(train_pixels) if config.augment else Augmentation()
     return Data(
         DataInfo("classification", classes, shape, len(train.labels), len(val.labels)),
         on_device(train_pixels, train.labels, augmentation),
@@ -99,10 +99,11 @@ def _in_unit_range(moment: Tensor) -> tuple[float, ...]:
     return tuple(value / 255 for value in moment.flatten().tolist())
 
 
-def _standard_augmentation(shape: tuple[int, ...]) -> Augmentation:
+def _standard_augmentation(pixels: Tensor) -> Augmentation:
     """CIFAR's recipe (4 pixels of 32, and a flip). Grey sets may be digits, so never flip those."""
-    channels, side = shape[0], min(shape[1:])
-    return Augmentation(side // 14) if channels == 1 else Augmentation(side // 8, flip=True)
+    first, *others = pixels.unbind(1)  # grey image files arrive as three equal channels
+    grey, side = all(torch.equal(first, other) for other in others), min(pixels.shape[2:])
+    return Augmentation(side // 14) if grey else Augmentation(side // 8, flip=True)
 
 
 def _resized(pixels: np.ndarray, size: int | None) -> Tensor:
