@@ -98,6 +98,7 @@ def test_a_training_step_of_the_slim_detector_reaches_every_norm(tmp_path):
         ({"name": "mask-rcnn"}, "classification", "needs COCO data"),
         ({"name": "resnet18"}, "detection", 'needs "mask-rcnn"'),
         ({"name": "mask-rcnn", "args": {"minsize": 1}}, None, 'did you mean "min_size"'),
+        ({"name": "mask-rcnn", "args": {"min_size": "big"}}, None, "must be a number"),
         ({"name": "resnet50", "weights": "IMAGENET1K_V22"}, None, 'did you mean "IMAGENET1K_V2"'),
         ({"name": "resnet18", "weights": "timm/resnet18.a1_in1"}, None, "resnet18.a1_in1k"),
         ({"name": "resnet18", "weights": "DEFAULT", "width": 0.5}, None, "has width 1"),
@@ -130,3 +131,10 @@ def test_regression_needs_and_takes_a_loss_of_its_own(tmp_path, loss):
     assert build_loss(ModelConfig(loss=loss), info, tmp_path)(nn.Identity(), batch) == (3, None)
     with pytest.raises(UserError, match=r"name your own as model\.loss"):
         build_loss(ModelConfig(), info, tmp_path)(nn.Identity(), batch)
+
+
+@pytest.mark.parametrize("channels", [1, 4])
+def test_a_timm_model_takes_the_channels_that_its_args_name(tmp_path, channels):
+    config = ModelConfig("timm/test_resnet", args={"in_chans": channels})
+    model = build_model(config, images((channels, 32, 32)), tmp_path)
+    assert model(torch.zeros(2, channels, 32, 32)).shape == (2, 7)

@@ -3,6 +3,7 @@ import timm
 import torch
 from PIL import Image
 from safetensors.torch import save_file
+from torch import nn
 from torchvision import models
 
 from tests.datasets.files import noise
@@ -33,19 +34,40 @@ def test_weights_load_from_files_as_people_save_them(tmp_path, name, save):
     assert same(small_cnn(tmp_path, weights=name).state_dict(), state)
 
 
-def test_only_the_last_layer_is_new_for_other_classes(tmp_path):
+@pytest.mark.parametrize(
+    "head", [nn.Linear(64, 10), nn.Sequential(nn.Dropout(), nn.Linear(64, 4)), nn.Identity()]
+)
+def test_only_the_last_layer_is_new_where_the_weights_have_another(tmp_path, head):
     trained = small_cnn(tmp_path)
+    trained.fc = head
     torch.save(trained.state_dict(), tmp_path / "w.pt")
     model = small_cnn(tmp_path, classes=4, weights="w.pt")
     assert same(model[:-1].state_dict(), trained[:-1].state_dict())
     assert model.fc.out_features == 4
 
 
+def test_both_heads_of_a_distilled_model_are_new_for_other_classes(tmp_path):
+    name, args = "deit_tiny_distilled_patch16_224", {"depth": 1}
+    trained = timm.create_model(name, **args)
+    torch.save(trained.state_dict(), tmp_path / "w.pt")
+    model = small_cnn(tmp_path, classes=4, name=f"timm/{name}", args=args, weights="w.pt")
+    assert same(model.blocks.state_dict(), trained.blocks.state_dict())
+
+
+def test_a_model_to_inspect_never_gets_a_random_head(tmp_path):
+    (tmp_path / "net.py").write_text(
+        "from torch import nn\ndef make(): return nn.Sequential(nn.Linear(2, 3))"
+    )
+    torch.save(nn.Sequential(nn.Linear(2, 5)).state_dict(), tmp_path / "w.pt")
+    with pytest.raises(UserError, match="do not fit"):
+        load_pretrained("net:make", "w.pt", tmp_path)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (lambda base: small_cnn(base, width=2).state_dict(), r'"conv1.weight" is \[32, 3, 3, 3\]'),
-        (lambda base: small_cnn(base)[:-1].state_dict(), 'they lack "fc.weight"'),
+        (lambda base: small_cnn(base)[1:].state_dict(), 'they lack "conv1.weight"'),
         (lambda base: small_cnn(base, name="lenet5").state_dict(), "the model has no"),
         (small_cnn, "would run code"),
         (lambda base: [1, 2], "holds no state dict"),

@@ -15,7 +15,13 @@ from trimnorm.errors import UserError
 from trimnorm.models import classifiers, zoo
 from trimnorm.models.config import TIMM_PREFIX, ModelConfig
 from trimnorm.models.detectors import DETECTORS, detector_options, mask_rcnn
-from trimnorm.models.weights import apply_weights, published_weights, read_weights, weights_file
+from trimnorm.models.weights import (
+    apply_weights,
+    published_weights,
+    read_weights,
+    weights_file,
+    with_fitting_head,
+)
 
 Builder = Callable[[ModelConfig, classifiers.Shape, int], nn.Module]
 
@@ -74,7 +80,7 @@ def build_model(config: ModelConfig, info: DataInfo, base: Path) -> nn.Module:
         model = named_model(config, info, base)
     if weights := config.start_weights:
         state = read_weights("model.weights", weights, config.name, base)
-        apply_weights(model, state, weights, info.classes)
+        apply_weights(model, with_fitting_head(state, model), weights)
     return model
 
 
@@ -105,7 +111,10 @@ def named_model(config: ModelConfig, info: DataInfo, base: Path) -> nn.Module:
         )
     if name in CLASSIFIERS:
         return CLASSIFIERS[name][0](config, shape, info.classes)
-    return classifiers.accept_grey(zoo.zoo_classifier(config, info.classes), shape)
+    model = zoo.zoo_classifier(config, info.classes)
+    if config.args.get("in_chans") == shape[0]:  # timm has built it for these channels
+        return model
+    return classifiers.accept_grey(model, shape)
 
 
 def _usable_keys(name: str) -> tuple[str, ...]:
@@ -124,9 +133,11 @@ def _usable_keys(name: str) -> tuple[str, ...]:
 def _check_detector(config: ModelConfig) -> None:
     if config.start_weights and config.start_backbone_weights:
         raise UserError("model.weights would replace model.backbone_weights; keep one of the two")
-    for key in config.args:
+    for key, value in config.args.items():
         if key not in detector_options():
             raise UserError(f"model.args.{key} is not known{nearest(key, detector_options())}")
+        if not isinstance(value, int | float):
+            raise UserError(f"model.args.{key} must be a number, got {value!r}")
 
 
 def _weights(config: ModelConfig) -> list[tuple[str, str, str]]:

@@ -70,22 +70,29 @@ def read_weights(key: str, weights: str, model_name: str, base: Path) -> State:
         return get_model(twin, weights=published).state_dict()
 
 
-def apply_weights(model: nn.Module, state: State, name: str, classes: int | None = None) -> None:
-    """Load every tensor, except a last layer that was trained for another number of classes."""
+def with_fitting_head(state: State, model: nn.Module) -> State:
+    """Where the weights have another last layer, or none, the model keeps its own."""
+    own = model.state_dict()
+    for head in _head_names(model):
+        ours, theirs = (_shapes_under(head, tensors) for tensors in (own, state))
+        if ours != theirs:
+            state = {key: value for key, value in state.items() if key not in theirs}
+            state |= {key: own[key] for key in ours}
+    return state
+
+
+def apply_weights(model: nn.Module, state: State, name: str) -> None:
+    """Load every tensor, or name the first that does not fit."""
     own = model.state_dict()
     state = {k: v for k, v in state.items() if k in own or not k.startswith(_AUXILIARY_HEADS)}
     problems = [f'the model has no "{key}"' for key in state if key not in own]
-    heads = _head_names(model) if classes else set()
     for key, tensor in own.items():
         if key not in state:
             if not key.endswith("num_batches_tracked"):
                 problems.append(f'they lack "{key}"')
         elif state[key].shape != tensor.shape:
-            if key.rpartition(".")[0] in heads and state[key].shape[1:] == tensor.shape[1:]:
-                del state[key]
-            else:
-                shapes = f"{list(state[key].shape)} in them, but {list(tensor.shape)} in the model"
-                problems.append(f'"{key}" is {shapes}')
+            shapes = f"{list(state[key].shape)} in them, but {list(tensor.shape)} in the model"
+            problems.append(f'"{key}" is {shapes}')
     if problems:
         more = f", and {len(problems) - 1} more tensors differ" if len(problems) > 1 else ""
         raise UserError(f'the weights "{name}" do not fit the model: {problems[0]}{more}')
@@ -95,7 +102,14 @@ def apply_weights(model: nn.Module, state: State, name: str, classes: int | None
 def _head_names(model: nn.Module) -> set[str]:
     """The layers with outputs for each class: a classifier's last, and a detector's three."""
     names = [n for n, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-    return {*names[-1:], *(name for name in names if ".box_predictor." in name)}
+    # timm names its heads, of which a distilled model has two.
+    named = getattr(model, "pretrained_cfg", {}).get("classifier") or ()
+    heads = {named} if isinstance(named, str) else set(named)
+    return {*names[-1:], *heads, *(name for name in names if ".box_predictor." in name)}
+
+
+def _shapes_under(module: str, state: State) -> dict[str, torch.Size]:
+    return {key: value.shape for key, value in state.items() if key.startswith(f"{module}.")}
 
 
 def _read_file(path: Path) -> State:
