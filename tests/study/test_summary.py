@@ -86,3 +86,9 @@ def test_report_command_leaves_a_wrong_folder_untouched(tmp_path):
         with pytest.raises(UserError, match=r"study\.json"):
             report(folder)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_error_that_quotes_an_undecodable_file_name_is_stored(tmp_path):
+    error = "no such file: caf\udce9.jpg"
+    report(save(summary([trial("control", 0, status="failed", error=error)]), tmp_path))
+    assert json.loads((tmp_path / "summary.json").read_bytes())["trials"][0]["error"] == error

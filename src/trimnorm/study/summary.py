@@ -33,9 +33,9 @@ def write_outputs(folder: Path) -> Summary:
     """Rebuild the three files from the trials' own records. The study need not be finished."""
     summary = Summary(load_study(folder))
     stored = json.dumps(as_json(summary), indent=2, ensure_ascii=False, allow_nan=False)
-    write_atomically(folder / JSON_FILE, f"{stored}\n".encode())
-    write_atomically(folder / CSV_FILE, as_csv(summary).encode())
-    write_atomically(folder / REPORT_FILE, render_report(summary).encode())
+    _write_text(folder / JSON_FILE, f"{stored}\n")
+    _write_text(folder / CSV_FILE, as_csv(summary))
+    _write_text(folder / REPORT_FILE, render_report(summary))
     return summary
 
 
@@ -67,6 +67,11 @@ def as_csv(summary: Summary) -> str:
         row = trial["settings"] | trial["metrics"] | trial
         writer.writerow(_as_cell(row.get(column)) for column in columns)
     return text.getvalue()
+
+
+def _write_text(path: Path, text: str) -> None:
+    # A trial's error may quote a file name that is not valid Unicode.
+    write_atomically(path, text.encode(errors="backslashreplace"))
 
 
 def _trial(summary: Summary, trial: TrialRecord) -> Json:

@@ -146,3 +146,9 @@ def test_terminal_shows_clean_and_corrupted_data_side_by_side():
     lines = [" ".join(line.split()) for line in text.splitlines()]
     assert "new 81.00 ± 1.00 (better) 52.00 ± 2.00" in lines
     assert "depends on the network" in text
+
+
+def test_a_curve_of_surviving_seeds_says_so():
+    study = summary(arm("control", [80.0, 81.0]), arm("new", [90.0, "diverged"]))
+    (panel,) = figures.panels(study.groups[0])
+    assert "new (1 diverged)" in figures.curves(study, panel, TRAIN_LOSS).svg

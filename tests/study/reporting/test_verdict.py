@@ -92,3 +92,21 @@ def test_progress_counts_what_did_not_finish():
     ended = progress(summary(arm("control", [80.0, "diverged", "failed"])))
     assert ended == "1 of 3 trials finished; 1 diverged, 1 failed."
     assert "unfinished" in progress(summary(arm("control", [80.0, "pending"])))
+
+
+def test_a_seed_that_ends_on_no_finite_loss_counts_against_its_arm():
+    def regression(name, losses):
+        return [
+            trial(name, seed, metrics={"val_loss": loss}, history=[])
+            for seed, loss in enumerate(losses)
+        ]
+
+    (finding,) = told(summary(regression("control", [3, 4, 5]), regression("new", [1, 2.01, None])))
+    assert finding.outcome is Outcome.UNSTABLE
+    assert "(1 of 3 seeds)" in finding.text
+
+
+def test_an_arm_that_diverges_along_with_the_control_is_named_too():
+    study = summary(arm("control", ["diverged"] * 2), arm("new", ["diverged"] * 2))
+    assert "“control” (2 of 2 seeds) and “new” (2 of 2 seeds)" in told(study)[-1].text
+    assert not caveat(study)

@@ -220,9 +220,10 @@ def _finish(axes: Axes, lines: list[Line], metric: Metric, title: str) -> Figure
 
 
 def _label(arm: Arm) -> str:
+    diverged = len(arm.having("diverged"))
     if arm.finished:
-        return arm.label
-    return f"{arm.label} ({'diverged' if arm.having('diverged') else 'unfinished'})"
+        return f"{arm.label} ({diverged} diverged)" if diverged else arm.label
+    return f"{arm.label} ({'diverged' if diverged else 'unfinished'})"
 
 
 def _without(settings: Json, key: str) -> Json:

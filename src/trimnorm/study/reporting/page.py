@@ -52,6 +52,7 @@ def render_report(summary: Summary) -> str:
         comparisons=len(groups[0].others),
         deciding=summary.deciding.name,
         one_seed=len(summary.seeds) == 1,
+        corrupted=any(trial.config["data"].get("corrupt_fraction") for trial in study.trials),
         intervals=_drawn(figures.intervals(summary, group) for group in detailed[:MAX_PANELS]),
         differences=[tables.differences(summary, group) for group in compared],
         curves=_drawn(curves),

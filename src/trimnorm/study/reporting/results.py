@@ -48,6 +48,11 @@ class Arm:
         finals = {trial.seed: trial.metrics.get(metric.key) for trial in self.finished}
         return {seed: value for seed, value in finals.items() if is_number(value)}
 
+    def lost(self, metric: Metric) -> set[int]:
+        """The seeds that diverged, or that finished with a value that is not finite."""
+        ran = {trial.seed for trial in self.having("finished", "diverged")}
+        return ran - self.values(metric).keys()
+
     def values_at(self, metric: Metric, step: int) -> list[float]:
         """The values at one evaluation, of every trial that got that far."""
         lines = (line for trial in self.trials for line in lines_of(trial, "eval"))

@@ -15,6 +15,7 @@ from trimnorm.study.reporting.results import Group, Summary
 _GROUPS = 12
 _FAILURES = 3
 _SIDE_BY_SIDE = 3  # as many groups as fit in 80 columns
+_FIGURE_WIDTH = 30  # a difference with its interval; longer headings take two lines
 _STYLES = {"good": "green", "bad": "red", "warn": "yellow", "best": "bold"}
 
 
@@ -39,7 +40,8 @@ def print_results(summary: Summary, console: Console) -> None:
         console.print(_text(text, "bad"))
     if progress := verdict.progress(summary):
         console.print(_text(progress, "warn"))
-    console.print(_text(verdict.obstacle(summary) or verdict.caveat(summary)))
+    if closing := verdict.obstacle(summary) or verdict.caveat(summary):
+        console.print(_text(closing))
 
 
 def _results(summary: Summary, group: Group) -> Table:
@@ -61,7 +63,12 @@ def _print_table(table: Table, console: Console) -> None:
     shown = RichTable(box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
     for heading in table.headings:
         right = "num" in heading.style
-        shown.add_column(_text(heading.text), justify="right" if right else "left", overflow="fold")
+        shown.add_column(
+            _text(heading.text),
+            justify="right" if right else "left",
+            overflow="fold",
+            max_width=_FIGURE_WIDTH if right else None,
+        )
     for row in table.rows:
         shown.add_row(*(_text(f"{cell.text} {cell.detail}".strip(), cell.style) for cell in row))
     console.print(shown)

@@ -34,9 +34,8 @@ class Finding:
 
 def judge(group: Group, arm: Arm, metric: Metric) -> Outcome:
     difference = group.difference(arm, metric)
-    lost = {trial.seed for trial in arm.having("diverged")}
     # Judging an arm by the seeds that it survived would flatter it.
-    if lost - {trial.seed for trial in group.control.having("diverged")}:
+    if arm.lost(metric) - group.control.lost(metric):
         return Outcome.UNSTABLE
     if difference is None or difference.pairs < 2:
         return Outcome.TOO_FEW
@@ -63,9 +62,11 @@ def findings(summary: Summary, group: Group) -> list[Finding]:
     """The verdict on one group."""
     if not any(arm.having(*ENDED) for arm in group.arms):
         return [Finding("No trial has ended yet.")]
+    metric = summary.deciding
     if obstacle(summary):
-        return _divergence(group.arms)
-    return _comparisons(group, summary.deciding) + _divergence([group.control])
+        return _divergence(group.arms, metric)
+    untold = [arm for arm in group.arms if judge(group, arm, metric) is not Outcome.UNSTABLE]
+    return _comparisons(group, metric) + _divergence(untold, metric)
 
 
 def progress(summary: Summary) -> str:
@@ -89,13 +90,14 @@ def progress(summary: Summary) -> str:
 
 def caveat(summary: Summary) -> str:
     """Empty where nothing was compared."""
-    if obstacle(summary):
+    pairs = ((group, arm) for group in summary.groups for arm in group.others)
+    outcomes = {judge(group, arm, summary.deciding) for group, arm in pairs}
+    if outcomes <= {Outcome.TOO_FEW, Outcome.UNSTABLE}:
         return ""
     text = "The size of any gain depends on the network, the data and the length of training."
-    pairs = ((group, arm) for group in summary.groups for arm in group.others)
-    if any(judge(group, arm, summary.deciding) is Outcome.UNDECIDED for group, arm in pairs):
+    if Outcome.UNDECIDED in outcomes:
         text += " “Can't separate” does not mean equal: more seeds narrow the intervals."
-    return text
+    return f"{text} ± is the standard deviation over seeds."
 
 
 def _comparisons(group: Group, metric: Metric) -> list[Finding]:
@@ -119,7 +121,7 @@ def _sentence(group: Group, arms: list[Arm], outcome: Outcome, metric: Metric) -
         len(arms) == 1,
     )
     if outcome is Outcome.UNSTABLE:
-        return _diverged(arms)
+        return _diverged(arms, metric)
     if outcome is Outcome.TOO_FEW:
         return f"Comparing {names} with {control} needs two seeds that both have finished."
     if outcome is Outcome.IDENTICAL:
@@ -149,14 +151,14 @@ def _gap(group: Group, arm: Arm, metric: Metric) -> float:
     return abs(difference.mean) if difference else 0.0
 
 
-def _divergence(arms: list[Arm]) -> list[Finding]:
-    unstable = [arm for arm in arms if arm.having("diverged")]
-    return [Finding(_diverged(unstable), Outcome.UNSTABLE)] if unstable else []
+def _divergence(arms: list[Arm], metric: Metric) -> list[Finding]:
+    unstable = [arm for arm in arms if arm.lost(metric)]
+    return [Finding(_diverged(unstable, metric), Outcome.UNSTABLE)] if unstable else []
 
 
-def _diverged(arms: list[Arm]) -> str:
+def _diverged(arms: list[Arm], metric: Metric) -> str:
     shares = [
-        f"{_name(arm)} ({len(arm.having('diverged'))} of {count(len(arm.trials), 'seed')})"
+        f"{_name(arm)} ({len(arm.lost(metric))} of {count(len(arm.trials), 'seed')})"
         for arm in arms
     ]
     return f"Training diverged for {_list(shares)}."
