@@ -96,8 +96,14 @@ def test_noise_has_the_published_distribution_and_redraws_it():
 def test_noisy_is_noisy_in_training_only():
     stock, noisy = network(), network()
     apply_norm(noisy, NormConfig("noisy"))
-    assert torch.equal(noisy.eval()(batch()), stock.eval()(batch()))
+    assert torch.equal(noisy.eval()(batch()), noisy(batch()))
     assert not torch.allclose(noisy.train()(batch()), stock.train()(batch()), atol=0.1)
+
+
+def test_noise_is_evaluated_at_its_training_mean():
+    torch.manual_seed(0)
+    x = torch.full((1, 100_000), 3.0)
+    assert Noise().eval()(x).mean().item() == pytest.approx(Noise()(x).mean().item(), rel=0.005)
 
 
 @pytest.mark.parametrize("norm", ["none", "group", "filtered-group", "noisy"])
@@ -112,7 +118,6 @@ def test_the_activation_inside_a_timm_norm_stays(norm):
     [
         NormConfig("stock"),
         NormConfig("none"),
-        NormConfig("noisy"),
         NormConfig("filtered", threshold=2.0),
         NormConfig("scaled", target_mean=0.5, target_std=4.0),
     ],
@@ -123,9 +128,8 @@ def test_a_pretrained_model_starts_with_its_function_in_both_modes(config):
     expected = model(batch())
     apply_norm(model, config, calibrate=lambda model: calibrate(model, [batch()]))
     torch.testing.assert_close(model.eval()(batch()), expected, rtol=1e-3, atol=1e-3)
-    if config.norm != "noisy":
-        # Calibration uses the unbiased variance of 32 samples, and training the biased one.
-        assert (model.train()(batch()) - expected).abs().mean() < 0.05 * expected.abs().mean()
+    # Calibration uses the unbiased variance of 32 samples, and training the biased one.
+    assert (model.train()(batch()) - expected).abs().mean() < 0.05 * expected.abs().mean()
 
 
 def test_a_model_without_batch_norms_is_refused_rather_than_left_unchanged():

@@ -10,6 +10,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from trimnorm.layers import FilteredGroupNorm
 from trimnorm.surgery.folding import is_trained
 
+_NOISE_SCALES = (1.0, 1.25)
+
 
 class NoNorm(nn.Module):
     """A learned bias per channel: the one that the layer before left out because a norm followed.
@@ -38,14 +40,15 @@ class Noise(nn.Module):
     """In training, a·x + b with noise whose distribution moves every step (Santurkar et al.).
 
     Per step and channel μ ~ U(−0.5, 0.5) and σ ~ U(1, 1.25); per value a ~ N(σ, 0.1) and
-    b ~ U(μ − 0.1, μ + 0.1).
+    b ~ U(μ − 0.1, μ + 0.1). Evaluation takes the expected value, as dropout's does: the running
+    statistics of the next norm were gathered at that scale.
     """
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
-            return x
+            return x * (sum(_NOISE_SCALES) / 2)
         mean = _per_channel(x.new_empty(x.shape[1]).uniform_(-0.5, 0.5), x)
-        deviation = _per_channel(x.new_empty(x.shape[1]).uniform_(1.0, 1.25), x)
+        deviation = _per_channel(x.new_empty(x.shape[1]).uniform_(*_NOISE_SCALES), x)
         scale = torch.empty_like(x).normal_(0.0, 0.1).add_(deviation)
         shift = torch.empty_like(x).uniform_(-0.1, 0.1).add_(mean)
         return torch.addcmul(shift, x, scale)
