@@ -7,6 +7,61 @@ from tests.study.studies import FAULTY, plan, trials
 from trimnorm.datasets.loading import EMBEDDED_FOLDER
 from trimnorm.study import identity
 
+FIRST_DEFAULTS = {
+    "data": {
+        "name": None,
+        "path": None,
+        "download": False,
+        "image_size": None,
+        "train_limit": None,
+        "val_limit": None,
+        "augment": True,
+        "validate_on_train": False,
+        "corrupt_fraction": 0.0,
+        "corrupt_scale": 100.0,
+        "workers": None,
+        "args": {},
+    },
+    "model": {
+        "name": "small-cnn",
+        "width": 1.0,
+        "head": None,
+        "weights": None,
+        "backbone_weights": None,
+        "loss": None,
+        "args": {},
+    },
+    "train": {
+        "epochs": None,
+        "steps": None,
+        "batch_size": 64,
+        "optimizer": "sgd",
+        "lr": 0.05,
+        "momentum": 0.9,
+        "weight_decay": 0.0,
+        "schedule": "cosine",
+        "warmup_steps": 0,
+        "decay_at": [0.5, 0.75],
+        "clip_norm": 0.0,
+        "precision": "float32",
+        "tf32": False,
+        "channels_last": False,
+        "compile": False,
+        "sync_norm": False,
+        "eval_every": 1,
+        "eval_at": [],
+        "calibration_batches": 16,
+    },
+    "norm": {
+        "norm": "",
+        "threshold": 4.0,
+        "target_mean": 0.0,
+        "target_std": 1.0,
+        "variance_floor": 0.0,
+        "groups": 32,
+    },
+}
+
 
 def folder_of(tmp_path, *overrides):
     return trials(tmp_path, *overrides)[0].folder
@@ -48,6 +103,15 @@ def test_folder_names_stay_those_of_the_first_release(tmp_path):
     """If this fails, every user's finished trials would run again. Do not update the name."""
     trial = plan(tmp_path, "arms.control.norm=filtered", "arms.control.threshold=2").trials[0]
     assert identity.folder_name(trial, ["data", ""], 1) == "control-threshold2-seed0-da288c517d94"
+
+
+def test_the_embedded_data_keeps_the_fingerprint_of_the_first_release(tmp_path):
+    assert folder_of(tmp_path) == "control-seed0-b01cfe8f70b4"
+
+
+def test_defaults_stay_those_of_the_first_release():
+    """An identity leaves defaults out, so a changed one would pass old results off as new."""
+    assert identity._DEFAULTS == FIRST_DEFAULTS  # a new key goes in there too
 
 
 def test_a_key_added_by_a_later_release_keeps_the_trial(tmp_path, monkeypatch):
