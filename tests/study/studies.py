@@ -48,7 +48,12 @@ class Fault(nn.Module):
     def forward(self, x):
         self.calls += self.training
         action, _, call = os.environ.get("FAULT", "").partition("@")
-        if self.training and call == str(self.calls):
+        if action == "raise-on-rank-1":
+            action, call = "raise", call if os.environ["RANK"] == "1" else ""
+        if action == "spoil-process" and (len(x) == int(call) or hasattr(Fault, "spoilt")):
+            Fault.spoilt = True
+            raise RuntimeError("as after a CUDA error")
+        if self.training and call == str(self.calls) and action != "spoil-process":
             if action == "raise":
                 raise RuntimeError("a planted fault")
             if action == "kill-sweep":
@@ -64,6 +69,10 @@ class Fault(nn.Module):
             else:
                 os.kill(os.getpid(), getattr(signal, action))
         return x
+
+
+def without_norms():
+    return nn.Sequential(nn.Flatten(), nn.Linear(784, 10))
 
 
 def build(crash=False):

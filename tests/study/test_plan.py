@@ -60,6 +60,13 @@ def test_a_key_that_takes_a_list_is_swept_only_by_a_list_of_lists(tmp_path):
         ("train.epochs=true", "train.epochs must be of type integer"),
         ("train.batch_size=[16, 0]", "train.batch_size must be greater than 0, got 0"),
         ("train.lr=nan", "train.lr must be a finite number"),
+        ("train.lr=1e300", "train.lr must be less than or equal to 3.4e+38"),
+        ("train.decay_at=[0.3]", 'add schedule = "step"'),
+        (
+            "arms.g={norm = 'group', sync_norm = true}",
+            'sync_norm would be ignored by norm = "group"',
+        ),
+        ("arms.s={norm = 'scaled', target_std = 1e-300}", "greater than or equal to 1e-18"),
         ("train.lr=[]", "train.lr is an empty list"),
         ("train.lr=[1, 1.0]", "train.lr lists 1.0 twice"),
         ("seeds=[1, 1]", "seeds lists 1 twice"),

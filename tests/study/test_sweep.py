@@ -83,6 +83,58 @@ def test_a_wrong_model_late_in_a_list_is_refused_before_anything_is_written(tmp_
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (("model.name=faulty:without_norms", "arms.ours.norm=filtered"), "this one has none"),
+        (("model.args=[{}, {crush = true}]",), "crush"),
+    ],
+)
+def test_a_mistake_in_a_later_trial_s_model_is_refused_before_training(tmp_path, mistake, message):
+    with pytest.raises(UserError, match=message):
+        sweep(tmp_path, *FAULTY, *mistake)
+    assert not list(tmp_path.glob("out/*/metrics.jsonl"))
+
+
+def test_another_program_s_summary_is_not_replaced(tmp_path):
+    theirs = tmp_path / "out" / "summary.csv"
+    theirs.parent.mkdir()
+    theirs.write_text("a year of results")
+    with pytest.raises(UserError, match="not a study's folder"):
+        sweep(tmp_path)
+    assert list(theirs.parent.iterdir()) == [theirs]
+    assert theirs.read_text() == "a year of results"
+
+
+def test_a_moved_folder_that_lost_its_plan_trains_nothing(tmp_path):
+    _, _, before = sweep(tmp_path)
+    (tmp_path / "out").rename(tmp_path / "moved").joinpath("study.json").unlink()
+    _, printed, after = sweep(tmp_path, out="moved")
+    assert "0 of 1 trials to run" in printed
+    assert after == before
+
+
+def test_a_finished_trial_s_lost_curves_come_back_from_its_checkpoint(tmp_path):
+    sweep(tmp_path)
+    (path,) = tmp_path.glob("out/*/metrics.jsonl")
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) // 2])
+    sweep(tmp_path)
+    assert path.read_bytes() == whole
+
+    path.write_text("{}\n")
+    with pytest.raises(UserError, match="delete it"):
+        sweep(tmp_path)
+    path.unlink()
+    sweep(tmp_path)
+    assert path.read_bytes() == whole
+
+
+def test_an_arm_that_overrides_a_swept_key_is_listed_with_its_own_value(tmp_path, capsys):
+    printed = dry_run(tmp_path, capsys, "train.lr=[0.1, 0.2]", "arms.control.lr=0.3")
+    assert printed.startswith("0  control, lr=0.3, seed 0\n")
+
+
 def test_a_folder_from_a_newer_release_is_refused_and_left_alone(tmp_path):
     stored = tmp_path / "out" / "study.json"
     stored.parent.mkdir()

@@ -181,6 +181,7 @@ def test_a_crash_is_recorded_and_the_next_run_goes_on_from_the_checkpoint(tmp_pa
     assert checkpoint_of(tmp_path, failed)["journal"]["step"] == 6
     resumed = train(tmp_path, *FAULTY)  # too few steps are left to meet the fault again
     assert (resumed.status, resumed.error) == ("finished", None)
+    assert not (tmp_path / "out" / resumed.folder / "traceback.txt").exists()
     monkeypatch.delenv("FAULT")
     assert resumed.history == train(tmp_path, *FAULTY, out="unbroken").history
 

@@ -17,12 +17,11 @@ from trimnorm.datasets.named import TORCHVISION_SETS
 from trimnorm.datasets.names import resolve
 from trimnorm.errors import UserError
 from trimnorm.models import ModelConfig, check_model
-from trimnorm.study.folder import DONE
 from trimnorm.study.identity import assign_folders, default_folder
 from trimnorm.study.learner import Learner
 from trimnorm.study.plan import Study
 from trimnorm.study.progress import describe, say
-from trimnorm.study.records import Trial, load_trial
+from trimnorm.study.records import DONE, Trial, load_trial
 from trimnorm.study.runtime import Place, choose_device, repeatable
 from trimnorm.study.schema import TrainConfig
 from trimnorm.study.sweep import Options, check_options

@@ -15,6 +15,7 @@ from filelock import FileLock
 
 from trimnorm.errors import UserError
 from trimnorm.study.records import (
+    DONE,
     FORMAT_VERSION,
     TRIAL_FILE,
     Json,
@@ -22,8 +23,6 @@ from trimnorm.study.records import (
     TrialRecord,
     load_trial,
 )
-
-DONE = ("finished", "diverged")
 
 
 @contextmanager

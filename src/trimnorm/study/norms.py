@@ -33,6 +33,9 @@ class Norm:
     def filters(self) -> bool:
         return "threshold" in self.keys
 
+    def reads(self, key: str) -> bool:
+        return self.synchronisable if key == "sync_norm" else key in self.keys
+
 
 def _remove(model: nn.Module, _: NormConfig) -> None:
     replace_batch_norms(model, NoNorm)

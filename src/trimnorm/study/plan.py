@@ -59,6 +59,9 @@ def plan_study(source: Source) -> Study:
         for key, written in _checked_items(getattr(header, table), TABLES[table], table)
     ]
     arms = {name: _read_arm(name, table) for name, table in header.arms.items()}
+    written = {key for table in (header.train, *header.arms.values()) for key in table}
+    if "decay_at" in written and "schedule" not in written:
+        raise UserError('decay_at would be ignored by the default schedule; add schedule = "step"')
     count = _count(shared) * sum(map(_count, arms.values())) * len(header.seeds)
     if count > MAX_TRIALS:
         raise UserError(
@@ -112,11 +115,12 @@ def _read_arm(name: str, table: Json) -> list[_Axis]:
                 f"{where}.norm is {norm!r}, an unknown norm{nearest(norm, list(NORMS))}"
             )
         for key in table:
-            if key in keys_of(NormConfig) and key not in ("norm", *NORMS[norm].keys):
-                readers = " or ".join(f'"{other}"' for other in NORMS if key in NORMS[other].keys)
+            readers = [other for other in NORMS if NORMS[other].reads(key)]
+            if readers and norm not in readers:
+                choices = " or ".join(f'"{reader}"' for reader in readers)
                 raise UserError(
                     f'{where}.{key} would be ignored by norm = "{norm}"; '
-                    f"remove it, or use {readers}"
+                    f"remove it, or use {choices}"
                 )
     return list(axes.values())
 

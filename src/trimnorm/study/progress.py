@@ -9,14 +9,13 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from trimnorm.study.folder import DONE
-from trimnorm.study.records import TRIAL_FILE, Trial, TrialRecord, load_trial
+from trimnorm.study.records import DONE, TRIAL_FILE, Trial, TrialRecord, load_trial
 
 POLL_SECONDS = 0.5
 
 
 def describe(trial: Trial) -> str:
-    condition = [f"{key}={value}" for key, value in trial.condition.items()]
+    condition = [f"{key}={trial.settings[key]}" for key in trial.condition]  # an arm's own wins
     return printable(", ".join([trial.label, *condition, f"seed {trial.seed}"]))
 
 

@@ -14,6 +14,8 @@ TRIAL_FILE = "trial.json"
 METRICS_FILE = "metrics.jsonl"
 CHECKPOINT_FILE = "checkpoint.pt"
 
+DONE = ("finished", "diverged")
+
 Json = dict[str, Any]
 
 
@@ -73,7 +75,8 @@ def load_trial(study_folder: Path, trial: Trial) -> TrialRecord:
     # The plan wins over the trial's copy of it: labels change when a study gains a list.
     known = _known(TrialRecord, outcome) | _known(Trial, vars(trial))
     history = _read_history(folder / METRICS_FILE)
-    if history:  # the record is written only when the trial starts and when it ends
+    # The record is written only when the trial starts and when it ends.
+    if history and known.get("status") not in DONE:
         known["steps"] = history[-1]["step"]
     return TrialRecord(**known, history=history)
 
@@ -101,9 +104,12 @@ def _read_history(path: Path) -> list[Json]:
     # What follows the last newline is a line still being written.
     *lines, _ = path.read_bytes().split(b"\n")
     try:
-        return [json.loads(line) for line in lines]
-    except ValueError as error:
-        raise UserError(f"{path} is damaged ({error}); delete it, and sweep again") from error
+        history = [json.loads(line) for line in lines]
+        if all(isinstance(line, dict) and {"kind", "step"} <= line.keys() for line in history):
+            return history
+    except ValueError:
+        pass
+    raise UserError(f"{path} is damaged; delete it, and the next sweep restores it")
 
 
 def _known(record: type[Trial], stored: Json) -> Json:

@@ -9,9 +9,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+_LARGEST = 3.4e38  # that float32 holds
+
 Count = Annotated[int, Field(ge=0, le=10**9)]
 PositiveCount = Annotated[int, Field(gt=0, le=10**9)]
-NonNegative = Annotated[float, Field(ge=0)]
+NonNegative = Annotated[float, Field(ge=0, le=_LARGEST)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 
 
@@ -64,8 +66,9 @@ class NormConfig:
 
     norm: str
     threshold: Annotated[float, Field(gt=1)] = 4.0
-    target_mean: float = 0.0
-    target_std: Annotated[float, Field(gt=0)] = 1.0
+    target_mean: Annotated[float, Field(ge=-_LARGEST, le=_LARGEST)] = 0.0
+    # The layer stores a variance divided by its square.
+    target_std: Annotated[float, Field(ge=1e-18, le=_LARGEST)] = 1.0
     variance_floor: Annotated[float, Field(ge=0, le=1)] = 0.0
     groups: PositiveCount = 32
 

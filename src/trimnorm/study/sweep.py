@@ -10,15 +10,15 @@ from rich.console import Console
 from trimnorm.errors import UserError
 from trimnorm.study import tensorboard
 from trimnorm.study.executors import local, torchrun
-from trimnorm.study.folder import DONE, study_lock, write_versioned
+from trimnorm.study.folder import study_lock, write_versioned
 from trimnorm.study.identity import assign_folders, default_folder
 from trimnorm.study.plan import Study
 from trimnorm.study.progress import say, show_progress
-from trimnorm.study.records import STUDY_FILE, TRIAL_FILE, Trial, load_trial, read_versioned
+from trimnorm.study.records import DONE, STUDY_FILE, TRIAL_FILE, Trial, load_trial, read_versioned
 from trimnorm.study.runtime import Place, choose_device
 from trimnorm.study.signals import Stopped, stop_at_once
-from trimnorm.study.summary import print_results, write_outputs
-from trimnorm.study.trial import TRACEBACK_FILE
+from trimnorm.study.summary import CSV_FILE, JSON_FILE, REPORT_FILE, print_results, write_outputs
+from trimnorm.study.trial import TRACEBACK_FILE, restore_history
 
 
 @dataclass(frozen=True)
@@ -89,6 +89,7 @@ def _lead(study: Study, options: Options, console: Console, place: Place | None)
     index = options.trial_index
     # Arms that override a swept key can share a trial.
     mine = {t.folder: t for t in (study.trials if index is None else [study.trials[index]])}
+    _check_folder(folder)
     with study_lock(folder):
         _store(folder, study)
     to_run = _still_to_run(folder, list(mine.values()))
@@ -96,8 +97,8 @@ def _lead(study: Study, options: Options, console: Console, place: Place | None)
     if earlier := _earlier_trials(folder, study):
         say(
             console,
-            f"The folder also holds {earlier} trials whose settings, data or code differ from this "
-            "study's. They are kept, but left out of the report; their own study brings them back.",
+            f"The folder also holds trials of other settings, data or code ({earlier}). They are "
+            "kept, but left out of the report; their own study brings them back.",
         )
 
     exit_code = 0
@@ -135,12 +136,25 @@ def _execute(trials: Sequence[Trial], options: Options, place: Place | None) -> 
     elif options.executor == "ray":
         from trimnorm.study.executors import ray
 
+        local.check(folder, trials, threads=threads)
         ray.run(folder, trials, address=options.address, device=options.device, threads=threads)
     elif options.workers == 0 or options.trial_index is not None:
         local.run_here(folder, trials, device=options.device, threads=threads)
     else:
         devices = local.worker_devices(options.device, options.workers)
         local.run(folder, trials, devices=devices, threads=threads)
+
+
+def _check_folder(folder: Path) -> None:
+    """A sweep replaces its outputs, so they must not be some other program's files."""
+    if folder.is_file():
+        raise UserError(f"{folder} is a file; give --out a folder")
+    taken = [name for name in (REPORT_FILE, JSON_FILE, CSV_FILE) if (folder / name).exists()]
+    if taken and not (folder / STUDY_FILE).exists() and not any(folder.glob(f"*/{TRIAL_FILE}")):
+        raise UserError(
+            f"{folder} is not a study's folder, and the sweep would replace its "
+            f"{' and '.join(taken)}; give --out another folder"
+        )
 
 
 def _store(folder: Path, study: Study) -> None:
@@ -158,7 +172,12 @@ def _store(folder: Path, study: Study) -> None:
 
 def _still_to_run(folder: Path, trials: list[Trial]) -> list[Trial]:
     """Seed by seed, so that an unfinished study can compare its arms; earlier failures last."""
-    status = {trial.folder: load_trial(folder, trial).status for trial in trials}
+    status = {}
+    for trial in trials:
+        record = load_trial(folder, trial)
+        status[trial.folder] = record.status
+        if record.status in DONE:
+            restore_history(folder, record)
     waiting = [trial for trial in trials if status[trial.folder] not in DONE]
     return sorted(waiting, key=lambda trial: (status[trial.folder] == "failed", trial.seed))
 

@@ -7,11 +7,12 @@ from pathlib import Path
 from filelock import Timeout
 
 from trimnorm.errors import UserError
-from trimnorm.study.checkpoint import weights_sha256
-from trimnorm.study.folder import DONE, record_trial, trial_lock, write_atomically
+from trimnorm.study.checkpoint import load_checkpoint, weights_sha256
+from trimnorm.study.folder import record_trial, trial_lock, write_atomically
+from trimnorm.study.journal import rewrite_lines
 from trimnorm.study.learner import Learner
 from trimnorm.study.loop import Loop
-from trimnorm.study.records import Trial, TrialRecord, load_trial
+from trimnorm.study.records import DONE, Trial, TrialRecord, load_trial
 from trimnorm.study.runtime import Place, choose_device, describe_environment, repeatable
 
 TRACEBACK_FILE = "traceback.txt"
@@ -58,6 +59,8 @@ def train(folder: Path, record: TrialRecord, place: Place, threads: int | None) 
     with repeatable(place.device, threads=threads, tf32=record.config["train"]["tf32"]):
         record = replace(record, environment=describe_environment(place), error=None)
         record = note(replace(record, status="running"))
+        if place.leads:
+            (folder / record.folder / TRACEBACK_FILE).unlink(missing_ok=True)  # an earlier run's
         learner = Learner(record, place)
         loop = Loop(learner, folder / record.folder)
         journal = loop.journal
@@ -73,6 +76,15 @@ def train(folder: Path, record: TrialRecord, place: Place, threads: int | None) 
         seconds=round(journal.seconds, 3),
     )
     return note(outcome).status
+
+
+def restore_history(folder: Path, record: TrialRecord) -> None:
+    """Write a done trial's metrics.jsonl again from its checkpoint, if it lacks its last line."""
+    last = record.history[-1] if record.history else {}
+    if (last.get("kind"), last.get("step")) != ("eval", record.steps):
+        with trial_lock(folder, record):
+            if checkpoint := load_checkpoint(folder / record.folder):
+                rewrite_lines(folder / record.folder, checkpoint["journal"]["lines"])
 
 
 def record_crash(folder: Path, trial: Trial, error: Exception) -> None:

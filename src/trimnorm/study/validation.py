@@ -84,6 +84,8 @@ def _explain(error: ValidationError, where: str) -> str:
     where = ".".join([where, *(part for part in problem["loc"] if isinstance(part, str))])
     expected = re.sub(r"^\w+ should", "must", problem["msg"])
     expected = expected.replace("a valid dictionary", "a table").replace("a valid", "of type")
+    # pydantic spells out 1e-18 in full.
+    expected = re.sub(r"[\d.]{13,}", lambda number: f"{float(number[0]):g}", expected)
     message = f"{where} {expected}, got {given!r:.80}"
     if problem["type"] == "literal_error" and isinstance(given, str):
         choices = problem["ctx"]["expected"].split("'")[1::2]

@@ -34,16 +34,23 @@ def test_after_kill_9_and_ctrl_c_the_same_command_ends_with_the_same_bits(tmp_pa
 
 
 def test_a_worker_that_dies_costs_only_its_own_trial(tmp_path):
-    overrides = (*FAULTY, "model.args=[{crash = true}, {crash = false}]")
-    code, _, (killed, spared) = sweep(tmp_path, *overrides, workers=1)
+    overrides = (*FAULTY, "model.args=[{crash = false}, {crash = true}]", "seeds=[0, 1]")
+    code, _, (_, spared, killed, _) = sweep(tmp_path, *overrides, workers=1)
     assert (code, killed["status"], spared["status"]) == (1, "failed", "finished")
     assert "out of memory" in killed["error"]
 
 
+def test_a_crash_that_spoils_its_process_costs_only_its_own_trial(tmp_path, monkeypatch):
+    monkeypatch.setenv("FAULT", "spoil-process@32")
+    _, _, trials = sweep(tmp_path, *FAULTY, "train.batch_size=[32, 16]", workers=1)
+    assert [trial["status"] for trial in trials] == ["failed", "finished"]
+
+
 def test_a_user_s_mistake_in_a_worker_ends_the_sweep_without_a_traceback(tmp_path):
-    code, printed = finish(start_sweep(tmp_path, (*FAULTY, "model.args.crush=true")))
+    code, printed = finish(start_sweep(tmp_path, (*FAULTY, "model.args=[{}, {crush = true}]")))
     assert code == 2, printed
     assert "crush" in printed
+    assert not list(tmp_path.glob("out/*/checkpoint.pt"))
     assert "Traceback" not in printed
 
 

@@ -51,3 +51,13 @@ def test_ranks_stop_together_and_resume_to_the_same_bits(tmp_path):
     resumed, unbroken = load_study(tmp_path / "out").trials
     assert resumed.weights_sha256 == unbroken.weights_sha256
     assert resumed.history == unbroken.history
+
+
+def test_a_crash_on_one_rank_is_recorded_and_the_next_run_takes_the_others_first(tmp_path):
+    overrides = (*FAULTY, "arms.short.norm=stock", "arms.short.steps=2")
+    for expected in (["failed", "pending"], ["failed", "finished"]):
+        code, printed = torchrun(tmp_path, overrides, fault="raise-on-rank-1@3")
+        trials = load_study(tmp_path / "out").trials
+        assert code != 0
+        assert [trial.status for trial in trials] == expected, printed
+        assert trials[0].error == "RuntimeError: a planted fault"

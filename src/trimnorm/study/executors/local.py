@@ -5,8 +5,9 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from enum import Enum, auto
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -15,13 +16,20 @@ import torch
 
 from trimnorm.errors import UserError
 from trimnorm.study.folder import record_failure
+from trimnorm.study.preflight import check_trial, trials_to_check
 from trimnorm.study.records import Trial
 from trimnorm.study.runtime import choose_device
 from trimnorm.study.signals import stop_at_once
 from trimnorm.study.trial import run_trial
 
-# A trial, and whether to wait for it if another sweep has it.
-_Task = tuple[Trial, bool]
+
+class _Action(Enum):
+    CHECK = auto()
+    TRY = auto()  # run it, unless another sweep has it
+    WAIT = auto()  # run it, or wait for the sweep that has it
+
+
+_Task = tuple[Trial, _Action]
 
 
 def worker_devices(device: str, workers: int | None) -> list[str]:
@@ -35,26 +43,45 @@ def worker_devices(device: str, workers: int | None) -> list[str]:
 
 
 def run_here(folder: Path, trials: Sequence[Trial], *, device: str, threads: int) -> None:
+    for trial in trials_to_check(trials):
+        check_trial(trial, choose_device(device), threads)
     for trial in trials:
         run_trial(folder, trial, device=device, threads=threads)
 
 
 def run(folder: Path, trials: Sequence[Trial], *, devices: Sequence[str], threads: int) -> None:
-    tasks: deque[_Task] = deque((trial, False) for trial in trials)
-    workers = [_Worker(folder, device, threads) for device in devices[: len(trials)]]
+    with _workers(folder, devices[: len(trials)], threads) as workers:
+        _hand_out(workers, trials_to_check(trials), _Action.CHECK)
+        _hand_out(workers, trials, _Action.TRY)
+
+
+def check(folder: Path, trials: Sequence[Trial], *, threads: int) -> None:
+    """The checks of `run` alone, for trials that will train elsewhere."""
+    with _workers(folder, ["cpu"], threads) as workers:
+        _hand_out(workers, trials_to_check(trials), _Action.CHECK)
+
+
+def _hand_out(workers: list["_Worker"], trials: Sequence[Trial], action: _Action) -> None:
+    tasks: deque[_Task] = deque((trial, action) for trial in trials)
+    while True:
+        for worker in workers:
+            if tasks and worker.task is None:
+                worker.give(tasks.popleft())
+        busy = [worker for worker in workers if worker.task is not None]
+        if not busy:
+            return
+        # The timeout finds a dead worker whose data loaders still hold its pipe open.
+        wait([worker.connection for worker in busy], timeout=1)
+        for worker in busy:
+            if (task := worker.task) and worker.poll() == "running":
+                tasks.append((task[0], _Action.WAIT))
+
+
+@contextmanager
+def _workers(folder: Path, devices: Sequence[str], threads: int) -> Iterator[list["_Worker"]]:
+    workers = [_Worker(folder, device, threads) for device in devices]
     try:
-        while True:
-            for worker in workers:
-                if tasks and worker.trial is None:
-                    worker.give(tasks.popleft())
-            busy = [worker for worker in workers if worker.trial is not None]
-            if not busy:
-                return
-            # The timeout finds a dead worker whose data loaders still hold its pipe open.
-            wait([worker.connection for worker in busy], timeout=1)
-            for worker in busy:
-                if (trial := worker.trial) and worker.poll() == "running":
-                    tasks.append((trial, True))
+        yield workers
     finally:
         for worker in workers:
             worker.stop()
@@ -63,13 +90,13 @@ def run(folder: Path, trials: Sequence[Trial], *, devices: Sequence[str], thread
 
 
 class _Worker:
-    """A process that runs one trial after another. It is started again if it dies."""
+    """A process that runs one trial after another. It is replaced after a crash."""
 
     connection: Connection
 
     def __init__(self, folder: Path, device: str, threads: int) -> None:
         self.folder, self.device, self.threads = folder, device, threads
-        self.trial: Trial | None = None
+        self.task: _Task | None = None
         self.process: multiprocessing.process.BaseProcess | None = None
 
     def give(self, task: _Task) -> None:
@@ -90,31 +117,36 @@ class _Worker:
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
             theirs.close()
-        self.trial = task[0]
+        self.task = task
         with suppress(ConnectionError):  # `poll` reports the death
             self.connection.send(task)
 
     def poll(self) -> str | None:
         """The status of its trial, once there is one."""
         assert self.process is not None
-        assert self.trial is not None
+        assert self.task is not None
         if self.process.is_alive() and not self.connection.poll():
             return None
-        trial, self.trial = self.trial, None
+        (trial, action), self.task = self.task, None
         with suppress(EOFError, ConnectionError):
             if self.connection.poll():
                 outcome = self.connection.recv()
                 if isinstance(outcome, UserError):
                     raise outcome
+                if outcome == "failed":
+                    # After a CUDA error, every later call in that process fails too.
+                    self.stop()
+                    self.join()
                 return outcome
         self.process.join()
-        record_failure(self.folder, trial, _describe_death(self.process.exitcode or 0))
+        if action is not _Action.CHECK:
+            record_failure(self.folder, trial, _describe_death(self.process.exitcode or 0))
         return "failed"
 
     def stop(self) -> None:
         if self.process is not None:
             self.connection.close()
-            if self.trial is not None:
+            if self.task is not None:
                 self.process.terminate()  # it saves a checkpoint first
 
     def join(self) -> None:
@@ -139,13 +171,18 @@ def _serve(connection: Connection, folder: Path, device: str, threads: int) -> N
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with suppress(KeyboardInterrupt, EOFError, ConnectionError), stop_at_once():
         while True:
-            trial, wait_for_it = connection.recv()
             try:
-                status = run_trial(folder, trial, device=device, threads=threads, wait=wait_for_it)
+                connection.send(_carry_out(connection.recv(), folder, device, threads))
             except UserError as error:
                 connection.send(UserError(str(error)))
-            else:
-                connection.send(status)
+
+
+def _carry_out(task: _Task, folder: Path, device: str, threads: int) -> str:
+    trial, action = task
+    if action is _Action.CHECK:
+        check_trial(trial, choose_device(device), threads)
+        return "checked"
+    return run_trial(folder, trial, device=device, threads=threads, wait=action is _Action.WAIT)
 
 
 def _end_with_parent() -> None:

@@ -9,8 +9,9 @@ from pathlib import Path
 import torch.distributed as dist
 
 from trimnorm.errors import UserError
-from trimnorm.study.folder import DONE, trial_lock
-from trimnorm.study.records import Trial, load_trial
+from trimnorm.study.folder import study_lock, trial_lock
+from trimnorm.study.preflight import check_trial, trials_to_check
+from trimnorm.study.records import DONE, Trial, load_trial
 from trimnorm.study.runtime import Place, choose_device
 from trimnorm.study.trial import record_crash, train
 
@@ -38,6 +39,8 @@ def joined(device: str) -> Iterator[Place]:
 
 def run(folder: Path, trials: Sequence[Trial], *, place: Place, threads: int) -> None:
     """The leader's `trials` count. A crash is recorded and raised: the ranks are out of step."""
+    for trial in trials_to_check(trials):
+        check_trial(trial, place.device, threads)
     shared = [trials]
     dist.broadcast_object_list(shared)
     for trial in shared[0]:
@@ -52,6 +55,9 @@ def run(folder: Path, trials: Sequence[Trial], *, place: Place, threads: int) ->
             except UserError:
                 raise
             except Exception as error:
-                if place.leads:
-                    record_crash(folder, trial, error)
+                # The first rank to crash knows the cause. The others only lose their connection,
+                # or are ended by torchrun before they notice.
+                with study_lock(folder):
+                    if load_trial(folder, trial).status != "failed":
+                        record_crash(folder, trial, error)
                 raise
