@@ -127,3 +127,19 @@ def test_integers_and_bad_blocks_are_refused():
         round_to(torch.arange(3), "float16")
     with pytest.raises(UserError, match="block_size"):
         round_to(torch.ones(3), "float16", block_size=0)
+
+
+def test_the_unsigned_float8_rounds_as_in_ml_dtypes_and_saturates_at_zero():
+    name = "float8_e5m3fnu"
+    any_bits = np.random.default_rng(0).integers(2**32, size=200_000, dtype=np.uint32)
+    for values in (EVERY_FLOAT16, any_bits.view(np.float32)):
+        assert_same_bits(round_to(torch.tensor(values), name), cast(values, name))
+    assert round_to(torch.tensor([-1.0, 1e9]), name, saturate=True).tolist() == [0, 114688]
+    assert (get_format(name).bits, get_format(name).finite_values) == (8, 255)
+
+
+def test_a_missing_dimension_or_a_list_of_formats_is_refused():
+    with pytest.raises(UserError, match=r"shape \(3,\), got 1"):
+        round_to(torch.ones(3), "float16", block_size=2, dim=1)
+    with pytest.raises(UserError, match="unknown format"):
+        round_to(torch.ones(3), ["float16"])

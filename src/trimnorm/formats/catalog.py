@@ -12,7 +12,7 @@ from trimnorm.errors import UserError
 
 @dataclass(frozen=True)
 class Format:
-    """A signed binary floating-point format with subnormals.
+    """A binary floating-point format with subnormals.
 
     `specials` says which codes are not numbers:
 
@@ -27,10 +27,11 @@ class Format:
     mantissa_bits: int
     bias: int
     specials: Literal["ieee", "fn", "fnuz", "none"] = "ieee"
+    signed: bool = True
 
     @property
     def bits(self) -> int:
-        return 1 + self.exponent_bits + self.mantissa_bits
+        return self.signed + self.exponent_bits + self.mantissa_bits
 
     @property
     def min_exponent(self) -> int:
@@ -58,7 +59,8 @@ class Format:
     def finite_values(self) -> int:
         """How many different finite numbers the format holds; zero counts once."""
         reserved = {"ieee": 2**self.mantissa_bits, "fn": 1}.get(self.specials, 0)
-        return 2 * (2 ** (self.bits - 1) - reserved) - 1
+        sizes = 2 ** (self.exponent_bits + self.mantissa_bits) - reserved
+        return 2 * sizes - 1 if self.signed else sizes
 
 
 FORMATS: Mapping[str, Format] = MappingProxyType(
@@ -80,14 +82,18 @@ FORMATS: Mapping[str, Format] = MappingProxyType(
         )
     }
 )
+# Made for scales. It has no sign, so it is not among the formats to try on activations.
+_UNSIGNED = Format("float8_e5m3fnu", 5, 3, 15, "fn", signed=False)
 
 
 def get_format(name: str | Format) -> Format:
     """The format with one of ml_dtypes' names, or IEEE-style widths such as "e5m4"."""
     if isinstance(name, Format):
         return name
-    if name in FORMATS:
+    if isinstance(name, str) and name in FORMATS:
         return FORMATS[name]
+    if name == _UNSIGNED.name:
+        return _UNSIGNED
     if name == "float8_e8m0fnu":
         raise UserError(
             "float8_e8m0fnu holds block scales only, with no sign and no zero; "

@@ -47,6 +47,8 @@ def round_to(
         raise UserError(
             f"block_size must be a positive whole number, got {block_size!r}; MX formats use 32"
         )
+    if block_size is not None and dim not in range(-max(x.dim(), 1), max(x.dim(), 1)):
+        raise UserError(f"dim must be a dimension of shape {tuple(x.shape)}, got {dim!r}")
     return _StraightThrough.apply(x, target, saturate, block_size, dim)
 
 
@@ -66,8 +68,7 @@ class _StraightThrough(torch.autograd.Function):
             return _round_blocks(x.double(), target, block_size, dim).to(x.dtype)
         wide = x.float() if fits_float32 and x.dtype != torch.float64 else x.double()
         if saturate:
-            limit = _largest_within(target, x.dtype)
-            wide = wide.clamp(-limit, limit)
+            wide = _saturated(wide, target, x.dtype)
         return _round(wide, target).to(x.dtype)
 
     @staticmethod
@@ -85,12 +86,13 @@ def _binade(x: Tensor) -> Tensor:
     return (x.view(integer) & field).view(x.dtype)
 
 
-def _largest_within(target: Format, dtype: torch.dtype) -> float:
-    """The format's largest value that survives the cast back to `dtype`."""
+def _saturated(x: Tensor, target: Format, dtype: torch.dtype) -> Tensor:
+    """Clamped to the format's largest value that survives the cast back to `dtype`."""
     limit = min(target.largest, torch.finfo(dtype).max)
     binade = math.ldexp(0.5, math.frexp(limit)[1])
     step = binade * max(2.0**-target.mantissa_bits, torch.finfo(dtype).eps)
-    return limit // step * step
+    limit = limit // step * step
+    return x.clamp(-limit if target.signed else 0, limit)
 
 
 def _round(x: Tensor, target: Format) -> Tensor:
@@ -103,6 +105,8 @@ def _round(x: Tensor, target: Format) -> Tensor:
         # ml_dtypes turns a NaN into the zero of the opposite sign.
         return torch.where(x.isnan(), -torch.zeros_like(x).copysign(x), rounded)
     overflowed = rounded.abs() > target.largest
+    if not target.signed:
+        return rounded.abs().masked_fill(overflowed | (x < 0), math.nan)
     if target.specials == "fnuz":
         # One NaN, which carries the sign bit, and no negative zero.
         rounded = rounded.masked_fill(rounded == 0, 0.0)
@@ -123,5 +127,5 @@ def _round_blocks(x: Tensor, target: Format, block_size: int, dim: int) -> Tenso
     scale = _binade(peak) / 2.0**target.max_exponent
     scale = scale.clamp(1 / _LARGEST_BLOCK_SCALE, _LARGEST_BLOCK_SCALE)
     scale = scale.masked_fill(~peak.isfinite(), math.nan)
-    rounded = _round((blocks / scale).clamp(-target.largest, target.largest), target) * scale
+    rounded = _round(_saturated(blocks / scale, target, x.dtype), target) * scale
     return rounded.flatten(-2)[..., :length].movedim(-1, dim).reshape(x.shape)
