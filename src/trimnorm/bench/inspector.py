@@ -1,8 +1,8 @@
 """What the inspector costs, against the same work without it."""
 
 import copy
+import sys
 from collections.abc import Iterator
-from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -14,19 +14,27 @@ from trimnorm.bench.records import Row, Setup, Table
 from trimnorm.bench.timing import OURS
 from trimnorm.inspection import inspect, watch
 
-BATCHES = 4
+BATCHES = 2
 EVERY = 50
-PERIODS = 3  # of EVERY steps each
-TRAINING_SIZE = 96  # pixels; at 224 the 300 steps would take a CPU many minutes
+CPU_ROUNDS = 3  # of an inspection; each takes seconds
+CPU_TRAINING_SIZE = 96  # pixels
 
 
 def overhead(setup: Setup) -> Iterator[Table]:
-    rows = [inspection_row(name, setup) for name in ("resnet18", "resnet50")]
-    yield Table(f"Full inspection: {BATCHES} batches of {setup.batch}, 224 pixels", rows)
+    """A CPU gets smaller batches or images, so that this takes about two minutes."""
+    inspecting, size = setup, 224
+    if setup.device.type == "cpu":
+        inspecting = Setup(setup.device, min(setup.rounds, CPU_ROUNDS), max(setup.batch // 2, 1))
+        size = CPU_TRAINING_SIZE
     yield Table(
-        f"{EVERY} watched training steps, one with full statistics: "
-        f"batch {setup.batch}, {TRAINING_SIZE} pixels",
-        [watching_row("resnet18", setup)],
+        f"Full inspection: {BATCHES} batches of {inspecting.batch}, 224 pixels, "
+        f"{inspecting.rounds} rounds",
+        [inspection_row(name, inspecting) for name in ("resnet18", "resnet50")],
+    )
+    yield Table(
+        f"A watched training step, weighted as {EVERY - 1} with maxima to 1 with full statistics: "
+        f"batch {setup.batch}, {size} pixels",
+        [watching_row("resnet18", setup, size)],
     )
 
 
@@ -47,18 +55,20 @@ def inspection_row(name: str, setup: Setup, size: int = 224) -> Row:
     return timing.row_of(name, timing.interleaved(runs, setup))
 
 
-def watching_row(name: str, setup: Setup, size: int = TRAINING_SIZE, every: int = EVERY) -> Row:
-    """Twin networks take turns step by step, and their times are added up over whole periods."""
-    watched = torchvision.models.get_model(name).to(setup.device)
+def watching_row(name: str, setup: Setup, size: int, every: int = EVERY) -> Row:
+    """Three copies of a network take turns: with maxima only, with full statistics, unwatched.
+
+    The timer's warm-up takes step 0, which has full statistics whatever `every` is.
+    """
+    plain = torchvision.models.get_model(name).to(setup.device)
+    usual, full = copy.deepcopy(plain), copy.deepcopy(plain)
     batch = _batch(setup, size)
-    runs = {OURS: _step(watched, *batch), "plain training": _step(copy.deepcopy(watched), *batch)}
-    with watch(watched, every=every):
-        steps = timing.interleaved(runs, replace(setup, rounds=PERIODS * every))
-    periods = {
-        run: [sum(times[start : start + every]) for start in range(0, len(times), every)]
-        for run, times in steps.items()
-    }
-    return timing.row_of(name, periods)
+    models = {"usual": usual, "full": full, "plain": plain}
+    with watch(usual, every=sys.maxsize), watch(full, every=1):
+        times = timing.interleaved({run: _step(models[run], *batch) for run in models}, setup)
+    pairs = zip(times["usual"], times["full"], strict=True)
+    watched = [((every - 1) * light + heavy) / every for light, heavy in pairs]
+    return timing.row_of(name, {OURS: watched, "plain training": times["plain"]})
 
 
 def _batch(setup: Setup, size: int) -> tuple[Tensor, Tensor]:
