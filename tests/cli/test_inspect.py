@@ -29,6 +29,15 @@ from torchvision.transforms.functional import to_tensor
 
 def build():
     return nn.Sequential(nn.BatchNorm2d(3)), to_tensor
+
+def half():
+    return nn.Sequential(nn.Conv2d(3, 2, 1), nn.BatchNorm2d(2)).half(), to_tensor
+
+def grey():
+    return nn.BatchNorm2d(1), to_tensor
+
+def untransformed():
+    return nn.BatchNorm2d(3), lambda image: image
 """
 
 
@@ -93,3 +102,16 @@ def test_a_mistake_exits_with_2(run, options, message):
     code, said = run("inspect", "inspected_model:build", *options)
     assert code == 2
     assert message in said
+
+
+def test_a_half_precision_model_gets_images_of_its_own_type(run):
+    assert run("inspect", "inspected_model:half", "--data", "images", "--out", "a.json")[0] == 0
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [("grey", "fails on a batch of shape (4, 3, 16, 16)"), ("untransformed", "return a tensor")],
+)
+def test_preprocessing_that_does_not_suit_the_model_exits_with_2(run, function, message):
+    code, said = run("inspect", f"inspected_model:{function}", "--data", "images")
+    assert (code, message in said) == (2, True)

@@ -96,3 +96,25 @@ def test_memory_does_not_grow_with_ten_times_the_batches():
     peak(1)  # fills the caches
     # Until some 30 batches, the top lists and Python's own free lists are still filling.
     assert peak(300) < peak(30) + 50_000
+
+
+def test_a_vector_ahead_of_the_images_is_not_taken_for_the_inputs():
+    batches = [{"weights": torch.ones(3), "images": x} for x in planted_batches()]
+    found = inspect(nn.BatchNorm2d(3), batches, forward=lambda model, batch: model(batch["images"]))
+    record = found.to_dict()
+    assert (record["inputs"], record["layers"][0]["top_inputs"][0]["index"]) == (24, 13)
+    assert "13" in record["thumbnails"]
+
+
+def test_a_transformers_padded_batch_is_traced_to_its_inputs():
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    (x,) = gaussian_batches(1, (6, 20, 8))
+    x[4, 2, 1] = 100
+    padding = torch.arange(20) >= torch.arange(10, 16)[:, None]
+    found = first_layer(
+        [x],
+        nn.TransformerEncoder(layer, 1),
+        forward=lambda model, x: model(x, src_key_padding_mask=padding),
+    )
+    assert found["top_inputs"][0]["index"] == 4
+    assert torch.backends.mha.get_fastpath_enabled()

@@ -81,3 +81,25 @@ def test_outliers_are_put_down_to_inputs_to_a_class_or_to_neither(rows, title):
     x[list(rows), 0, 0, 0] = 30
     found = kinds(inspect(nn.BatchNorm2d(1), [(x, torch.arange(80) // 20)]))
     assert found["causes"]["title"].endswith(title)
+
+
+@pytest.mark.filterwarnings("ignore:.*calibrate")
+def test_the_advice_lists_no_layers_when_it_means_all():
+    model, batches = nn.Sequential(nn.BatchNorm2d(3)), planted_batches()
+    advice = kinds(inspect(model, batches))["convert"]
+    assert advice["text"].startswith("In layer 0, ")
+    assert "layers" not in advice["code"]
+    exec(advice["code"], {"trimnorm": surgery, "model": model, "batches": batches})
+    assert isinstance(model[0], FilteredBatchNorm2d)
+
+
+def test_outliers_in_each_of_a_handful_of_inputs_blame_none():
+    (x,) = gaussian_batches(1, (5, 1, 30, 30))
+    x[:, 0, 0, 0] = 20
+    assert "Too few inputs" in kinds(inspect(nn.BatchNorm2d(1), [x]))["causes"]["title"]
+
+
+def test_no_format_is_said_to_fit_an_inf():
+    batches = gaussian_batches()
+    batches[0][0, 0, 0, 0] = torch.inf
+    assert not {"float16_fits", "float8_fits"} & kinds(inspect(nn.BatchNorm2d(3), batches)).keys()

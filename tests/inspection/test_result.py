@@ -52,3 +52,22 @@ def test_a_notebook_gets_the_page_in_a_frame(found):
     assert shown.startswith("<iframe")
     assert shown.count("<") == 2
     assert "Outliers sway" in shown
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda record: record.pop("mode"),
+        lambda record: record.update(layers=None),
+        lambda record: record["layers"][0].update(max_z="big"),
+        lambda record: record["layers"][0].update(mean=[float("nan")]),
+        lambda record: record["layers"][0].pop("z_histogram"),  # only the page reads it
+    ],
+)
+def test_a_damaged_file_is_named(found, tmp_path, damage):
+    record = found.to_dict()
+    damage(record)
+    (tmp_path / "x.json").write_text(json.dumps(record))
+    with pytest.raises(UserError, match=r"x\.json is damaged"):
+        Inspection.load(tmp_path / "x.json").save(tmp_path / "x.html")
+    assert not (tmp_path / "x.html").exists()

@@ -1,6 +1,7 @@
 import copy
 import json
 import random
+from dataclasses import make_dataclass
 
 import numpy as np
 import pytest
@@ -186,3 +187,22 @@ def test_a_nan_in_the_data_is_not_blamed_on_a_layer():
 def test_a_mistake_is_named(options, message):
     with pytest.raises(UserError, match=message):
         inspect(**{"model": small_net(), "batches": gaussian_batches(1), **options})
+
+
+def test_a_dataclass_output_is_measured():
+    model = nn.Identity()
+    model.forward = make_dataclass("Output", ["logits"])
+    assert list(layers_of(model, gaussian_batches(), layers="*")[""]["tensors"]) == [
+        "output.logits"
+    ]
+
+
+@pytest.mark.parametrize("layers", [nn.Identity, nn.BatchNorm2d, 5])
+def test_a_class_or_a_number_is_no_pattern(layers):
+    with pytest.raises(UserError, match="must be patterns"):
+        inspect(small_net(), gaussian_batches(), layers=layers)
+
+
+def test_the_unsigned_format_is_not_fitted():
+    with pytest.raises(UserError, match="signed formats"):
+        inspect(small_net(), gaussian_batches(), formats=["float8_e5m3fnu"])

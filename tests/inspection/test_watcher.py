@@ -1,4 +1,5 @@
 import copy
+import io
 import json
 from contextlib import nullcontext
 
@@ -195,3 +196,37 @@ def test_a_spike_past_float16_counts_against_that_format():
     batches = gaussian_batches(3)
     batches[1] *= 1e6
     assert kinds(watched(batches).result())["float16_overflow"]["layers"] == ["1"]
+
+
+def test_a_spike_past_float8_counts_against_that_format_and_qualifies_the_verdict():
+    batches = gaussian_batches(9)
+    batches[7] *= 1000
+    found = kinds(watched(batches).result())
+    assert found["float8_scale"]["layers"] == ["1"]
+    assert found["gaussian"]["title"] == "Nothing needs filtering in the sampled steps"
+
+
+def test_a_watched_model_and_its_copies_can_be_saved_whole():
+    model, x = small_net(), gaussian_batches(1)[0]
+    with watch(model) as watcher:
+        train(model, [x])
+        for each in (model, copy.deepcopy(model)):
+            file = io.BytesIO()
+            torch.save(each, file)
+            assert b"trimnorm" not in file.getvalue()
+            loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+            assert torch.equal(loaded.eval()(x), model.eval()(x))
+            loaded.train()(x)
+    assert watcher.result().to_dict()["steps"] == 1
+
+
+def test_a_scaler_does_not_hide_a_loss_that_stays_nan():
+    model, scaler = small_net(), torch.amp.GradScaler("cpu", init_scale=8)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    with watch(model, scaler=scaler) as watcher:
+        for x in gaussian_batches(6):
+            scaler.scale(model(x).sum() * torch.nan).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert [(spike.step, spike.tensor) for spike in watcher.spikes] == [(3, "gradient")]
+    assert "nonfinite" in kinds(watcher.result())

@@ -46,6 +46,7 @@ class Collector:
         self.formats = checked_formats(formats)
         self.layers = select_layers(model, layers)
         self.model_name = type(model).__name__
+        self.batch_norms = sum(isinstance(module, _BatchNorm) for module in model.modules())
         self.batches = self.inputs = 0
         # By layer, in the order of first use; then by role; then by number of channels.
         self._probes: dict[str, dict[str, dict[int, Probe]]] = {}
@@ -132,6 +133,7 @@ class Collector:
         shown = {sample for causes in self._causes() for sample in causes.shown()}
         return {
             "model": self.model_name,
+            "batch_norms": self.batch_norms,
             "threshold": self.threshold,
             "batches": self.batches,
             "inputs": self.inputs,

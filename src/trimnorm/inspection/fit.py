@@ -35,10 +35,11 @@ _MANTISSAS = 1 + np.arange(_PER_BINADE) / _PER_BINADE
 def checked_formats(names: Iterable[str]) -> tuple[Format, ...]:
     formats = tuple(get_format(name) for name in ([names] if isinstance(names, str) else names))
     for each in formats:
-        if each.name not in WIDE_FORMATS and (each.mantissa_bits > 5 or each.exponent_bits > 8):
+        narrow = each.signed and each.mantissa_bits <= 5 and each.exponent_bits <= 8
+        if not narrow and each.name not in WIDE_FORMATS:
             raise UserError(
-                f"the inspector cannot fit {each.name}; it takes float16, bfloat16, and formats "
-                "of at most 8 exponent and 5 mantissa bits. formats.round_to takes any"
+                f"the inspector cannot fit {each.name}; it takes float16, bfloat16, and signed "
+                "formats of at most 8 exponent and 5 mantissa bits. formats.round_to takes any"
             )
     return formats
 

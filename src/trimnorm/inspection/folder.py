@@ -41,6 +41,11 @@ def inspect_folder(
             chosen = files[start : start + batch_size]
             images = [preprocess(read_image(file.path)) for file in chosen]
             for file, image in zip(chosen, images, strict=True):
+                if not isinstance(image, Tensor):
+                    raise UserError(
+                        f"preprocessing gives a {type(image).__name__} for {file.name}; "
+                        "make it return a tensor, as torchvision's to_tensor does"
+                    )
                 if image.shape != images[0].shape:
                     raise UserError(
                         f"preprocessing gives {tuple(image.shape)} for {file.name} but "
@@ -49,5 +54,19 @@ def inspect_folder(
                     )
             yield torch.stack(images), [file.label or "." for file in chosen]
 
-    found = inspect(model.to(device), batches(), ids=[file.name for file in files], **options)
+    dtype = next((each.dtype for each in model.parameters() if each.is_floating_point()), None)
+
+    def forward(model: nn.Module, batch: tuple[Tensor, list[str]]) -> None:
+        images = batch[0]
+        try:
+            model(images.to(device, dtype if images.is_floating_point() else None))
+        except (RuntimeError, ValueError, TypeError, AssertionError) as error:
+            raise UserError(
+                f"{title} fails on a batch of shape {tuple(images.shape)}: {error}\n"
+                "Try another --batch-size, or give a module:function that returns "
+                "(model, preprocess), with preprocessing that suits the model"
+            ) from error
+
+    ids = [file.name for file in files]
+    found = inspect(model.to(device), batches(), forward=forward, ids=ids, **options)
     return Inspection({**found.to_dict(), "model": title})

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +16,10 @@ def before(stack: ExitStack, module: nn.Module, look: Callable[[tuple, dict], No
     """Call `look(args, kwargs)` ahead of the module, which may then overwrite its input."""
 
     def hook(called: nn.Module, args: tuple, kwargs: dict) -> None:
-        if called is module:  # not a deep copy, such as a moving average of the model
+        if called is module:  # not a shallow copy
             look(args, kwargs)
 
-    stack.enter_context(module.register_forward_pre_hook(_uncompiled(hook), with_kwargs=True))
+    stack.enter_context(module.register_forward_pre_hook(_wrapped(hook), with_kwargs=True))
 
 
 def after(stack: ExitStack, module: nn.Module, look: Callable[[tuple, Any], None]) -> None:
@@ -28,7 +29,7 @@ def after(stack: ExitStack, module: nn.Module, look: Callable[[tuple, Any], None
         if called is module:
             look(args, output)
 
-    stack.enter_context(module.register_forward_hook(_uncompiled(hook)))
+    stack.enter_context(module.register_forward_hook(_wrapped(hook)))
 
 
 def watch_layer(
@@ -64,6 +65,14 @@ def on_gradient(x: Tensor, look: Callable[[Tensor], None]) -> None:
         x.register_hook(hook)
 
 
-def _uncompiled(hook: Callable[..., None]) -> Callable[..., None]:
+class _LeftBehind(partial):
+    """A hook that a saved or deep-copied model does not take along."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A stand-in that takes any arguments, does nothing, and loads without trimnorm.
+        return getattr, (nullcontext(), "__exit__")
+
+
+def _wrapped(hook: Callable[..., None]) -> Callable[..., None]:
     # The compiler takes seconds to load, and until it is loaded nothing is compiled.
-    return torch.compiler.disable(hook) if "torch._dynamo" in sys.modules else hook
+    return _LeftBehind(torch.compiler.disable(hook) if "torch._dynamo" in sys.modules else hook)

@@ -2,6 +2,8 @@
 
 import html
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -18,6 +20,7 @@ class Inspection:
 
     def __init__(self, record: dict[str, Any]) -> None:
         self._record = record
+        self._file: str | PathLike[str] | None = None
 
     @classmethod
     def from_measurements(cls, measurements: dict[str, Any]) -> Self:
@@ -27,8 +30,8 @@ class Inspection:
     def load(cls, path: str | PathLike[str]) -> Self:
         """Read back what `save` wrote as JSON."""
         try:
-            record = json.loads(Path(path).read_bytes())
-        except (OSError, ValueError) as error:
+            record = json.loads(Path(path).expanduser().read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
             raise UserError(f"cannot read {path} as an inspection's JSON: {error}") from error
         fields = {"format_version", "findings", "layers"}
         if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
@@ -40,7 +43,12 @@ class Inspection:
             )
         if not fields <= record.keys():
             raise UserError(f"{path} is not an inspection; give a .json file that save() wrote")
-        return cls(record)
+        found = cls(record)
+        found._file = path
+        with found._blaming_the_file():
+            summarise(record)
+            json.dumps(record, allow_nan=False)
+        return found
 
     def to_dict(self) -> dict[str, Any]:
         """A copy of every figure, as JSON's types. None stands for a number that is not finite."""
@@ -73,7 +81,21 @@ class Inspection:
     def _page(self) -> str:
         from trimnorm.report.inspection import render_inspection  # loads matplotlib
 
-        return render_inspection(self._record)
+        with self._blaming_the_file():
+            return render_inspection(self._record)
+
+    @contextmanager
+    def _blaming_the_file(self) -> Iterator[None]:
+        """A damaged record can fail in any way, and some of it is read only by the page."""
+        try:
+            yield
+        except Exception as error:
+            if self._file is None:
+                raise
+            raise UserError(
+                f"{self._file} is damaged ({type(error).__name__}: {error}); "
+                "give a .json file as save() wrote it, or inspect the model again"
+            ) from error
 
 
 def checked_destination(path: str | PathLike[str]) -> Path:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.backends import mha
 
 from trimnorm.errors import UserError
 from trimnorm.inspection import hooks
@@ -66,6 +67,9 @@ def inspect(
 
     with ExitStack() as stack:
         stack.enter_context(_state_kept(model))
+        # A transformer's fast path packs a padded batch, whose rows are then no longer inputs.
+        stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
         for name, module in collector.layers.items():
             hooks.watch_layer(stack, name, module, collector.add)
         for name, module in model.named_modules():

@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from typing import Any
@@ -32,17 +32,21 @@ class Sample:
 
 
 def inputs_of(candidates: Iterable[Any]) -> Tensor | Sequence[Tensor] | None:
-    """The first tensor among nested values, or a detector's list of images."""
+    """The first tensor among nested values, or a detector's list of images.
+
+    Vectors come last, since they tend to be labels, weights or time steps.
+    """
+    return min(_batched(candidates), key=lambda x: getattr(x, "ndim", None) == 1, default=None)
+
+
+def _batched(candidates: Iterable[Any]) -> Iterator[Tensor | Sequence[Tensor]]:
     for item in candidates:
         if isinstance(item, Tensor) and item.dim() and not item.is_nested:
-            return item.detach()
-        if isinstance(item, list | tuple) and item and all(map(_is_image, item)):
-            return item
-        if isinstance(item, list | tuple | Mapping):
-            found = inputs_of(item.values() if isinstance(item, Mapping) else item)
-            if found is not None:
-                return found
-    return None
+            yield item.detach()
+        elif isinstance(item, list | tuple) and item and all(map(_is_image, item)):
+            yield item
+        elif isinstance(item, list | tuple | Mapping):
+            yield from _batched(item.values() if isinstance(item, Mapping) else item)
 
 
 def listed_ids(ids: Iterable[Any]) -> list[Any]:

@@ -1,7 +1,8 @@
 """Which layers to watch, which tensors they pass, and where those have their channels."""
 
+import dataclasses
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -30,11 +31,12 @@ def select_layers(model: nn.Module, layers: Layers) -> dict[str, nn.Module]:
     if layers is None:
         chosen = {name: module for name, module in modules.items() if is_norm(module)}
         wanted = "a norm layer"
-    elif callable(layers):
+    elif callable(layers) and not isinstance(layers, type | nn.Module):
         chosen = {name: module for name, module in modules.items() if layers(name, module)}
         wanted = "accepted by the function given as layers"
     else:
-        patterns = [layers] if isinstance(layers, str) else list(layers)
+        several = isinstance(layers, Iterable) and not isinstance(layers, str)
+        patterns: Any = layers if several else [layers]
         matched: set[str] = set()
         for pattern in patterns:
             names = {name for name, module in modules.items() if _matches(pattern, name, module)}
@@ -81,6 +83,9 @@ def float_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
     elif isinstance(value, tuple | list):
         for index, item in enumerate(value):
             yield from float_tensors(item, f"{name}[{index}]")
+    elif dataclasses.is_dataclass(value):
+        for each in dataclasses.fields(value):
+            yield from float_tensors(getattr(value, each.name, None), f"{name}.{each.name}")
 
 
 def channel_axis(module: nn.Module, x: Tensor) -> int:

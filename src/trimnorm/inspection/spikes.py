@@ -88,8 +88,9 @@ class History:
         gradient = np.array([role.startswith("gradient") for _, role in step.keys])
         with np.errstate(all="ignore"):
             peaks = np.where(nonfinite > 0, np.nan, np.where(gradient, peaks / scale, peaks))
-        if step.scaled and nonfinite.any() and not nonfinite[~gradient].any():
-            # The scaler overflows on purpose now and then, and skips the step.
+        if scale > 1 and nonfinite.any() and not nonfinite[~gradient].any():
+            # The scaler overflows on purpose now and then, and skips the step. Once it has
+            # backed off to 1 it is not to blame: a NaN loss would otherwise never show.
             self.scaler_overflows += 1
             nonfinite = np.zeros_like(nonfinite)
 

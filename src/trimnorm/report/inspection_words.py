@@ -22,7 +22,8 @@ def largest(values: Sequence[float | None]) -> float | None:
 
 
 def layer_name(name: str) -> str:
-    return name or "(the model)"
+    """A Sequential's "1" would read as a number."""
+    return f"layer {name}" if name[:1].isdigit() else name or "(the model)"
 
 
 def named(names: Sequence[str]) -> str:

@@ -17,8 +17,8 @@ def _fits(record: Record, format: str, gradients: bool) -> list[tuple[str, Recor
     ]
 
 
-def _past_float16(record: Record, gradients: bool) -> list[str]:
-    """The layers whose maximum went beyond float16 in some step, fully sampled or not."""
+def _past_largest(record: Record, format: str, gradients: bool) -> list[str]:
+    """The layers whose maximum went beyond the format in some step, fully sampled or not."""
     if record["mode"] != "training":
         return []
     return [
@@ -26,17 +26,17 @@ def _past_float16(record: Record, gradients: bool) -> list[str]:
         for timeline in (record["timeline"], *(spike["timeline"] for spike in record["spikes"]))
         for series in timeline["series"]
         if series["tensor"].startswith("gradient") == gradients
-        and (largest(series["peak"]) or 0) > FORMATS["float16"].largest
+        and (largest(series["peak"]) or 0) > FORMATS[format].largest
     ]
 
 
 def float16(record: Record) -> Iterator[Finding]:
     for what in ("activations", "gradients"):
         fits = _fits(record, "float16", what == "gradients")
+        if not fits:
+            continue
         over = [name for name, fit in fits if fit["overflow"]]
-        over = (
-            list(dict.fromkeys(over + _past_float16(record, what == "gradients"))) if fits else []
-        )
+        over = list(dict.fromkeys(over + _past_largest(record, "float16", what == "gradients")))
         under = list(dict.fromkeys(name for name, fit in fits if fit["underflow"] > 0.01))
         if over:
             text = f"In {named(over)}, some values lie beyond its largest, 65504."
@@ -55,7 +55,7 @@ def float16(record: Record) -> Iterator[Finding]:
             yield Finding(
                 "float16_underflow", "note", f"float16 loses small {what}", text, action, under
             )
-        elif fits and not record["first_nonfinite"]:
+        elif not record["first_nonfinite"]:
             text = "Nothing watched overflows, and under 1% of any tensor rounds to zero."
             yield Finding("float16_fits", "good", f"float16 holds the {what}", text, "")
 
@@ -70,10 +70,11 @@ def float8(record: Record) -> Iterator[Finding]:
         name
         for name, fit in fits
         if fit["overflow"] or (fit["best_snr_db"] or math.inf) > fit["snr_db"] + 3
-    ]
+    ] + _past_largest(record, "float8_e4m3fn", False)
     text = f"Unscaled, the worst activation keeps a signal-to-noise ratio of {unscaled:.1f} dB."
     if not wanting:
-        yield Finding("float8_fits", "good", "float8_e4m3fn needs no scaling", text, "")
+        if not record["first_nonfinite"]:
+            yield Finding("float8_fits", "good", "float8_e4m3fn needs no scaling", text, "")
         return
     names = list(dict.fromkeys(wanting))
     text += f" In {named(names)}, values overflow or lose over 3 dB to the format's range."

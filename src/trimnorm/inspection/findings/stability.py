@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from trimnorm.inspection.findings.finding import Finding, Record
+from trimnorm.inspection.spikes import FEWEST_STEPS
 from trimnorm.report.inspection_words import counted, named
 
 
@@ -17,8 +18,8 @@ def nonfinite(record: Record) -> Iterator[Finding]:
         text = f"The first is in the {first['tensor']} of {named([first['layer']])}, in {when}."
         action = {
             "input": "Look at what runs just before that layer.",
-            "gradient": "If the loop uses a GradScaler, pass it to watch as scaler=. Otherwise "
-            "look at the loss and at what runs after that layer.",
+            "gradient": "Look at the loss and at what runs after that layer. If the loop uses a "
+            "GradScaler, make sure that watch gets it as scaler=.",
         }.get(first["tensor"], "Check that layer's weights, and run it in float32 or bfloat16.")
     text += " The other figures leave such values out."
     layers = [] if first["layer"] is None else [first["layer"]]
@@ -35,7 +36,10 @@ def spikes(record: Record) -> Iterator[Finding]:
         else ""
     )
     if not record["spikes"]:
-        text = f"No maximum jumped far above its usual level.{routine}"
+        text = (
+            "No maximum jumped far above its usual level. The first "
+            f"{FEWEST_STEPS} steps only set that level.{routine}"
+        )
         yield Finding(
             "no_spikes", "good", f"No spike in {counted(record['steps'], 'step')}", text, ""
         )

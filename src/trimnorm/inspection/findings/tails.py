@@ -47,7 +47,11 @@ def outliers(record: Record) -> Iterator[Finding]:
         else:
             text = f"No layer's input has more outliers than a Gaussian would. {largest}"
         kind = "mild_outliers" if mild else "gaussian"
-        yield Finding(kind, "good", "Nothing needs filtering", text, "", _names(mild))
+        title = "Nothing needs filtering"
+        if record.get("spikes"):
+            title += " in the sampled steps"
+            text += " A spike between those steps is not in these figures."
+        yield Finding(kind, "good", title, text, "", _names(mild))
 
     swayed.sort(key=lambda layer: at_threshold(layer, JUDGED_AT)["worst_std_ratio"])
     for kind in ("convert", "already_filtered", "other_outliers"):
@@ -86,9 +90,11 @@ def _swayed(kind: str, layers: list[Record], record: Record) -> Finding:
         "statistics do not always mean better accuracy."
     )
     floor = f", variance_floor={FLOOR}" if any(x["nearly_constant"] for x in layers) else ""
+    listing = chosen = ""
+    if len(names) < record["batch_norms"]:
+        listing, chosen = f"layers = {list(map(glob.escape, names))!r}\n", ", layers=layers"
     code = (
-        f"layers = {[glob.escape(name) for name in names]!r}\n"
-        f"trimnorm.convert(model, threshold={JUDGED_AT}{floor}, layers=layers)\n"
+        f"{listing}trimnorm.convert(model, threshold={JUDGED_AT}{floor}{chosen})\n"
         "trimnorm.calibrate(model, batches)  # if the model is trained"
     )
     return Finding(
@@ -144,16 +150,24 @@ def causes(record: Record) -> Iterator[Finding]:
         median = statistics.median(channel["top_inputs_share"] for _, channel in channels)
         text += f" Over the {len(channels)} worst channels, the top inputs' median share is "
         text += f"{percent(median)}."
-    if worst["top_inputs_share"] >= SPECIFIC:
+    one_input = _specific(top["outliers"] / worst["outliers"], worst["even_share"] / count)
+    if one_input or _specific(worst["top_inputs_share"], worst["even_share"]):
         title = "The largest outliers come from a few inputs"
         action = "Look at those inputs. If they are damaged or wrongly scaled, mend the data first."
-    elif best and best["share"] >= max(SPECIFIC, 2 * best["even_share"]):
+    elif best and _specific(best["share"], best["even_share"]):
         title = "The largest outliers come from one class"
         action = "That channel probably detects the class; look at its top inputs to confirm."
+    elif worst["even_share"] >= SPECIFIC:
+        title = "Too few inputs to tell what causes the outliers"
+        action = "Inspect more inputs."
     else:
         title = "The largest outliers are spread over many inputs"
         action = "Removing a few inputs would not remove them."
     yield Finding("causes", "note", title, text, action, [name])
+
+
+def _specific(share: float, even_share: float) -> bool:
+    return share >= max(SPECIFIC, 2 * even_share)
 
 
 def unjudged(record: Record) -> Iterator[Finding]:
