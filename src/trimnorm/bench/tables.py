@@ -12,8 +12,9 @@ from trimnorm.bench.records import Spread, Table
 def introduce(console: Console, machine: dict[str, Any]) -> None:
     console.print(", ".join(f"{key} {value}" for key, value in machine.items()))
     console.print(
-        "\nForward plus backward, filtering on. Under '÷ peer' stands our time over that peer's, "
-        "so below 1 we are faster: the median of interleaved rounds ± half the quartiles' range. "
+        "\nUnder '÷ peer' stands our time over that peer's, so below 1 we are faster: the median "
+        "of interleaved rounds ± half the quartiles' range. A layer's time is forward plus "
+        "backward, filtering on. "
         "'formula' is the same method in plain torch. Memory is ours over the stock layer's; "
         "'saved' is what is kept for backward. Bandwidth is the least possible traffic per second, "
         "as a share of a copy's.\n"

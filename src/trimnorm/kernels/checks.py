@@ -30,6 +30,8 @@ def checked_settings(
         raise UserError(
             f"target_std must be finite and greater than 0, got {target_std}; the default is 1"
         )
+    if not 1e-150 <= target_std <= 1e150:  # the running variance is divided by its square
+        raise UserError(f"target_std must be between 1e-150 and 1e150, got {target_std}")
     if not 0 <= number("variance_floor", variance_floor) <= 1:
         raise UserError(
             f"variance_floor must be between 0 and 1, got {variance_floor}; it is a share of the "

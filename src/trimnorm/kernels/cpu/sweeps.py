@@ -1,6 +1,6 @@
 """The passes over x, for both layouts.
 
-A sweep covers one part of x: one channel if planar, some channels of a chunk of rows if interleaved.
+A sweep covers one part of x: one channel if planar, some channels of a few rows if interleaved.
 It cuts the part into runs, each some vectors at a fixed step. A planar run lies along a plane, and
 all its lanes belong to one channel; an interleaved run goes down a few rows, with a channel a lane.
 
