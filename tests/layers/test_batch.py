@@ -114,7 +114,7 @@ def test_checkpoint_cast_to_half_precision_still_loads():
     "setting",
     [
         *({"threshold": value} for value in (1, 0.5, -4, math.nan, "4")),
-        *({"target_std": value} for value in (0, -1, math.nan, math.inf, None)),
+        *({"target_std": value} for value in (0, -1, 1e-300, 1e300, math.nan, math.inf, None)),
         *({"target_mean": value} for value in (math.nan, math.inf)),
         *({"variance_floor": value} for value in (-0.1, 2, math.nan)),
         {"eps": -1},

@@ -44,6 +44,9 @@ FIRST_DEFAULTS = {
         "decay_at": [0.5, 0.75],
         "clip_norm": 0.0,
         "precision": "float32",
+        "activation_format": "none",
+        "round_before_affine": False,
+        "round_gradients": False,
         "tf32": False,
         "channels_last": False,
         "compile": False,
@@ -51,6 +54,7 @@ FIRST_DEFAULTS = {
         "eval_every": 1,
         "eval_at": [],
         "calibration_batches": 16,
+        "diagnostics": [],
     },
     "norm": {
         "norm": "",
@@ -59,6 +63,7 @@ FIRST_DEFAULTS = {
         "target_std": 1.0,
         "variance_floor": 0.0,
         "groups": 32,
+        "compensate": False,
     },
 }
 
@@ -117,8 +122,8 @@ def test_defaults_stay_those_of_the_first_release():
 def test_a_key_added_by_a_later_release_keeps_the_trial(tmp_path, monkeypatch):
     trial = plan(tmp_path).trials[0]
     before = identity.folder_name(trial, [], 1)
-    monkeypatch.setitem(identity._DEFAULTS["norm"], "compensate", False)
-    config = trial.config | {"norm": trial.config["norm"] | {"compensate": False}}
+    monkeypatch.setitem(identity._DEFAULTS["norm"], "later", False)
+    config = trial.config | {"norm": trial.config["norm"] | {"later": False}}
     assert identity.folder_name(replace(trial, config=config), [], 1) == before
 
 

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from trimnorm.cli import bench, inspect, presets, report, sweep
+from trimnorm.cli import bench, formats, inspect, presets, report, sweep
 from trimnorm.errors import UserError
 
 app = typer.Typer(
@@ -14,7 +14,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (sweep.sweep, presets.presets, report.report, inspect.inspect, bench.bench):
+_STUDIES = sweep.sweep, presets.presets, report.report
+for command in (*_STUDIES, inspect.inspect, formats.formats, bench.bench):
     app.command()(command)
 
 

@@ -84,6 +84,7 @@ FORMATS: Mapping[str, Format] = MappingProxyType(
 )
 # Made for scales. It has no sign, so it is not among the formats to try on activations.
 _UNSIGNED = Format("float8_e5m3fnu", 5, 3, 15, "fn", signed=False)
+_WIDE = Format("float32", 8, 23, 127), Format("float64", 11, 52, 1023)
 
 
 def get_format(name: str | Format) -> Format:
@@ -92,8 +93,9 @@ def get_format(name: str | Format) -> Format:
         return name
     if isinstance(name, str) and name in FORMATS:
         return FORMATS[name]
-    if name == _UNSIGNED.name:
-        return _UNSIGNED
+    for other in (_UNSIGNED, *_WIDE):
+        if name == other.name:
+            return other
     if name == "float8_e8m0fnu":
         raise UserError(
             "float8_e8m0fnu holds block scales only, with no sign and no zero; "

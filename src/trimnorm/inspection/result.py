@@ -11,6 +11,7 @@ from typing import Any, Self
 from trimnorm.errors import UserError
 from trimnorm.inspection.findings import judge
 from trimnorm.report.inspection_text import summarise
+from trimnorm.report.page import save_text
 
 FORMAT_VERSION = 1
 
@@ -59,14 +60,7 @@ class Inspection:
         path = checked_destination(path)
         as_json = path.suffix.lower() == ".json"
         text = json.dumps(self._record, allow_nan=False) if as_json else self._page()
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            # File names need not be valid Unicode.
-            path.write_text(text, encoding="utf-8", errors="backslashreplace")
-        except OSError as error:
-            raise UserError(
-                f"cannot write {path}: {error.strerror}; choose another path"
-            ) from error
+        save_text(path, text)
 
     def __repr__(self) -> str:
         return summarise(self._record)

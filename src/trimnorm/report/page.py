@@ -1,8 +1,11 @@
 """Fill a template. Every page extends `base.html` and loads nothing from outside itself."""
 
 import math
+from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from trimnorm.errors import UserError
 
 MISSING = "–"
 
@@ -25,3 +28,12 @@ def render_page(template: str, *, title: str, **context: object) -> str:
     )
     environment.filters["number"] = number
     return environment.get_template(template).render(title=title, **context)
+
+
+def save_text(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        # The file names in a text need not be valid Unicode.
+        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {error.strerror}; choose another path") from error

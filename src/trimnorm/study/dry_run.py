@@ -81,7 +81,8 @@ def _kinds(trial: Trial) -> list[str]:
     """What a trial's pace depends on, from all that matters down to nothing."""
     config = trial.config
     work = [config["data"] | {"corrupt_fraction": 0, "corrupt_scale": 0}, config["model"]]
-    step = [config["train"][key] for key in ("batch_size", "precision", "tf32", "channels_last")]
+    keys = "batch_size", "precision", "activation_format", "tf32", "channels_last"
+    step = [config["train"][key] for key in keys]
     parts = [work, step, config["norm"]["norm"]]
     return [json.dumps(parts[:count]) for count in (3, 2, 1, 0)]
 

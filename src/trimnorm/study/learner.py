@@ -12,11 +12,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trimnorm.datasets import Batch, DataConfig, load_data
 from trimnorm.models import ModelConfig, build_loss, build_model
-from trimnorm.study.norms import apply_norm
+from trimnorm.study.gains import Scaling
 from trimnorm.study.optimizers import build_optimizer, lr_factor
 from trimnorm.study.records import Json, Trial
 from trimnorm.study.runtime import Place, reseed
 from trimnorm.study.schema import NormConfig, TrainConfig
+from trimnorm.study.variant import make_variant, widened
 from trimnorm.surgery import calibrate, status
 
 CLASSIFICATION_METRICS = ("val_loss", "top1", "top5")
@@ -29,7 +30,6 @@ class Learner:
     def __init__(self, trial: Trial, place: Place) -> None:
         self.seed, self.place = trial.seed, place
         self.train = train = TrainConfig(**trial.config["train"])
-        self.norm = NormConfig(**trial.config["norm"])
         base, device = Path(trial.base), place.device
 
         # A user's function may draw its data at random; every trial must get the same.
@@ -42,9 +42,9 @@ class Learner:
         self.loss = build_loss(model_config, self.data.info, base)
         reseed(device, self.seed, "weights")
         self.model = build_model(model_config, self.data.info, base).to(device)
-        apply_norm(
+        make_variant(
             self.model,
-            self.norm,
+            trial.config,
             sync=train.sync_norm and place.world_size > 1,
             calibrate=self._calibrate if model_config.pretrained else None,
         )
@@ -52,7 +52,8 @@ class Learner:
         if train.channels_last:
             self.model.to(memory_format=torch.channels_last)
 
-        self.optimizer = build_optimizer(self.model, train)
+        gain = Scaling.of(NormConfig(**trial.config["norm"])).gain
+        self.optimizer = build_optimizer(self.model, train, gain)
         self.scaler = torch.amp.GradScaler(device.type, enabled=train.precision == "float16")
         self._wrapped = self._wrap(self.model)
 
@@ -76,7 +77,7 @@ class Learner:
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * factor
         with self._autocast():
-            loss, _ = self.loss(self._wrapped, self._laid_out(batch))
+            loss, _ = self.loss(self._wrapped, self.prepared(batch))
         self.optimizer.zero_grad()
         self.scaler.scale(loss).backward()
         if self.train.clip_norm:
@@ -101,6 +102,15 @@ class Learner:
         self.model.train()
         status(self.model, reset=True)  # a filtered group norm has counted these batches too
         return metrics
+
+    def prepared(self, batch: Batch) -> Batch:
+        """In the trial's memory format and precision; the model widens its own inputs."""
+        inputs = batch.inputs
+        if self.train.channels_last and isinstance(inputs, Tensor) and inputs.dim() == 4:
+            batch = batch._replace(inputs=inputs.contiguous(memory_format=torch.channels_last))
+        if self.train.precision == "float64":
+            batch = batch._replace(targets=widened(batch.targets))
+        return batch
 
     def no_metrics(self) -> Json:
         detects = self.data.info.task == "detection"
@@ -140,15 +150,9 @@ class Learner:
         )
 
     def _autocast(self) -> torch.autocast:
-        mixed = self.train.precision != "float32"
+        mixed = self.train.precision in ("bfloat16", "float16")
         dtype = getattr(torch, self.train.precision) if mixed else None
         return torch.autocast(self.place.device.type, dtype, enabled=mixed)
-
-    def _laid_out(self, batch: Batch) -> Batch:
-        inputs = batch.inputs
-        if self.train.channels_last and isinstance(inputs, Tensor) and inputs.dim() == 4:
-            return batch._replace(inputs=inputs.contiguous(memory_format=torch.channels_last))
-        return batch
 
     def _evaluate_detector(self) -> Json:
         from trimnorm.study.detection import evaluate_detection
@@ -169,7 +173,7 @@ class Learner:
         for batch in self.data.val_batches(
             self.train.batch_size, rank=place.rank, world_size=place.world_size
         ):
-            loss, logits = self.loss(self.model, self._laid_out(batch))
+            loss, logits = self.loss(self.model, self.prepared(batch))
             samples += batch.size
             summed_loss += loss.double() * batch.size
             if logits is not None:

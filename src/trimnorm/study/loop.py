@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from trimnorm.study.checkpoint import load_checkpoint, save_checkpoint
+from trimnorm.study.diagnostics import diagnose, is_due
 from trimnorm.study.journal import Journal, append_line, make_line, rewrite_lines
 from trimnorm.study.learner import Learner
 from trimnorm.study.signals import Stopped, stop_when_ready
@@ -38,7 +39,10 @@ class Loop:
         with stop_when_ready() as signals, closing(learner.batches(journal.step)) as batches:
             stop = False
             while not (self._is_over() or stop):
-                self._unread_losses.append(learner.take_step(next(batches), journal.step))
+                batch = next(batches)
+                if learner.train.diagnostics and is_due(journal.step, learner.total_steps):
+                    self._log("diagnostics", **diagnose(learner, batch, journal.step))
+                self._unread_losses.append(learner.take_step(batch, journal.step))
                 journal.step += 1
 
                 evaluate = self._evaluation_is_due()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from trimnorm.errors import UserError
+from trimnorm.study.gains import Scaling, scale_gammas
 from trimnorm.study.schema import NormConfig
 from trimnorm.study.stand_ins import (
     NoNorm,
@@ -16,6 +17,7 @@ from trimnorm.study.stand_ins import (
     replace_batch_norms,
 )
 from trimnorm.surgery import convert, revert
+from trimnorm.surgery.folding import is_trained
 
 Calibrate = Callable[[nn.Module], None]
 
@@ -52,7 +54,8 @@ def _group(model: nn.Module, config: NormConfig) -> None:
 NORMS = {
     "stock": Norm(),
     "filtered": Norm(("threshold", "variance_floor", "target_mean", "target_std"), ours=True),
-    "scaled": Norm(("target_mean", "target_std"), ours=True),
+    "scaled": Norm(("target_mean", "target_std", "compensate"), ours=True),
+    "twin": Norm(("target_mean", "target_std"), ours=True),
     "none": Norm(finish=_remove, synchronisable=False),
     "group": Norm(("groups",), finish=_group, synchronisable=False),
     "filtered-group": Norm(("groups", "threshold"), finish=_group, synchronisable=False),
@@ -86,14 +89,18 @@ def apply_norm(
         if not stays_ours:
             revert(model)
     if stays_ours:
+        scaling = Scaling.of(config)
+        trained: set[nn.Module] = {layer for _, layer in batch_norms(model) if is_trained(layer)}
         convert(
             model,
             threshold=_threshold(config),
-            target_mean=config.target_mean,
-            target_std=config.target_std,
+            target_mean=scaling.mean,
+            target_std=scaling.std,
             variance_floor=config.variance_floor,
             sync=sync,
         )
+        if scaling.gain != 1:
+            scale_gammas(model, scaling.gain, trained)
     if norm.finish:
         norm.finish(model, config)
 

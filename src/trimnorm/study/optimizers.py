@@ -5,20 +5,36 @@ import math
 import torch
 from torch import nn
 
+from trimnorm.layers.base import FilteredNorm
+from trimnorm.study.gains import gamma_options
+from trimnorm.study.records import Json
+from trimnorm.study.rounding import gamma_of
 from trimnorm.study.schema import TrainConfig
 
 STEP_DECAY = 0.1
+ADAM_EPS = 1e-8
 
 
-def build_optimizer(model: nn.Module, train: TrainConfig) -> torch.optim.Optimizer:
-    """Every parameter group keeps its own `peak_lr`, which the schedule scales."""
-    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [{"params": trainable, "peak_lr": train.lr}]
+def build_optimizer(model: nn.Module, train: TrainConfig, gain: float) -> torch.optim.Optimizer:
+    """Every parameter group keeps its own `peak_lr`, which the schedule scales.
+
+    With a `gain` (see `Scaling`), the γ of our layers get a group of their own.
+    """
+    options = {"lr": train.lr, "weight_decay": train.weight_decay}
     if train.optimizer == "adamw":
-        return torch.optim.AdamW(
-            groups, train.lr, betas=(train.momentum, 0.999), weight_decay=train.weight_decay
-        )
-    return torch.optim.SGD(groups, train.lr, train.momentum, weight_decay=train.weight_decay)
+        options["eps"] = ADAM_EPS
+    ours = [layer for layer in model.modules() if isinstance(layer, FilteredNorm)]
+    gammas = {id(gamma_of(layer)) for layer in ours} if gain != 1 else set()
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups: list[Json] = [{"params": [p for p in trainable if id(p) not in gammas], **options}]
+    if gammas:
+        own = [parameter for parameter in trainable if id(parameter) in gammas]
+        groups.append({"params": own, **gamma_options(options, gain)})
+    for group in groups:
+        group["peak_lr"] = group["lr"]
+    if train.optimizer == "adamw":
+        return torch.optim.AdamW(groups, betas=(train.momentum, 0.999))
+    return torch.optim.SGD(groups, momentum=train.momentum)
 
 
 def lr_factor(train: TrainConfig, step: int, total_steps: int) -> float:

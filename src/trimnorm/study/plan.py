@@ -11,10 +11,12 @@ from trimnorm.datasets.names import nearest
 from trimnorm.errors import UserError
 from trimnorm.study.norms import NORMS
 from trimnorm.study.records import Json, Trial, check_version
+from trimnorm.study.reporting.metrics import write_value
 from trimnorm.study.schema import Header, NormConfig, TrainConfig
 from trimnorm.study.source import Source
 from trimnorm.study.validation import (
     TABLES,
+    check_controls,
     check_distinct,
     check_key,
     check_paper,
@@ -75,6 +77,7 @@ def plan_study(source: Source) -> Study:
         for own in itertools.product(*axes)
         for trial in _trials(arm, own, condition, header.seeds, source.base)
     ]
+    check_controls(trials)
     paper = header.paper and _read_paper(header.paper, source.overridden)
     return Study(header.name or source.name, header.description, paper or None, source.base, trials)
 
@@ -155,7 +158,7 @@ def _trials(
     swept = {s.name: s.written for s in own if s.swept}
     condition = {s.name: s.written for s in shared if s.swept}
     settings = condition | {s.name: s.written for s in own}
-    label = " ".join([arm, *(f"{key}={value}" for key, value in swept.items())])
+    label = " ".join([arm, *(f"{key}={write_value(value)}" for key, value in swept.items())])
     for seed in seeds:
         yield Trial("", arm, label, swept, condition, settings, seed, config, str(base))
 

@@ -10,10 +10,10 @@ import torch
 from trimnorm.datasets import DataConfig, load_data
 from trimnorm.errors import UserError
 from trimnorm.models import ModelConfig, build_loss, build_model
-from trimnorm.study.norms import apply_norm
 from trimnorm.study.records import Trial
 from trimnorm.study.runtime import repeatable, reseed
-from trimnorm.study.schema import NormConfig
+from trimnorm.study.schema import UNROUNDED
+from trimnorm.study.variant import make_variant
 
 
 def trials_to_check(trials: Sequence[Trial]) -> list[Trial]:
@@ -21,7 +21,8 @@ def trials_to_check(trials: Sequence[Trial]) -> list[Trial]:
     kinds: dict[str, Trial] = {}
     for trial in trials:
         data = trial.config["data"] | {"corrupt_fraction": 0, "corrupt_scale": 0}
-        kind = json.dumps([data, trial.config["model"], trial.config["norm"]["norm"]])
+        norm, rounds = trial.config["norm"], trial.config["train"]["activation_format"] != UNROUNDED
+        kind = json.dumps([data, trial.config["model"], norm["norm"], norm["compensate"], rounds])
         kinds.setdefault(kind, trial)
     return list(kinds.values())[1:]
 
@@ -35,7 +36,7 @@ def check_trial(trial: Trial, device: torch.device, threads: int) -> None:
             reseed(device, "data")
             info = load_data(DataConfig(**trial.config["data"]), base, device).info
             build_loss(model, info, base)
-            apply_norm(build_model(model, info, base), NormConfig(**trial.config["norm"]))
+            make_variant(build_model(model, info, base), trial.config)
     except UserError:
         raise
     except Exception:

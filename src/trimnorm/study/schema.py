@@ -10,11 +10,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 _LARGEST = 3.4e38  # that float32 holds
+UNROUNDED = "none"
 
 Count = Annotated[int, Field(ge=0, le=10**9)]
 PositiveCount = Annotated[int, Field(gt=0, le=10**9)]
 NonNegative = Annotated[float, Field(ge=0, le=_LARGEST)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Diagnostic = Literal["gamma", "activations", "gradients", "smoothness"]
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,10 @@ class TrainConfig:
     warmup_steps: Count = 0
     decay_at: list[Annotated[float, Field(gt=0, lt=1)]] = field(default_factory=lambda: [0.5, 0.75])
     clip_norm: NonNegative = 0.0
-    precision: Literal["float32", "bfloat16", "float16"] = "float32"
+    precision: Literal["float32", "float64", "bfloat16", "float16"] = "float32"
+    activation_format: str = UNROUNDED
+    round_before_affine: bool = False
+    round_gradients: bool = False
     tf32: bool = False
     channels_last: bool = False
     compile: bool = False
@@ -53,6 +58,7 @@ class TrainConfig:
     eval_every: Count = 1
     eval_at: list[PositiveCount] = field(default_factory=list)
     calibration_batches: PositiveCount = 16
+    diagnostics: list[Diagnostic] = field(default_factory=list)
 
     def total_steps(self, steps_per_epoch: int) -> int:
         """Training ends at whichever limit comes first; with none, after one epoch."""
@@ -71,6 +77,7 @@ class NormConfig:
     target_std: Annotated[float, Field(ge=1e-18, le=_LARGEST)] = 1.0
     variance_floor: Annotated[float, Field(ge=0, le=1)] = 0.0
     groups: PositiveCount = 32
+    compensate: bool = False
 
 
 @dataclass(frozen=True)

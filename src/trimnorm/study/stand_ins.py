@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,7 @@ class NoNorm(nn.Module):
     """
 
     scale: Tensor
+    bias: Tensor | None
 
     def __init__(self, norm: _BatchNorm) -> None:
         super().__init__()
@@ -33,7 +35,9 @@ class NoNorm(nn.Module):
         self.register_buffer("scale", scale)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.addcmul(_per_channel(self.bias, x), x, _per_channel(self.scale, x))
+        if self.bias is None:  # rounding comes between
+            return x * per_channel(self.scale, x)
+        return torch.addcmul(per_channel(self.bias, x), x, per_channel(self.scale, x))
 
 
 class Noise(nn.Module):
@@ -47,8 +51,8 @@ class Noise(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training:
             return x * (sum(_NOISE_SCALES) / 2)
-        mean = _per_channel(x.new_empty(x.shape[1]).uniform_(-0.5, 0.5), x)
-        deviation = _per_channel(x.new_empty(x.shape[1]).uniform_(*_NOISE_SCALES), x)
+        mean = per_channel(x.new_empty(x.shape[1]).uniform_(-0.5, 0.5), x)
+        deviation = per_channel(x.new_empty(x.shape[1]).uniform_(*_NOISE_SCALES), x)
         scale = torch.empty_like(x).normal_(0.0, 0.1).add_(deviation)
         shift = torch.empty_like(x).uniform_(-0.1, 0.1).add_(mean)
         return torch.addcmul(shift, x, scale)
@@ -88,19 +92,30 @@ def replace_batch_norms(model: nn.Module, make: Callable[[_BatchNorm], nn.Module
         model.set_submodule(name, made[norm])
 
 
+def norm_places(model: nn.Module) -> dict[str, nn.Module]:
+    """The norms of any arm's model, or what stands where they were."""
+    kinds = _BatchNorm, nn.GroupNorm, NoNorm
+    return {name: module for name, module in model.named_modules() if isinstance(module, kinds)}
+
+
 def add_noise(model: nn.Module) -> None:
     for norm in {norm for _, norm in batch_norms(model)}:
-        if isinstance(getattr(norm, "drop", None), nn.Module):
-            # timm's norm runs its dropout between the norm and the activation.
-            norm.drop = nn.Sequential(Noise(), norm.get_submodule("drop"))
-        else:
-            norm.noise = Noise()
-            norm.register_forward_hook(_apply_noise)
+        add_after(norm, "noise", Noise(), first=True)
 
 
-def _apply_noise(norm: nn.Module, _: object, output: Tensor) -> Tensor:
-    return norm.get_submodule("noise")(output)
+def add_after(norm: nn.Module, name: str, module: nn.Module, *, first: bool) -> None:
+    """Pass the norm's output through the module, before or after those added earlier."""
+    if isinstance(drop := getattr(norm, "drop", None), nn.Module):
+        # timm's norm runs its dropout between the norm and the activation.
+        norm.drop = nn.Sequential(module, drop) if first else nn.Sequential(drop, module)
+    else:
+        norm.add_module(name, module)
+        norm.register_forward_hook(partial(_through_child, name), prepend=first)
 
 
-def _per_channel(values: Tensor, x: Tensor) -> Tensor:
+def _through_child(name: str, norm: nn.Module, _: object, output: Tensor) -> Tensor:
+    return norm.get_submodule(name)(output)
+
+
+def per_channel(values: Tensor, x: Tensor) -> Tensor:
     return values.view(-1, *[1] * (x.dim() - 2)).to(x.dtype)

@@ -11,9 +11,8 @@ from trimnorm.errors import UserError
 from trimnorm.models import ModelConfig, build_model
 from trimnorm.models.config import RANDOM_WEIGHTS
 from trimnorm.study.checkpoint import load_checkpoint
-from trimnorm.study.norms import apply_norm
 from trimnorm.study.records import TRIAL_FILE, Json, read_versioned
-from trimnorm.study.schema import NormConfig
+from trimnorm.study.variant import make_variant
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ def load_trained(trial_folder: Path) -> Trained:
     )
     with torch.random.fork_rng(devices=[]):
         model = build_model(untrained, DataInfo(**checkpoint["data_info"]), Path(trial["base"]))
-    apply_norm(model, NormConfig(**config["norm"]))
+    make_variant(model, config)
     model.load_state_dict(checkpoint["model"])
     preprocessing = checkpoint["preprocessing"]
     return Trained(model.eval(), config, Preprocessing(**preprocessing) if preprocessing else None)

@@ -1,6 +1,7 @@
 """Checks values against the schema, and words what is wrong for the file's author."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import asdict
 from difflib import get_close_matches
 from functools import cache
@@ -11,9 +12,10 @@ from pydantic import ConfigDict, JsonValue, TypeAdapter, ValidationError
 from trimnorm.datasets import DataConfig
 from trimnorm.datasets.names import nearest
 from trimnorm.errors import UserError
+from trimnorm.formats import FORMATS, get_format
 from trimnorm.models import ModelConfig
-from trimnorm.study.records import Json
-from trimnorm.study.schema import Header, NormConfig, Paper, TrainConfig
+from trimnorm.study.records import Json, Trial
+from trimnorm.study.schema import UNROUNDED, Header, NormConfig, Paper, TrainConfig
 
 TABLES: dict[str, type] = {"data": DataConfig, "model": ModelConfig, "train": TrainConfig}
 
@@ -60,6 +62,35 @@ def check_distinct(values: list[Any], where: str) -> None:
         if value in seen:
             raise UserError(f"{where} lists {value} twice; give each value once")
         seen.add(value)
+
+
+def check_controls(trials: Sequence[Trial]) -> None:
+    """Refuse settings that are fine alone, but together defeat their purpose."""
+    for trial in trials:
+        train, norm = trial.config["train"], trial.config["norm"]
+        if train["clip_norm"] and (norm["norm"] == "twin" or norm["compensate"]):
+            raise UserError(
+                f"arms.{trial.arm} cannot use clip_norm: a twin or compensated arm rescales γ's "
+                "gradient, so clipping would make it another training; remove clip_norm"
+            )
+    for name in {trial.config["train"]["activation_format"] for trial in trials} - {UNROUNDED}:
+        try:
+            signed = get_format(name).signed
+        except UserError as error:
+            hint = "".join(f'; did you mean "{x}"?' for x in get_close_matches(name, FORMATS, 1))
+            raise UserError(f"activation_format: {error}{hint}") from None
+        if not signed:
+            raise UserError(f"activation_format {name} has no sign; choose a format with one")
+    # Set for all arms, these are in use as long as one of them rounds.
+    in_use = {t.arm for t in trials if t.config["train"]["activation_format"] != UNROUNDED}
+    for key in ("round_before_affine", "round_gradients"):
+        for trial in trials:
+            idle = trial.arm not in in_use if key in trial.settings.keys() - trial.condition else not in_use
+            if trial.config["train"][key] and idle:
+                raise UserError(
+                    f"{key} would be ignored in arms.{trial.arm}, which has no activation_format; "
+                    'add one, such as "float8_e4m3fn"'
+                )
 
 
 def check_paper(table: Json) -> Json:

@@ -70,7 +70,7 @@ def curves(summary: Summary, panel: Panel, metric: Metric) -> Figure | None:
                 by_time.setdefault(time, []).append(value)
         if by_time:
             times = sorted(by_time)
-            lines.append(_band(_label(arm), times, [by_time[time] for time in times], style))
+            lines.append(band(_label(arm), times, [by_time[time] for time in times], style))
             if arm.finished:
                 ceiling = max(ceiling, *(max(values) for values in by_time.values()))
     if not lines:
@@ -83,7 +83,7 @@ def curves(summary: Summary, panel: Panel, metric: Metric) -> Figure | None:
         axes.xaxis.set_major_formatter("{x:,g}")
         if ceiling > 0 and not metric.percent:
             lines = [_cut_off(line, 100 * ceiling) for line in lines]
-        return _finish(axes, lines, metric, panel.title)
+        return finish(axes, lines, metric, panel.title)
 
 
 def sweeps(summary: Summary) -> Iterator[Sweep]:
@@ -103,7 +103,7 @@ def against_value(sweep: Sweep, metric: Metric) -> Figure | None:
     for series in sweep.series:
         values = [list(series.arms[index].values(metric).values()) for index in order]
         if any(values):
-            lines.append(_band(series.label, sorted(places), values, series.style))
+            lines.append(band(series.label, sorted(places), values, series.style))
     if not lines:
         return None
     with charts.chart(5.2, 3.2) as axes:
@@ -115,7 +115,7 @@ def against_value(sweep: Sweep, metric: Metric) -> Figure | None:
         slant: dict[str, Any] = {"rotation": 35, "ha": "right"} if len("".join(names)) > 30 else {}
         axes.set_xticks([places[index] for index in ticks], names, **slant)
         axes.set_xlabel(sweep.key)
-        return _finish(axes, lines, metric, sweep.title)
+        return finish(axes, lines, metric, sweep.title)
 
 
 def intervals(summary: Summary, group: Group) -> Figure | None:
@@ -196,7 +196,7 @@ def _points(trial: TrialRecord, metric: Metric, clock: str) -> list[tuple[float,
     return points
 
 
-def _band(label: str, x: Sequence[float], seeds: Sequence[list[float]], style: int) -> Line:
+def band(label: str, x: Sequence[float], seeds: Sequence[list[float]], style: int) -> Line:
     filled = [values or [math.nan] for values in seeds]
     means = [statistics.fmean(values) for values in filled]
     return Line(label, x, means, list(map(min, filled)), list(map(max, filled)), style)
@@ -210,7 +210,7 @@ def _cut_off(line: Line, ceiling: float) -> Line:
     return replace(line, x=line.x[:end], y=line.y[:end], low=line.low[:end], high=line.high[:end])
 
 
-def _finish(axes: Axes, lines: list[Line], metric: Metric, title: str) -> Figure:
+def finish(axes: Axes, lines: list[Line], metric: Metric, title: str) -> Figure:
     ends = [y for line in lines for y in (*(line.low or ()), *(line.high or ())) if is_number(y)]
     log = not metric.percent and min(ends) > 0 and max(ends) > 10 * min(ends)
     charts.draw_lines(axes, lines, log=log)

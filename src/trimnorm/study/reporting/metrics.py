@@ -20,7 +20,8 @@ class Metric:
 
     @property
     def title(self) -> str:
-        return self.name[0].upper() + self.name[1:] + (" (%)" if self.percent else "")
+        name = self.name[0].upper() + self.name[1:] if self.name[0].isascii() else self.name
+        return name + (" (%)" if self.percent else "")
 
     def write(self, value: float, sign: str = "") -> str:
         if self.percent:

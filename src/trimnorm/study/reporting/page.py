@@ -5,7 +5,8 @@ from itertools import islice
 
 from trimnorm.report.page import render_page
 from trimnorm.report.tables import Figure, Table
-from trimnorm.study.reporting import figures, rankings, tables, verdict
+from trimnorm.study.reporting import figures, prediction, rankings, tables, verdict
+from trimnorm.study.reporting.diagnostics import diagnostic_charts
 from trimnorm.study.reporting.metrics import count
 from trimnorm.study.reporting.results import Summary, gather
 
@@ -35,6 +36,8 @@ def render_report(summary: Summary) -> str:
         )
         for alike in gather(all_sweeps[:MAX_PANELS], lambda sweep: sweep.key)
     }
+    paired = (chart for group in detailed for chart in prediction.paired_charts(summary, group))
+    stepwise = summary.detection or any(t.config["train"].get("eval_at") for t in study.trials)
     return render_page(
         "study.html",
         title=study.name,
@@ -57,9 +60,12 @@ def render_report(summary: Summary) -> str:
         differences=[tables.differences(summary, group) for group in compared],
         curves=_drawn(curves),
         swept={key: charts for key, charts in swept.items() if charts},
+        predictions=_filled(prediction.beside_results(summary, group) for group in detailed),
+        predicted=list(islice(paired, 2 * MAX_PANELS)),
+        diagnostics=_drawn(diagnostic_charts(all_panels[:MAX_PANELS])),
         rankings=_filled(rankings.rankings(summary, group) for group in compared),
         finals=[tables.final_figures(group, summary.metrics) for group in groups],
-        by_step=_filled(tables.by_step(summary, group) for group in groups if summary.detection),
+        by_step=_filled(tables.by_step(summary, group) for group in groups if stepwise),
         paper=study.paper,
         published=_filled(rankings.figures_beside_the_paper(summary, group) for group in groups),
         published_rankings=[

@@ -62,8 +62,8 @@ def difference_cell(group: Group, arm: Arm, metric: Metric) -> Cell:
 
 
 def by_step(summary: Summary, group: Group) -> Table:
-    """Detection metrics at each evaluation, as detection papers give them."""
-    metrics = [metric for metric in summary.metrics if metric.percent]
+    """The metrics at each evaluation: early results beside final ones."""
+    metrics = [metric for metric in summary.metrics if metric.percent] or summary.metrics
     trials = [trial for arm in group.arms for trial in arm.trials]
     steps = sorted({line["step"] for trial in trials for line in lines_of(trial, "eval")})
     rows = []

@@ -1,0 +1,118 @@
+"""The analysis of number formats as tables, charts and a page."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from trimnorm.formats.analysis import RANGE, SEARCHED, GaussianFit, best_std, fit_gaussian
+from trimnorm.report import charts
+from trimnorm.report.charts import Line
+from trimnorm.report.page import render_page
+from trimnorm.report.tables import Cell, Figure, Table
+
+NOTE = (
+    "Computed for a Gaussian that is rounded to the nearest value, saturating. The signal is its "
+    "variance; 6 dB are worth one bit."
+)
+
+
+@dataclass(frozen=True)
+class Quantity:
+    title: str
+    of: Callable[[GaussianFit], float]
+    write: Callable[[float], str]
+    log: bool = False
+
+
+SNR = Quantity("Signal-to-noise ratio (dB)", lambda fit: fit.snr, "{:z.2f}".format)
+ENTROPY = Quantity("Entropy (bits)", lambda fit: fit.entropy, "{:.2f}".format)
+VALUES = Quantity(
+    f"Representable values within mean ± {RANGE}σ",
+    lambda fit: fit.values,
+    lambda count: f"{count:,}" if count < 1e6 else f"{count:.2e}",
+    log=True,
+)
+QUANTITIES = (SNR, ENTROPY, VALUES)
+
+
+def format_tables(formats: Sequence[str], mean: float, stds: Sequence[float]) -> list[Table]:
+    fits = {name: [fit_gaussian(name, mean, std) for std in stds] for name in formats}
+    columns = [Cell("Format"), *(Cell(f"σ={std:.4g}", "num") for std in stds)]
+    by_std = [
+        Table(
+            quantity.title,
+            columns,
+            [
+                [Cell(name), *(Cell(quantity.write(quantity.of(fit))) for fit in row)]
+                for name, row in fits.items()
+            ],
+        )
+        for quantity in QUANTITIES
+    ]
+    headings = [Cell(text, "num") for text in ("Best σ", "dB there", "σ within 1 dB")]
+    rows = [_best_row(name, mean) for name in fits]
+    return [Table("The best σ", [Cell("Format"), *headings], rows), *by_std]
+
+
+def render_formats(
+    formats: Sequence[str], mean: float, stds: Sequence[float], tables: Sequence[Table]
+) -> str:
+    span = min(*stds, 2**-8), max(*stds, 2**8)
+    return render_page(
+        "formats.html",
+        title=f"A Gaussian of mean {mean:g}, rounded",
+        note=NOTE,
+        curves=[against_std(quantity, formats, mean, span) for quantity in QUANTITIES],
+        ripple=_ripple(formats, mean),
+        tables=tables,
+    )
+
+
+def against_std(
+    quantity: Quantity, formats: Sequence[str], mean: float, span: tuple[float, float]
+) -> Figure:
+    stds = list(np.geomspace(*span, 193))
+    lines = [
+        Line(name, stds, [quantity.of(fit_gaussian(name, mean, std)) for std in stds], style=style)
+        for style, name in enumerate(formats, 1)
+    ]
+    with charts.chart(5.2, 3.2) as axes:
+        std_axis(axes, span)
+        drawn_in_log = quantity.log and min(min(line.y) for line in lines) > 0
+        charts.draw_lines(axes, lines, log=drawn_in_log)
+        return Figure(quantity.title, charts.to_svg(axes, f"{quantity.title}, by σ"))
+
+
+def std_axis(axes: Axes, span: tuple[float, float]) -> None:
+    """A logarithmic x axis with ticks at powers of two."""
+    axes.set_xscale("log", base=2)
+    axes.set_xlim(span[0] / 1.1, span[1] * 1.1)
+    axes.xaxis.set_major_formatter(lambda std, _: f"1/{1 / std:g}" if std < 1 else f"{std:g}")
+    axes.xaxis.set_minor_formatter("")
+    axes.set_xlabel("σ")
+
+
+def _ripple(formats: Sequence[str], mean: float) -> Figure:
+    """Between powers of two the Gaussian meets the binades at another phase."""
+    stds = list(np.geomspace(1, 2, 33))
+    lines = []
+    for style, name in enumerate(formats, 1):
+        snrs = np.array([fit_gaussian(name, mean, std).snr for std in stds])
+        lines.append(Line(name, stds, list(snrs - snrs[0]), style=style))
+    title = "Signal-to-noise ratio minus that at σ = 1 (dB)"
+    with charts.chart(5.2, 3.2) as axes:
+        axes.set_yscale("symlog", linthresh=0.01)
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.set_xlabel("σ")
+        charts.draw_lines(axes, lines)
+        return Figure(title, charts.to_svg(axes, title))
+
+
+def _best_row(name: str, mean: float) -> list[Cell]:
+    best = best_std(name, mean)
+    low = f"{best.low:.2g}" if best.low > 2.0**-SEARCHED else f"under {best.low:.0e}"
+    high = f"{best.high:.2g}" if best.high < 2.0**SEARCHED else f"over {best.high:.0e}"
+    cells = [name, f"{best.std:.3g}", SNR.write(best.snr), f"{low} to {high}"]
+    return [Cell(text) for text in cells]

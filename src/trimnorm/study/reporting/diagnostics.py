@@ -1,0 +1,76 @@
+"""Charts of the diagnostics that a study has switched on."""
+
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from matplotlib.ticker import MaxNLocator
+
+from trimnorm.report import charts
+from trimnorm.report.tables import Figure
+from trimnorm.study.records import Json
+from trimnorm.study.reporting.figures import Panel, band, finish
+from trimnorm.study.reporting.metrics import Metric
+from trimnorm.study.reporting.results import is_number, lines_of
+
+Points = list[tuple[float, float | None]]
+
+
+@dataclass(frozen=True)
+class View:
+    """One chart: from a trial's tables of one diagnostic, by epoch, to points."""
+
+    diagnostic: str
+    title: str
+    axis: str
+    points: Callable[[dict[float, Json]], Points]
+
+
+def _median_layer(tables: dict[float, Json]) -> Points:
+    numbers = {epoch: list(filter(is_number, table.values())) for epoch, table in tables.items()}
+    return [(epoch, statistics.median(values)) for epoch, values in numbers.items() if values]
+
+
+def _by_depth(pick: Callable[[dict[float, Json]], float]) -> Callable[[dict[float, Json]], Points]:
+    return lambda tables: list(enumerate(tables[pick(tables)].values(), 1))
+
+
+def _entry(key: str) -> Callable[[dict[float, Json]], Points]:
+    return lambda tables: [(epoch, table[key]) for epoch, table in tables.items()]
+
+
+_DEPTH = "layer, from the input"
+VIEWS = (
+    View("gamma", "γ·σ of the median norm", "epoch", _median_layer),
+    View("gamma", "γ·σ at the end", _DEPTH, _by_depth(max)),
+    View("activations", "input over weights, median layer", "epoch", _median_layer),
+    View("activations", "input over weights at the end", _DEPTH, _by_depth(max)),
+    View("gradients", "gradient norm at initialisation", _DEPTH, _by_depth(min)),
+    View("smoothness", "range of the loss along a step", "epoch", _entry("loss_range")),
+    View("smoothness", "change of the gradient along a step", "epoch", _entry("gradient_change")),
+    View("smoothness", "that change per distance", "epoch", _entry("curvature")),
+)
+
+
+def diagnostic_charts(panels: list[Panel]) -> Iterator[Figure | None]:
+    return (_chart(view, panel) for view in VIEWS for panel in panels)
+
+
+def _chart(view: View, panel: Panel) -> Figure | None:
+    lines = []
+    for style, arm in panel.arms:
+        seeds: dict[float, list[float]] = {}
+        for trial in arm.finished or arm.trials:
+            measured = lines_of(trial, "diagnostics")
+            tables = {line["epoch"]: line.get(view.diagnostic) for line in measured}
+            for x, y in view.points(tables) if any(tables.values()) else []:  # type: ignore[arg-type]
+                if is_number(y):
+                    seeds.setdefault(x, []).append(y)
+        if seeds:
+            lines.append(band(arm.label, sorted(seeds), [seeds[x] for x in sorted(seeds)], style))
+    if not lines:
+        return None
+    with charts.chart(5.2, 3.2) as axes:
+        axes.set_xlabel(view.axis)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=view.axis == _DEPTH))
+        return finish(axes, lines, Metric(view.diagnostic, view.title, percent=False), panel.title)

@@ -1,0 +1,83 @@
+"""For arms that round their activations: what the formats' analysis predicts, beside the result."""
+
+import statistics
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from trimnorm.formats.analysis import fit_gaussian
+from trimnorm.report import charts
+from trimnorm.report.formats import SNR, against_std, std_axis
+from trimnorm.report.tables import Cell, Figure, Table
+from trimnorm.study.gains import Scaling
+from trimnorm.study.reporting.figures import band, finish
+from trimnorm.study.reporting.results import Arm, Group, Summary, gather
+from trimnorm.study.reporting.tables import numeric
+from trimnorm.study.schema import UNROUNDED, NormConfig
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """An arm, and the Gaussian that it rounds at the start of training."""
+
+    arm: Arm
+    format: str
+    mean: float
+    std: float
+
+    @property
+    def snr(self) -> float:
+        return fit_gaussian(self.format, self.mean, self.std).snr
+
+
+def rounded_arms(group: Group) -> list[Rounded]:
+    found = []
+    for arm in group.arms:
+        train, norm = arm.first.config["train"], NormConfig(**arm.first.config["norm"])
+        name = train.get("activation_format", UNROUNDED)
+        # Without a norm, nothing says how the activations are spread.
+        if name != UNROUNDED and norm.norm != "none":
+            layer = Scaling.of(norm)
+            gamma = 1.0 if train["round_before_affine"] else layer.gain
+            found.append(Rounded(arm, name, gamma * layer.mean, gamma * layer.std))
+    return found
+
+
+def beside_results(summary: Summary, group: Group) -> Table:
+    metric = summary.deciding
+    rows = []
+    for alike in gather(rounded_arms(group), lambda rounded: rounded.format):
+        best_snr = max(rounded.snr for rounded in alike)
+        for rounded in alike:
+            best = len(alike) > 1 and rounded.snr >= best_snr - 1
+            values = rounded.arm.values(metric).values()
+            diverged = len(rounded.arm.having("diverged"))
+            cells = [rounded.arm.label, rounded.format, f"{rounded.mean:g}", f"{rounded.std:g}"]
+            predicted = Cell(SNR.write(rounded.snr), "best" * best)
+            measured = Cell(metric.write_mean(values), detail=f"{diverged} diverged" * bool(diverged))
+            rows.append([*map(Cell, cells), predicted, measured])
+    numbers = ["Mean", "σ", "Predicted (dB)", metric.title]
+    return Table(group.title, [Cell("Arm"), Cell("Format"), *map(numeric, numbers)], rows)
+
+
+def paired_charts(summary: Summary, group: Group) -> Iterator[Figure]:
+    """The prediction and the result over the same σ, for each format that was tried at several."""
+    metric = summary.deciding
+    measured = [rounded for rounded in rounded_arms(group) if rounded.arm.values(metric)]
+    for alike in gather(measured, lambda rounded: (rounded.format, rounded.mean)):
+        name, stds = alike[0].format, [rounded.std for rounded in alike]
+        span = min(stds), max(stds)
+        if span[0] == span[1]:
+            continue
+        title = " · ".join(filter(None, [name * (name not in group.title), group.title]))
+        curve = against_std(SNR, [name], alike[0].mean, span)
+        yield Figure(f"Predicted signal-to-noise ratio (dB) · {title}", curve.svg)
+        lines = []
+        for family in gather(alike, lambda rounded: rounded.arm.first.arm):
+            points = gather(sorted(family, key=lambda one: one.std), lambda one: one.std)
+            values = [[v for one in same for v in one.arm.values(metric).values()] for same in points]
+            first = family[0].arm
+            places = [statistics.fmean(one.std for one in same) for same in points]
+            lines.append(band(first.first.arm, places, values, group.arms.index(first)))
+        with charts.chart(5.2, 3.2) as axes:
+            std_axis(axes, span)
+            yield finish(axes, lines, metric, title)
