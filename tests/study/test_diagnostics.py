@@ -56,7 +56,9 @@ def test_gamma_times_sigma_starts_where_the_arm_puts_it(tmp_path, arm, start):
 
 def test_sizes_and_gradients_match_a_direct_computation(tmp_path):
     model, batch, found = measured(tmp_path)
-    assert list(found["gradients"]) == list(found["activations"]) == [*"conv1 conv2 conv3 fc".split()]
+    assert (
+        list(found["gradients"]) == list(found["activations"]) == ["conv1", "conv2", "conv3", "fc"]
+    )
     ratio = model[:4](batch.inputs).square().mean() / model.conv2.weight.square().mean()
     assert found["activations"]["conv2"] == pytest.approx(ratio.sqrt().item(), rel=1e-5)
     F.cross_entropy(model(batch.inputs), batch.targets).backward()

@@ -85,7 +85,11 @@ def check_controls(trials: Sequence[Trial]) -> None:
     in_use = {t.arm for t in trials if t.config["train"]["activation_format"] != UNROUNDED}
     for key in ("round_before_affine", "round_gradients"):
         for trial in trials:
-            idle = trial.arm not in in_use if key in trial.settings.keys() - trial.condition else not in_use
+            idle = (
+                trial.arm not in in_use
+                if key in trial.settings.keys() - trial.condition
+                else not in_use
+            )
             if trial.config["train"][key] and idle:
                 raise UserError(
                     f"{key} would be ignored in arms.{trial.arm}, which has no activation_format; "

@@ -53,7 +53,9 @@ def beside_results(summary: Summary, group: Group) -> Table:
             diverged = len(rounded.arm.having("diverged"))
             cells = [rounded.arm.label, rounded.format, f"{rounded.mean:g}", f"{rounded.std:g}"]
             predicted = Cell(SNR.write(rounded.snr), "best" * best)
-            measured = Cell(metric.write_mean(values), detail=f"{diverged} diverged" * bool(diverged))
+            measured = Cell(
+                metric.write_mean(values), detail=f"{diverged} diverged" * bool(diverged)
+            )
             rows.append([*map(Cell, cells), predicted, measured])
     numbers = ["Mean", "σ", "Predicted (dB)", metric.title]
     return Table(group.title, [Cell("Arm"), Cell("Format"), *map(numeric, numbers)], rows)
@@ -74,7 +76,9 @@ def paired_charts(summary: Summary, group: Group) -> Iterator[Figure]:
         lines = []
         for family in gather(alike, lambda rounded: rounded.arm.first.arm):
             points = gather(sorted(family, key=lambda one: one.std), lambda one: one.std)
-            values = [[v for one in same for v in one.arm.values(metric).values()] for same in points]
+            values = [
+                [v for one in same for v in one.arm.values(metric).values()] for same in points
+            ]
             first = family[0].arm
             places = [statistics.fmean(one.std for one in same) for same in points]
             lines.append(band(first.first.arm, places, values, group.arms.index(first)))
