@@ -95,5 +95,6 @@ def test_the_report_draws_diagnostics_and_the_formats_prediction(tmp_path):
     for caption in "γ·σ at the end", "Gradient norm at initialisation", "Predicted signal-to-noise":
         assert f"<figcaption>{caption}" in page
     table = page[page.index("Predicted (dB)") :].partition("</table>")[0]
-    assert all(figure in table for figure in (">4.7", ">16.3", ">18.8"))
+    # Ten million samples, rounded by ml_dtypes, give 4.81, 16.34 and 18.97 dB.
+    assert all(figure in table for figure in (">4.8", ">16.3", ">19.0"))
     assert "bare" not in table

@@ -79,7 +79,9 @@ def test_arms_share_their_start_and_their_data_within_a_seed(tmp_path):
 def test_every_norm_trains_and_loads_back(tmp_path, norm):
     record = train(tmp_path, f"arms.control.norm={norm}")
     assert record.status == "finished", record.error
-    assert (record.backend is not None) == (norm in ("filtered", "scaled", "filtered-group"))
+    assert (record.backend is not None) == (
+        norm in ("filtered", "scaled", "twin", "filtered-group")
+    )
     assert ("filtered" in record.history[-1]) == norm.startswith("filtered")
     trained = load_trained(tmp_path / "out" / record.folder)
     inputs, targets = next(load_data(DataConfig(**record.config["data"]), Path()).val_batches(31))

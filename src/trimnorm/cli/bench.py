@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 _PARTS = (
-    "What to time; may be repeated. layers (the default, about two minutes), fused, compiled, "
+    "What to time; may be repeated. layers (the default; a few minutes), fused, compiled, "
     "inputs, growth, models, compiled-models, startup, runner, inspector, or all."
 )
 
