@@ -43,7 +43,8 @@ from trimnorm.kernels.cpu.simd import (
 
 PLANAR_RUN = 1024  # values
 PLANAR_AHEAD = 256  # values; from a short plane this reaches into the next channels
-INTERLEAVED_RUN = 8  # rows
+SUMMING_RUN = 8  # interleaved rows
+WRITING_RUN = 4  # with no sums to pay for, fewer: the prefetcher has the output to follow too
 
 
 class Run(NamedTuple):
@@ -67,6 +68,7 @@ def partials_of(job: Any, like: Any, slot: int) -> tuple[int, int]:
 
 def _sweep(sums: int) -> Any:
     """Make a sweep of a function of one run, which adds to so many partial sums."""
+    height = SUMMING_RUN if sums else WRITING_RUN
 
     def define(body: Any) -> Any:
         body = inlined(body)
@@ -87,9 +89,9 @@ def _sweep(sums: int) -> Any:
                         run = Run(start, stop, lanes, lanes, first, True, at, width, PLANAR_AHEAD)
                         body(job, like, run)
                 return
-            end, ahead = rows * (slot + 1) // job.chunks, INTERLEAVED_RUN * channels
-            for row in range(rows * slot // job.chunks, end, INTERLEAVED_RUN):
-                stop = min(row + INTERLEAVED_RUN, end) * channels
+            end, ahead = rows * (slot + 1) // job.chunks, height * channels
+            for row in range(rows * slot // job.chunks, end, height):
+                stop = min(row + height, end) * channels
                 for c in range(first, beyond, lanes):
                     start, count = row * channels + c, min(lanes, channels - c)
                     run = Run(start, stop, channels, count, c, False, at + c, width, ahead)
