@@ -67,6 +67,27 @@ def test_compiles_whole_and_once_in_training_and_eval(backend, momentum, layout,
         torch.testing.assert_close(compiled.eval()(x), eager.eval()(x))
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_compiler_may_choose_the_layout(device, monkeypatch):
+    eager = Network().to(device)
+    compiled = copy.deepcopy(eager)
+    compiled.compile(fullgraph=True, options={"force_layout_optimization": True})
+    x = with_tails(8, 4, 6, 6).to(device)
+    expected = step(eager, x)
+
+    planar, choose = [], op.dispatch.choose
+
+    def watched(x, forced):
+        planar.append(x.is_contiguous())
+        return choose(x, forced)
+
+    monkeypatch.setattr(op.dispatch, "choose", watched)
+    found = step(compiled, x)
+    torch.testing.assert_close(found, expected)
+    assert found[0].stride() == expected[0].stride()
+    assert not planar[0]  # the convolution's output arrives without a copy back to NCHW
+
+
 def test_compiles_with_dynamic_shapes():
     eager = Network()
     compiled = torch.compile(

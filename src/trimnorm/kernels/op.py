@@ -14,8 +14,12 @@ from torch import Tensor
 from trimnorm.kernels import autograd, dispatch, layout, reference
 from trimnorm.kernels.contract import STAT_ROWS, Gradients, Saved, Settings
 
+# Inductor moves convolutions to channels-last. Unless told that any layout will do, it copies back
+# and forth around every norm.
+_TAGS = [torch.Tag.flexible_layout]
 
-@torch.library.custom_op("trimnorm::filtered_norm", mutates_args=())
+
+@torch.library.custom_op("trimnorm::filtered_norm", mutates_args=(), tags=_TAGS)
 def filtered_norm(
     x: Tensor,
     weight: Tensor | None,
@@ -38,7 +42,7 @@ def filtered_norm(
     return layout.laid_out_like(x, call.forward(x, weight, bias, residual)), call.stats
 
 
-@torch.library.custom_op("trimnorm::filtered_norm_backward", mutates_args=())
+@torch.library.custom_op("trimnorm::filtered_norm_backward", mutates_args=(), tags=_TAGS)
 def filtered_norm_backward(
     grad: Tensor,
     x: Tensor,
