@@ -1,0 +1,40 @@
+#!/usr/bin/env bash
+# Runs the studies behind docs/findings.md, and writes their summaries to results/findings/.
+#
+#     scripts/run_findings.sh CIFAR_FOLDER    # with train/CLASS/ and test/CLASS/ images
+#
+# It uses one core. Start it once for each core: the copies share the trials.
+set -euo pipefail
+cifar=(data.name= "data.path=$(realpath "$1")" data.train_limit=5000 data.val_limit=1000)
+cd "$(dirname "$0")/.."
+
+study() {  # NAME PRESET KEY=VALUE...
+    local name=$1 preset=$2 settings=()
+    for setting in "${@:3}"; do settings+=(--set "$setting"); done
+    .venv/bin/trimnorm sweep "claim-$preset-small" --out "runs/findings/$name" \
+        --device cpu --workers 0 --threads 1 "${settings[@]}"
+    .venv/bin/python scripts/collect_findings.py "runs/findings/$name"
+}
+
+resnet=(model.name=resnet18 model.width=0.125 train.lr=0.03)
+flatten=(model.head=flatten train.lr=0.03)
+batch4=(data.corrupt_fraction=0 data.train_limit=1000 train.batch_size=4 train.epochs=5 train.lr=0.01)
+
+study sigma-fashion-lenet sigma
+study filter-fashion-pool filter
+study controls controls
+study sigma-fashion-resnet sigma "${resnet[@]}"
+study filter-fashion-resnet filter "${resnet[@]}"
+study density density
+study lead lead
+study lead-float64 lead train.precision=float64 train.activation_format=none arms.noisy=
+study sigma-cifar-lenet sigma "${cifar[@]}"
+study sigma-cifar-resnet sigma "${cifar[@]}" "${resnet[@]}"
+study filter-cifar-pool filter "${cifar[@]}"
+study filter-cifar-resnet filter "${cifar[@]}" "${resnet[@]}"
+study filter-fashion-pool-batch4 filter "${batch4[@]}"
+study filter-cifar-pool-batch4 filter "${cifar[@]}" "${batch4[@]}"
+study filter-fashion-flatten filter "${flatten[@]}" data.corrupt_fraction=0.01
+study filter-cifar-flatten filter "${cifar[@]}" "${flatten[@]}" data.corrupt_fraction=0.01
+study filter-fashion-resnet-batch4 filter "${resnet[@]}" "${batch4[@]}"
+study filter-cifar-resnet-batch4 filter "${cifar[@]}" "${resnet[@]}" "${batch4[@]}"
