@@ -1,5 +1,7 @@
 import errno
 import os
+import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from trimnorm.datasets import DataConfig, load_data
 from trimnorm.errors import UserError
 from trimnorm.models import ModelConfig, build_model
 from trimnorm.study import loop
+from trimnorm.study.executors import local
 from trimnorm.study.folder import trial_lock
 from trimnorm.study.journal import Journal
 from trimnorm.study.learner import Learner
@@ -245,6 +248,18 @@ def test_a_trial_that_another_sweep_holds_is_not_touched(tmp_path):
     with trial_lock(tmp_path / "out", trial):
         assert run_trial(tmp_path / "out", trial, wait=False) == "running"
     assert load_trial(tmp_path / "out", trial).status == "pending"
+
+
+def test_a_sweep_without_workers_takes_the_free_trials_before_it_waits(tmp_path):
+    folder, (held, free) = tmp_path / "out", trials(tmp_path, "seeds=[0, 1]")
+    with ThreadPoolExecutor(1) as pool:
+        with trial_lock(folder, held):
+            pool.submit(local.run_here, folder, [held, free], device="cpu", threads=1)
+            for _ in range(600):
+                if (status := load_trial(folder, free).status) == "finished":
+                    break
+                time.sleep(0.1)
+    assert (status, load_trial(folder, held).status) == ("finished", "finished")
 
 
 @pytest.mark.parametrize("tf32", [False, True])

@@ -45,8 +45,13 @@ def worker_devices(device: str, workers: int | None) -> list[str]:
 def run_here(folder: Path, trials: Sequence[Trial], *, device: str, threads: int) -> None:
     for trial in trials_to_check(trials):
         check_trial(trial, choose_device(device), threads)
-    for trial in trials:
-        run_trial(folder, trial, device=device, threads=threads)
+    for wait_for_others in False, True:  # first those that no other sweep has
+        trials = [
+            trial
+            for trial in trials
+            if run_trial(folder, trial, device=device, threads=threads, wait=wait_for_others)
+            == "running"
+        ]
 
 
 def run(folder: Path, trials: Sequence[Trial], *, devices: Sequence[str], threads: int) -> None:
