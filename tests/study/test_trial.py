@@ -252,13 +252,12 @@ def test_a_trial_that_another_sweep_holds_is_not_touched(tmp_path):
 
 def test_a_sweep_without_workers_takes_the_free_trials_before_it_waits(tmp_path):
     folder, (held, free) = tmp_path / "out", trials(tmp_path, "seeds=[0, 1]")
-    with ThreadPoolExecutor(1) as pool:
-        with trial_lock(folder, held):
-            pool.submit(local.run_here, folder, [held, free], device="cpu", threads=1)
-            for _ in range(600):
-                if (status := load_trial(folder, free).status) == "finished":
-                    break
-                time.sleep(0.1)
+    with ThreadPoolExecutor(1) as pool, trial_lock(folder, held):
+        pool.submit(local.run_here, folder, [held, free], device="cpu", threads=1)
+        for _ in range(600):
+            if (status := load_trial(folder, free).status) == "finished":
+                break
+            time.sleep(0.1)
     assert (status, load_trial(folder, held).status) == ("finished", "finished")
 
 
