@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -12,6 +13,19 @@ from trimnorm.study.runtime import Place
 
 ALL = "train.diagnostics=[gamma, activations, gradients, smoothness]"
 SCALED = "arms.control.norm=scaled", "arms.control.target_std=4"
+UNUSUAL_MODEL = """
+from torch import nn
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last, self.head = nn.BatchNorm1d(10), nn.Linear(8, 10)
+        self.first, self.hidden = nn.BatchNorm1d(8), nn.utils.weight_norm(nn.Linear(784, 8))
+
+    def forward(self, x):
+        return self.last(self.head(input=self.first(self.hidden(x.flatten(1)))))
+"""
 
 
 def measured(folder, *settings):
@@ -80,6 +94,20 @@ def test_smoothness_matches_a_walk_down_the_gradient(tmp_path):
     assert list(found["smoothness"].values()) == pytest.approx(expected, rel=1e-8)
 
 
+def test_a_twin_is_as_smooth_as_the_arm_that_it_stands_for(tmp_path):
+    scaled = measured(tmp_path, *SCALED)[2]["smoothness"]
+    twin = measured(tmp_path, *SCALED, "arms.control.norm=twin")[2]["smoothness"]
+    assert twin == pytest.approx(scaled, rel=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm:FutureWarning")
+def test_an_unusual_model_is_measured_in_the_order_that_it_runs(tmp_path):
+    (tmp_path / "unusual.py").write_text(UNUSUAL_MODEL)
+    found = measured(tmp_path, "model.name=unusual:Net", "model.width=")[2]
+    assert list(found["gamma"]) == ["first", "last"]
+    assert list(found["activations"]) == ["hidden", "head"]
+
+
 def test_a_diverged_trial_writes_valid_json(tmp_path):
     record = train(tmp_path, ALL, "train.lr=1e30", "arms.control.norm=none")
     assert record.status == "diverged"
@@ -95,6 +123,15 @@ def test_the_report_draws_diagnostics_and_the_formats_prediction(tmp_path):
     for caption in "γ·σ at the end", "Gradient norm at initialisation", "Predicted signal-to-noise":
         assert f"<figcaption>{caption}" in page
     table = page[page.index("Predicted (dB)") :].partition("</table>")[0]
-    # Ten million samples, rounded by ml_dtypes, give 4.81, 16.34 and 18.97 dB.
-    assert all(figure in table for figure in (">4.8", ">16.3", ">19.0"))
+    predicted = [float(re.findall(r">([\d.]+)</td>", row)[2]) for row in table.split("<tr>")[1:]]
+    # From ten million samples, rounded by ml_dtypes.
+    assert predicted == pytest.approx([16.34, 4.81, 18.97], abs=0.02)
     assert "bare" not in table
+
+
+def test_arms_that_differ_in_more_than_sigma_get_a_line_each(tmp_path):
+    arms = "arms.s.norm=scaled", "arms.s.target_std=[0.25, 2]", "arms.s.lr=[0.1, 0.01]"
+    assert sweep(tmp_path, "train.steps=1", "train.activation_format=float16", *arms)[0] == 0
+    page = (tmp_path / "out" / "report.html").read_text(encoding="utf-8")
+    section = page[page.index('id="predicted"') : page.index("Predicted (dB)")]
+    assert all(f">s lr={lr}<" in section for lr in (0.1, 0.01))

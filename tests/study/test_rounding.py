@@ -113,6 +113,12 @@ def test_a_mistake_is_refused_before_training(tmp_path, setting, message):
         plan(tmp_path, setting)
 
 
+def test_scaled_gradients_are_not_rounded(tmp_path):
+    rounding = f"train.activation_format={FLOAT4}", "train.round_gradients=true"
+    with pytest.raises(UserError, match="loss scale would saturate"):
+        plan(tmp_path, *rounding, "train.precision=float16")
+
+
 def test_a_list_of_formats_may_hold_an_unrounded_one(tmp_path):
     settings = f"train.activation_format=[none, {FLOAT4}]", "train.round_before_affine=true"
     assert len(plan(tmp_path, *settings).trials) == 2

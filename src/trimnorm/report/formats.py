@@ -14,7 +14,8 @@ from trimnorm.report.tables import Cell, Figure, Table
 
 NOTE = (
     "Computed for a Gaussian that is rounded to the nearest value, saturating. The signal is its "
-    "variance; 6 dB are worth one bit."
+    "variance; 6 dB are worth one bit. Where the range of σ within 1 dB is wide, the best σ wins "
+    "by hundredths of a dB, and the format has none to prefer."
 )
 
 
@@ -31,7 +32,7 @@ ENTROPY = Quantity("Entropy (bits)", lambda fit: fit.entropy, "{:.2f}".format)
 VALUES = Quantity(
     f"Representable values within mean ± {RANGE}σ",
     lambda fit: fit.values,
-    lambda count: f"{count:,}" if count < 1e6 else f"{count:.2e}",
+    lambda count: f"{count:,}" if count < 1e6 else _brief(count),
     log=True,
 )
 QUANTITIES = (SNR, ENTROPY, VALUES)
@@ -112,7 +113,14 @@ def _ripple(formats: Sequence[str], mean: float) -> Figure:
 
 def _best_row(name: str, mean: float) -> list[Cell]:
     best = best_std(name, mean)
-    low = f"{best.low:.2g}" if best.low > 2.0**-SEARCHED else f"under {best.low:.0e}"
-    high = f"{best.high:.2g}" if best.high < 2.0**SEARCHED else f"over {best.high:.0e}"
-    cells = [name, f"{best.std:.3g}", SNR.write(best.snr), f"{low} to {high}"]
+    low = "below " * (best.low <= 2.0**-SEARCHED) + _brief(best.low)
+    high = "above " * (best.high >= 2.0**SEARCHED) + _brief(best.high)
+    cells = [name, _brief(best.std, 3), SNR.write(best.snr), f"{low} to {high}"]
     return [Cell(text) for text in cells]
+
+
+def _brief(value: float, digits: int = 2) -> str:
+    """Such as 0.25, 140 or 2.1e9."""
+    if 1e-4 <= value < 1e6:
+        return f"{float(f'{value:.{digits}g}'):,g}"
+    return np.format_float_scientific(value, digits - 1, trim="-", exp_digits=1).replace("+", "")

@@ -46,17 +46,24 @@ class _Probe:
 
     def __init__(self, learner: Learner, batch: Batch, step: int) -> None:
         self.learner, self.batch, self.step = learner, learner.prepared(batch), step
-        self.model, self.optimizer = copy.deepcopy((learner.model, learner.optimizer))
+        self.model, self.optimizer = _copied(learner)
         self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
-        self.activations: dict[str, float] = {}  # in the order in which the layers run
+        # Both in the order in which the layers run.
+        self.activations: dict[str, float] = {}
+        self.norms: dict[str, nn.Module] = {}
         names = {layer: name for name, layer in self.model.named_modules()}
 
-        def measure_input(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            ratio = _rms(inputs[0]) / _rms(layer.weight)  # type: ignore[arg-type]
+        def measure_input(layer: nn.Module, inputs: tuple[Tensor, ...], named: Json) -> None:
+            x = (*inputs, *named.values())[0]
+            ratio = _rms(x) / _rms(layer.weight)  # type: ignore[arg-type]
             self.activations.setdefault(names[layer], ratio.item())
 
+        def note_norm(norm: nn.Module, _: object) -> None:
+            self.norms[names[norm]] = norm
+
         weighted = [layer for layer in names if isinstance(layer, _WEIGHTED)]
-        hooks = [layer.register_forward_pre_hook(measure_input) for layer in weighted]
+        hooks = [one.register_forward_pre_hook(measure_input, with_kwargs=True) for one in weighted]
+        hooks += [n.register_forward_pre_hook(note_norm) for n in norm_places(self.model).values()]
         self.loss, self.gradient = self._loss_and_gradient()
         for hook in hooks:
             hook.remove()
@@ -65,7 +72,7 @@ class _Probe:
         """The root mean square of γ·σ over each norm's channels."""
         return {
             name: getattr(norm, "target_std", 1.0) * _rms(gamma).item()
-            for name, norm in norm_places(self.model).items()
+            for name, norm in self.norms.items()
             if (gamma := gamma_of(norm)) is not None
         }
 
@@ -87,20 +94,26 @@ class _Probe:
             group["lr"] = group["peak_lr"]
         self.optimizer.step()
         moves = [weight - before for weight, before in zip(self.weights, start, strict=True)]
-        losses, changes = [], []
+        losses, changes, gains = [], [], self._gains()
         for length in STEP_LENGTHS:
             for weight, before, move in zip(self.weights, start, moves, strict=True):
                 weight.copy_(before + length * move)
             loss, gradient = self._loss_and_gradient()
             losses.append(loss)
-            changes.append((gradient - self.gradient).norm())
+            changes.append(((gradient - self.gradient) * gains).norm())
         change = torch.stack(changes)
-        distance = change.new_tensor(STEP_LENGTHS) * _joined(moves).norm()
+        distance = change.new_tensor(STEP_LENGTHS) * (_joined(moves) / gains).norm()
         return {
             "loss_range": (torch.stack(losses).max() - torch.stack(losses).min()).item(),
             "gradient_change": change.max().item(),
             "curvature": (change / distance).max().item(),
         }
+
+    def _gains(self) -> Tensor:
+        """For each weight, its size over that of the weight it stands for (see `Scaling`)."""
+        gammas = {id(gamma) for own in self.optimizer.param_groups[1:] for gamma in own["params"]}
+        gain = self.learner.gain
+        return _joined([torch.full_like(w, gain if id(w) in gammas else 1) for w in self.weights])
 
     @torch.enable_grad()
     def _loss_and_gradient(self) -> tuple[Tensor, Tensor]:
@@ -113,6 +126,13 @@ class _Probe:
             weight.grad = place.total(gradient.contiguous()) / place.world_size
         mean_loss = place.total(loss.detach().double()) / place.world_size
         return mean_loss, _joined([w.grad for w in self.weights if w.grad is not None])
+
+
+def _copied(learner: Learner) -> tuple[nn.Module, torch.optim.Optimizer]:
+    # deepcopy refuses a tensor inside a graph, such as the weight that weight_norm computes.
+    held = (value for module in learner.model.modules() for value in vars(module).values())
+    detached = {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and not x.is_leaf}
+    return copy.deepcopy((learner.model, learner.optimizer), detached)
 
 
 def _rms(x: Tensor) -> Tensor:

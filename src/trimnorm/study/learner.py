@@ -52,8 +52,8 @@ class Learner:
         if train.channels_last:
             self.model.to(memory_format=torch.channels_last)
 
-        gain = Scaling.of(NormConfig(**trial.config["norm"])).gain
-        self.optimizer = build_optimizer(self.model, train, gain)
+        self.gain = Scaling.of(NormConfig(**trial.config["norm"])).gain
+        self.optimizer = build_optimizer(self.model, train, self.gain)
         self.scaler = torch.amp.GradScaler(device.type, enabled=train.precision == "float16")
         self._wrapped = self._wrap(self.model)
 

@@ -92,7 +92,7 @@ def _outcome(record: TrialRecord) -> str:
         return f"{describe(record)}: failed: {record.error or '':.300}"
     if record.status == "diverged":
         return f"{describe(record)}: diverged by step {record.steps}"
-    shown = {"train_loss": ".3f", "top1": ".1f", "box_ap": ".1f", "seg_ap": ".1f"}
+    shown = {"train_loss": "#.4g", "top1": ".1f", "box_ap": ".1f", "seg_ap": ".1f"}
     figures = [
         f"{name} {record.metrics[name]:{style}}"
         for name, style in shown.items()

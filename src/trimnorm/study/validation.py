@@ -73,6 +73,12 @@ def check_controls(trials: Sequence[Trial]) -> None:
                 f"arms.{trial.arm} cannot use clip_norm: a twin or compensated arm rescales γ's "
                 "gradient, so clipping would make it another training; remove clip_norm"
             )
+        rounds = train["round_gradients"] and train["activation_format"] != UNROUNDED
+        if rounds and train["precision"] == "float16":
+            raise UserError(
+                f"arms.{trial.arm} cannot use round_gradients in float16: the loss scale would "
+                'saturate the rounded gradients; use precision = "bfloat16" or "float32"'
+            )
     for name in {trial.config["train"]["activation_format"] for trial in trials} - {UNROUNDED}:
         try:
             signed = get_format(name).signed

@@ -1,6 +1,5 @@
 """For arms that round their activations: what the formats' analysis predicts, beside the result."""
 
-import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -10,6 +9,7 @@ from trimnorm.report.formats import SNR, against_std, std_axis
 from trimnorm.report.tables import Cell, Figure, Table
 from trimnorm.study.gains import Scaling
 from trimnorm.study.reporting.figures import band, finish
+from trimnorm.study.reporting.metrics import write_settings
 from trimnorm.study.reporting.results import Arm, Group, Summary, gather
 from trimnorm.study.reporting.tables import numeric
 from trimnorm.study.schema import UNROUNDED, NormConfig
@@ -27,6 +27,13 @@ class Rounded:
     @property
     def snr(self) -> float:
         return fit_gaussian(self.format, self.mean, self.std).snr
+
+    @property
+    def family(self) -> str:
+        """The arm's label without its σ: what the points of one line share."""
+        trial = self.arm.first
+        others = {key: value for key, value in trial.swept.items() if key != "target_std"}
+        return f"{trial.arm} {write_settings(others)}".strip()
 
 
 def rounded_arms(group: Group) -> list[Rounded]:
@@ -74,14 +81,11 @@ def paired_charts(summary: Summary, group: Group) -> Iterator[Figure]:
         curve = against_std(SNR, [name], alike[0].mean, span)
         yield Figure(f"Predicted signal-to-noise ratio (dB) · {title}", curve.svg)
         lines = []
-        for family in gather(alike, lambda rounded: rounded.arm.first.arm):
-            points = gather(sorted(family, key=lambda one: one.std), lambda one: one.std)
-            values = [
-                [v for one in same for v in one.arm.values(metric).values()] for same in points
-            ]
-            first = family[0].arm
-            places = [statistics.fmean(one.std for one in same) for same in points]
-            lines.append(band(first.first.arm, places, values, group.arms.index(first)))
+        for family in gather(alike, lambda rounded: rounded.family):
+            points = sorted(family, key=lambda one: one.std)
+            values = [list(one.arm.values(metric).values()) for one in points]
+            style = group.arms.index(family[0].arm)
+            lines.append(band(family[0].family, [one.std for one in points], values, style))
         with charts.chart(5.2, 3.2) as axes:
             std_axis(axes, span)
             yield finish(axes, lines, metric, title)
