@@ -18,7 +18,6 @@ def summary(trial: TrialRecord) -> dict:
         "condition": trial.condition,
         "seed": trial.seed,
         "status": trial.status,
-        "seconds": round(trial.seconds, 1),
         "top1": [rounded(line["top1"]) for line in evaluations],  # after each epoch
         "train_loss": [rounded(line["train_loss"]) for line in evaluations],
     }

@@ -17,24 +17,23 @@ study() {  # NAME PRESET KEY=VALUE...
 }
 
 resnet=(model.name=resnet18 model.width=0.125 train.lr=0.03)
-flatten=(model.head=flatten train.lr=0.03)
-batch4=(data.corrupt_fraction=0 data.train_limit=1000 train.batch_size=4 train.epochs=5)
+flatten=(model.head=flatten train.lr=0.03 data.corrupt_fraction=0.01)
+batch4=(data.corrupt_fraction=0 data.train_limit=1000 train.batch_size=4 train.epochs=5
+    train.lr=0.03)
 
 study sigma-fashion-lenet sigma
-study filter-fashion-pool filter
-study controls controls
 study sigma-fashion-resnet sigma "${resnet[@]}"
-study filter-fashion-resnet filter "${resnet[@]}"
+study sigma-cifar-lenet sigma "${cifar[@]}"
+study sigma-cifar-resnet sigma "${cifar[@]}" "${resnet[@]}"
+study controls controls
 study density density
 study lead lead
 study lead-float64 lead train.precision=float64 train.activation_format=none arms.noisy=
-study sigma-cifar-lenet sigma "${cifar[@]}"
-study sigma-cifar-resnet sigma "${cifar[@]}" "${resnet[@]}"
+study filter-fashion-pool filter
 study filter-cifar-pool filter "${cifar[@]}"
-study filter-cifar-resnet filter "${cifar[@]}" "${resnet[@]}"
-study filter-fashion-pool-batch4 filter "${batch4[@]}" train.lr=0.03
-study filter-cifar-pool-batch4 filter "${cifar[@]}" "${batch4[@]}" train.lr=0.03
-study filter-fashion-flatten filter "${flatten[@]}" data.corrupt_fraction=0.01
-study filter-cifar-flatten filter "${cifar[@]}" "${flatten[@]}" data.corrupt_fraction=0.01
-study filter-fashion-resnet-batch4 filter "${resnet[@]}" "${batch4[@]}" train.lr=0.003
-study filter-cifar-resnet-batch4 filter "${cifar[@]}" "${resnet[@]}" "${batch4[@]}" train.lr=0.003
+study filter-fashion-pool-batch4 filter "${batch4[@]}"
+study filter-cifar-pool-batch4 filter "${cifar[@]}" "${batch4[@]}"
+study filter-fashion-flatten filter "${flatten[@]}"
+study filter-cifar-flatten filter "${cifar[@]}" "${flatten[@]}"
+study filter-fashion-resnet filter "${resnet[@]}" arms.filtered.variance_floor=0
+study filter-cifar-resnet filter "${cifar[@]}" "${resnet[@]}" arms.filtered.variance_floor=0
