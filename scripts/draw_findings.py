@@ -132,8 +132,8 @@ def control_panels() -> dict[str, Arms]:
 
 
 def lead_panels() -> dict[str, Arms]:
-    panels = {"float64": load("lead-float64"), "float32": load("lead", activation_format="none")}
-    return panels | {name: load("lead", activation_format=name) for name in FORMATS[1::2]}
+    panels = {name: load(f"lead-{name}") for name in ("float64", "float32")}
+    return panels | {name: load("lead-narrow", activation_format=name) for name in FORMATS[1::2]}
 
 
 def filter_panels() -> dict[str, Arms]:

@@ -27,7 +27,8 @@ study sigma-cifar-lenet sigma "${cifar[@]}"
 study sigma-cifar-resnet sigma "${cifar[@]}" "${resnet[@]}"
 study controls controls
 study density density
-study lead lead
+study lead-float32 lead train.activation_format=none
+study lead-narrow lead "train.activation_format=[float8_e4m3fn, float4_e2m1fn]" arms.noisy=
 study lead-float64 lead train.precision=float64 train.activation_format=none arms.noisy=
 study filter-fashion-pool filter
 study filter-cifar-pool filter "${cifar[@]}"
