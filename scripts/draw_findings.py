@@ -119,11 +119,10 @@ def save(figure: Figure, name: str) -> None:
 
 
 def sigma_panels() -> dict[str, Arms]:
-    networks = {"lenet": "LeNet-5", "resnet": "ResNet-18"}
     return {
-        f"{DATA[data]}, {networks[network]}": load(f"sigma-{data}-{network}")
-        for data in DATA
-        for network in networks
+        "Fashion-MNIST, LeNet-5": load("sigma-fashion-lenet"),
+        "CIFAR-10, LeNet-5": load("sigma-cifar-lenet"),
+        "Fashion-MNIST, ResNet-18": load("sigma-fashion-resnet"),
     }
 
 
@@ -139,30 +138,30 @@ def lead_panels() -> dict[str, Arms]:
 def filter_panels() -> dict[str, Arms]:
     panels = {}
     for data, images in DATA.items():
-        for network, name in ("pool", "CNN"), ("resnet", "ResNet-18"):
-            study = f"filter-{data}-{network}"
-            panels[f"{images}, {name}, clean"] = load(study, corrupt_fraction=0)
-            panels[f"{images}, {name}, batch 4"] = load(f"{study}-batch4")
-            panels[f"{images}, {name}, corrupted"] = load(study, corrupt_fraction=0.01)
+        study = f"filter-{data}-pool"
+        panels[f"{images}, clean"] = load(study, corrupt_fraction=0)
+        panels[f"{images}, clean, batch 4"] = load(f"{study}-batch4")
+        panels[f"{images}, corrupted"] = load(study, corrupt_fraction=0.01)
+        panels[f"{images}, corr., flattening"] = load(f"filter-{data}-flatten")
     return panels
 
 
-def flatten_panels() -> dict[str, Arms]:
+def residual_panels() -> dict[str, Arms]:
     return {
-        f"{images}, CNN with a flattening head, corrupted": load(f"filter-{data}-flatten")
-        for data, images in DATA.items()
+        f"Fashion-MNIST, ResNet-18, {name}": load("filter-fashion-resnet", corrupt_fraction=share)
+        for name, share in (("clean", 0), ("corrupted", 0.01))
     }
 
 
 def main() -> None:
     mpl.rcParams.update({"svg.hashsalt": "findings", "svg.fonttype": "none", "font.size": 8.5})
     mpl.rcParams.update({"axes.titlesize": 9, "axes.spines.top": False, "axes.spines.right": False})
-    save_panels("sigma", sigma_panels(), columns=4)
+    save_panels("sigma", sigma_panels(), columns=3)
     save_panels("controls", control_panels(), columns=2)
     save_density()
     save_panels("lead", lead_panels(), columns=4)
-    save_panels("filter", filter_panels(), columns=3)
-    save_panels("flatten", flatten_panels(), columns=2)
+    save_panels("filter", filter_panels(), columns=4)
+    save_panels("residual", residual_panels(), columns=2)
 
 
 if __name__ == "__main__":
