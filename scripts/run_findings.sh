@@ -24,7 +24,6 @@ batch4=(data.corrupt_fraction=0 data.train_limit=1000 train.batch_size=4 train.e
 study sigma-fashion-lenet sigma
 study sigma-fashion-resnet sigma "${resnet[@]}"
 study sigma-cifar-lenet sigma "${cifar[@]}"
-study sigma-cifar-resnet sigma "${cifar[@]}" "${resnet[@]}"
 study controls controls
 study density density
 study lead-float32 lead train.activation_format=none
@@ -37,4 +36,3 @@ study filter-cifar-pool-batch4 filter "${cifar[@]}" "${batch4[@]}"
 study filter-fashion-flatten filter "${flatten[@]}"
 study filter-cifar-flatten filter "${cifar[@]}" "${flatten[@]}"
 study filter-fashion-resnet filter "${resnet[@]}" arms.filtered.variance_floor=0
-study filter-cifar-resnet filter "${cifar[@]}" "${resnet[@]}" arms.filtered.variance_floor=0
