@@ -142,7 +142,7 @@ def filter_panels() -> dict[str, Arms]:
         panels[f"{images}, clean"] = load(study, corrupt_fraction=0)
         panels[f"{images}, clean, batch 4"] = load(f"{study}-batch4")
         panels[f"{images}, corrupted"] = load(study, corrupt_fraction=0.01)
-        panels[f"{images}, corr., flattening"] = load(f"filter-{data}-flatten")
+        panels[f"{images}, corrupted,\nflattening head"] = load(f"filter-{data}-flatten")
     return panels
 
 
