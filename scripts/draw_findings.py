@@ -78,9 +78,10 @@ def save_panels(name: str, panels: dict[str, Arms], columns: int) -> None:
     rows, arms = -(-len(panels) // columns), max(map(len, panels.values()))
     figure = Figure(figsize=(10, rows * (0.85 + 0.2 * arms) + 0.3), layout="constrained")
     grid = figure.subplots(rows, columns, squeeze=False)
+    same_arms = len({tuple(panel) for panel in panels.values()}) == 1
     for index, (title, panel) in enumerate(panels.items()):
         draw_differences(grid.flat[index], title, panel)
-        grid.flat[index].tick_params(labelleft=index % columns == 0)
+        grid.flat[index].tick_params(labelleft=index % columns == 0 or not same_arms)
     figure.supxlabel(
         "Top-1 accuracy minus the control's, in points, with 95% intervals. "
         "Grey: after one epoch. Blue: at the end.",
