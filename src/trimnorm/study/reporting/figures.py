@@ -150,12 +150,7 @@ def _arm_sweeps(group: Group, key: str) -> Iterator[Sweep]:
     for alike in gather(rows, lambda row: [arm.first.swept[key] for arm in row]):
         values = [arm.first.swept[key] for arm in alike[0]]
         series = [
-            Series(
-                f"{row[0].first.arm} {write_settings(_without(row[0].first.swept, key))}".strip(),
-                group.arms.index(row[0]),
-                row,
-            )
-            for row in alike
+            Series(label_without(row[0], key), group.arms.index(row[0]), row) for row in alike
         ]
         if key not in group.control.first.swept:
             series.insert(0, Series(group.control.label, 0, [group.control] * len(values)))
@@ -224,6 +219,11 @@ def _label(arm: Arm) -> str:
     if arm.finished:
         return f"{arm.label} ({diverged} diverged)" if diverged else arm.label
     return f"{arm.label} ({'diverged' if diverged else 'unfinished'})"
+
+
+def label_without(arm: Arm, key: str) -> str:
+    """What the points of one line share, when it is drawn over that key."""
+    return f"{arm.first.arm} {write_settings(_without(arm.first.swept, key))}".strip()
 
 
 def _without(settings: Json, key: str) -> Json:

@@ -8,8 +8,7 @@ from trimnorm.report import charts
 from trimnorm.report.formats import SNR, against_std, std_axis
 from trimnorm.report.tables import Cell, Figure, Table
 from trimnorm.study.gains import Scaling
-from trimnorm.study.reporting.figures import band, finish
-from trimnorm.study.reporting.metrics import write_settings
+from trimnorm.study.reporting.figures import band, finish, label_without
 from trimnorm.study.reporting.results import Arm, Group, Summary, gather
 from trimnorm.study.reporting.tables import numeric
 from trimnorm.study.schema import UNROUNDED, NormConfig
@@ -30,10 +29,7 @@ class Rounded:
 
     @property
     def family(self) -> str:
-        """The arm's label without its σ: what the points of one line share."""
-        trial = self.arm.first
-        others = {key: value for key, value in trial.swept.items() if key != "target_std"}
-        return f"{trial.arm} {write_settings(others)}".strip()
+        return label_without(self.arm, "target_std")
 
 
 def rounded_arms(group: Group) -> list[Rounded]:
