@@ -24,6 +24,7 @@ batch4=(data.corrupt_fraction=0 data.train_limit=1000 train.batch_size=4 train.e
 study sigma-fashion-lenet sigma
 study sigma-fashion-resnet sigma "${resnet[@]}"
 study sigma-cifar-lenet sigma "${cifar[@]}"
+study sigma-cifar-resnet sigma "${cifar[@]}" "${resnet[@]}"
 study controls controls
 study density density
 study lead-float32 lead train.activation_format=none
@@ -36,3 +37,23 @@ study filter-cifar-pool-batch4 filter "${cifar[@]}" "${batch4[@]}"
 study filter-fashion-flatten filter "${flatten[@]}"
 study filter-cifar-flatten filter "${cifar[@]}" "${flatten[@]}"
 study filter-fashion-resnet filter "${resnet[@]}" arms.filtered.variance_floor=0
+study filter-cifar-resnet filter "${cifar[@]}" "${resnet[@]}" arms.filtered.threshold=2
+
+# The main arms again, for 20 epochs. An empty value leaves an arm out.
+long_sigma=(train.epochs=20 "arms.scaled.target_std=[0.0625, 2, 4, 16]" arms.shifted=)
+long_lead=(train.epochs=20 train.activation_format=none arms.noisy= "train.diagnostics=[]")
+long_filter=(train.epochs=20 arms.filtered.threshold=2 arms.filtered.variance_floor=0.01
+    arms.clipped=)
+
+study sigma-fashion-lenet-long sigma "${long_sigma[@]}"
+study sigma-cifar-lenet-long sigma "${long_sigma[@]}" "${cifar[@]}"
+study sigma-fashion-resnet-long sigma "${long_sigma[@]}" "${resnet[@]}"
+study sigma-cifar-resnet-long sigma "${long_sigma[@]}" "${cifar[@]}" "${resnet[@]}"
+study controls-long controls train.epochs=20 train.precision=float64 \
+    arms.scaled.target_std=0.0625 arms.twin= arms.compensated=
+study density-long density train.epochs=20 train.activation_format=float4_e2m1fn \
+    "arms.compensated.target_std=[0.25, 2, 8]"
+study lead-float32-long lead "${long_lead[@]}"
+study lead-float64-long lead "${long_lead[@]}" train.precision=float64
+study filter-fashion-pool-long filter "${long_filter[@]}"
+study filter-fashion-resnet-long filter "${long_filter[@]}" "${resnet[@]}"
