@@ -55,5 +55,7 @@ study density-long density train.epochs=20 train.activation_format=float4_e2m1fn
     "arms.compensated.target_std=[0.25, 2, 8]"
 study lead-float32-long lead "${long_lead[@]}"
 study lead-float64-long lead "${long_lead[@]}" train.precision=float64
+study lead-narrow-long lead "${long_lead[@]}" \
+    "train.activation_format=[float8_e4m3fn, float4_e2m1fn]"
 study filter-fashion-pool-long filter "${long_filter[@]}"
 study filter-fashion-resnet-long filter "${long_filter[@]}" "${resnet[@]}"
