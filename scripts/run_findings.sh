@@ -58,4 +58,5 @@ study lead-float64-long lead "${long_lead[@]}" train.precision=float64
 study lead-narrow-long lead "${long_lead[@]}" \
     "train.activation_format=[float8_e4m3fn, float4_e2m1fn]"
 study filter-fashion-pool-long filter "${long_filter[@]}"
+study filter-cifar-pool-long filter "${long_filter[@]}" "${cifar[@]}"
 study filter-fashion-resnet-long filter "${long_filter[@]}" "${resnet[@]}"
