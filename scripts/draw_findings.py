@@ -14,8 +14,9 @@ from trimnorm.study.comparison import Difference, paired_difference
 
 ROOT = Path(__file__).parent.parent
 EARLY, FINAL = 0, -1
-BLUE, GREY, ORANGE = "#0072b2", "#8a93a3", "#d55e00"
+BLUE, GREY, ORANGE, GREEN, AMBER = "#0072b2", "#8a93a3", "#d55e00", "#009e73", "#e69f00"
 DATA = {"fashion": "Fashion-MNIST", "cifar": "CIFAR-10"}
+NETWORKS = {"lenet": "LeNet-5", "resnet": "ResNet-18"}
 FORMATS = ["bfloat16", "float8_e4m3fn", "float6_e2m3fn", "float4_e2m1fn"]
 SHORT = {
     "scaled target_std=": "σ = ",
@@ -24,6 +25,7 @@ SHORT = {
     "filtered threshold=": "T = ",
     " variance_floor=0.01": ", floor",
     " variance_floor=0": "",
+    "filtered": "T = 2",  # a label leaves out the settings that its study does not vary
 }
 
 Arms = dict[str, list[dict]]  # the trials by their arm's label; the control first
@@ -114,16 +116,35 @@ def save_density() -> None:
     save(figure, "density")
 
 
+def save_curves() -> None:
+    panels = sigma_panels("-long")
+    figure = Figure(figsize=(10, 4.6), layout="constrained")
+    grid = figure.subplots(2, len(panels), sharex=True)
+    for (title, arms), (above, below) in zip(panels.items(), grid.T, strict=True):
+        colours = ["black", BLUE, GREEN, AMBER, ORANGE]
+        for (label, trials), colour in zip(arms.items(), colours, strict=True):
+            for axes, metric in (above, "top1"), (below, "train_loss"):
+                curve = np.median([trial[metric] for trial in trials], axis=0)
+                axes.plot(range(1, len(curve) + 1), curve, color=colour, label=shortened(label))
+        above.set_title(title)
+        below.set(xticks=[1, 5, 10, 15, 20], ylim=(0, 2.5))
+    grid[0, 0].set_ylabel("Top-1 accuracy (%)")
+    grid[1, 0].set_ylabel("Training loss")
+    grid[1, 0].legend(frameon=False)
+    figure.supxlabel("Epoch. Each line is the median of five seeds.", fontsize=9)
+    save(figure, "curves")
+
+
 def save(figure: Figure, name: str) -> None:
     path = ROOT / f"docs/images/findings-{name}.svg"
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def sigma_panels() -> dict[str, Arms]:
+def sigma_panels(suffix: str = "") -> dict[str, Arms]:
     return {
-        "Fashion-MNIST, LeNet-5": load("sigma-fashion-lenet"),
-        "CIFAR-10, LeNet-5": load("sigma-cifar-lenet"),
-        "Fashion-MNIST, ResNet-18": load("sigma-fashion-resnet"),
+        f"{images}, {network}": load(f"sigma-{data}-{model}{suffix}")
+        for model, network in NETWORKS.items()
+        for data, images in DATA.items()
     }
 
 
@@ -132,8 +153,15 @@ def control_panels() -> dict[str, Arms]:
 
 
 def lead_panels() -> dict[str, Arms]:
-    panels = {name: load(f"lead-{name}") for name in ("float64", "float32")}
-    return panels | {name: load("lead-narrow", activation_format=name) for name in FORMATS[1::2]}
+    panels = {}
+    for epochs, suffix in (7, ""), (20, "-long"):
+        for name in "float64", "float32":
+            panels[f"{name}, {epochs} epochs"] = load(f"lead-{name}{suffix}")
+        for name in FORMATS[1::2]:
+            panels[f"{name}, {epochs} epochs"] = load(
+                f"lead-narrow{suffix}", activation_format=name
+            )
+    return panels
 
 
 def filter_panels() -> dict[str, Arms]:
@@ -147,22 +175,33 @@ def filter_panels() -> dict[str, Arms]:
     return panels
 
 
-def residual_panels() -> dict[str, Arms]:
+def clean_and_corrupted(network: str, study: str) -> dict[str, Arms]:
     return {
-        f"Fashion-MNIST, ResNet-18, {name}": load("filter-fashion-resnet", corrupt_fraction=share)
+        f"{images}, {name},\n{network}": load(study.format(data), corrupt_fraction=share)
+        for data, images in DATA.items()
         for name, share in (("clean", 0), ("corrupted", 0.01))
     }
+
+
+def long_filter_panels() -> dict[str, Arms]:
+    panels = clean_and_corrupted("small CNN", "filter-{}-pool-long")
+    panels |= clean_and_corrupted("ResNet-18", "filter-{}-resnet-long")
+    for arms in panels.values():
+        arms["T = 2, floor"], arms["group"] = arms.pop("filtered"), arms.pop("group")
+    return panels
 
 
 def main() -> None:
     mpl.rcParams.update({"svg.hashsalt": "findings", "svg.fonttype": "none", "font.size": 8.5})
     mpl.rcParams.update({"axes.titlesize": 9, "axes.spines.top": False, "axes.spines.right": False})
-    save_panels("sigma", sigma_panels(), columns=3)
+    save_panels("sigma", sigma_panels(), columns=4)
+    save_curves()
     save_panels("controls", control_panels(), columns=2)
     save_density()
     save_panels("lead", lead_panels(), columns=4)
     save_panels("filter", filter_panels(), columns=4)
-    save_panels("residual", residual_panels(), columns=2)
+    save_panels("residual", clean_and_corrupted("ResNet-18", "filter-{}-resnet"), columns=4)
+    save_panels("filter-long", long_filter_panels(), columns=4)
 
 
 if __name__ == "__main__":

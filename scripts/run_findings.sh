@@ -60,3 +60,4 @@ study lead-narrow-long lead "${long_lead[@]}" \
 study filter-fashion-pool-long filter "${long_filter[@]}"
 study filter-cifar-pool-long filter "${long_filter[@]}" "${cifar[@]}"
 study filter-fashion-resnet-long filter "${long_filter[@]}" "${resnet[@]}"
+study filter-cifar-resnet-long filter "${long_filter[@]}" "${cifar[@]}" "${resnet[@]}"
