@@ -186,9 +186,10 @@ def clean_and_corrupted(network: str, study: str) -> dict[str, Arms]:
 def long_filter_panels() -> dict[str, Arms]:
     panels = clean_and_corrupted("small CNN", "filter-{}-pool-long")
     panels |= clean_and_corrupted("ResNet-18", "filter-{}-resnet-long")
-    for arms in panels.values():
-        arms["T = 2, floor"], arms["group"] = arms.pop("filtered"), arms.pop("group")
-    return panels
+    return {
+        title: {label.replace("filtered", "T = 2, floor"): trials for label, trials in arms.items()}
+        for title, arms in panels.items()
+    }
 
 
 def main() -> None:
