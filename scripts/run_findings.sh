@@ -17,7 +17,7 @@ study() {  # NAME PRESET KEY=VALUE...
 }
 
 resnet=(model.name=resnet18 model.width=0.125 train.lr=0.03)
-flatten=(model.head=flatten train.lr=0.03 data.corrupt_fraction=0.01)
+flatten=(model.head=flatten train.lr=0.03)
 batch4=(data.corrupt_fraction=0 data.train_limit=1000 train.batch_size=4 train.epochs=5
     train.lr=0.03)
 
@@ -34,8 +34,10 @@ study filter-fashion-pool filter
 study filter-cifar-pool filter "${cifar[@]}"
 study filter-fashion-pool-batch4 filter "${batch4[@]}"
 study filter-cifar-pool-batch4 filter "${cifar[@]}" "${batch4[@]}"
-study filter-fashion-flatten filter "${flatten[@]}"
-study filter-cifar-flatten filter "${cifar[@]}" "${flatten[@]}"
+study filter-fashion-flatten filter "${flatten[@]}" data.corrupt_fraction=0.01
+study filter-cifar-flatten filter "${cifar[@]}" "${flatten[@]}" data.corrupt_fraction=0.01
+study filter-fashion-flatten-clean filter "${flatten[@]}" data.corrupt_fraction=0
+study filter-cifar-flatten-clean filter "${cifar[@]}" "${flatten[@]}" data.corrupt_fraction=0
 study filter-fashion-resnet filter "${resnet[@]}" arms.filtered.variance_floor=0
 study filter-cifar-resnet filter "${cifar[@]}" "${resnet[@]}" arms.filtered.threshold=2
 
