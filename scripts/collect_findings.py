@@ -5,8 +5,8 @@ import statistics
 import sys
 from pathlib import Path
 
-from trimnorm.study.records import TrialRecord, load_study
 from trimnorm.study.reporting.results import lines_of
+from trimnorm.study.store.records import TrialRecord, load_study
 
 RESULTS = Path(__file__).parent.parent / "results/findings"
 

@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from trimnorm.formats.analysis import fit_gaussian
-from trimnorm.study.comparison import Difference, paired_difference
+from trimnorm.study.reporting.comparison import Difference, paired_difference
 
 ROOT = Path(__file__).parent.parent
 EARLY, FINAL = 0, -1

@@ -1,8 +1,8 @@
 from typer.testing import CliRunner
 
 from trimnorm.cli import app
-from trimnorm.study.plan import plan_study
-from trimnorm.study.source import read_source
+from trimnorm.study.spec.plan import plan_study
+from trimnorm.study.spec.source import read_source
 
 
 def test_a_printed_preset_is_the_same_study_as_the_preset(tmp_path, monkeypatch):

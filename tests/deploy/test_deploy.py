@@ -10,8 +10,8 @@ import yaml
 from typer.main import get_command
 
 from trimnorm.cli import app
-from trimnorm.study.plan import plan_study
-from trimnorm.study.source import read_source
+from trimnorm.study.spec.plan import plan_study
+from trimnorm.study.spec.source import read_source
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 

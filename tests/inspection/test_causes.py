@@ -11,7 +11,8 @@ from torchvision.transforms.functional import to_tensor
 
 from tests.inspection.helpers import gaussian_batches, planted_batches, small_net
 from trimnorm.errors import UserError
-from trimnorm.inspection import collector, inspect
+from trimnorm.inspection import inspect
+from trimnorm.inspection.measure import collector
 
 
 def first_layer(batches, model=None, **options):

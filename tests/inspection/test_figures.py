@@ -10,7 +10,7 @@ from torch import nn
 from tests.inspection.helpers import gaussian_batches
 from trimnorm.formats import FORMATS
 from trimnorm.inspection import inspect
-from trimnorm.inspection.sweep import threads
+from trimnorm.inspection.measure.passes import threads
 
 # float64 tensors take the path that CUDA tensors take.
 both_paths = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

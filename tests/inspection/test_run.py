@@ -175,7 +175,7 @@ def test_a_nan_in_the_data_is_not_blamed_on_a_layer():
     [
         ({"threshold": 1}, "greater than 1"),
         ({"threshold": None}, "greater than 1"),
-        ({"layers": ["1", "head*"]}, "matches 'head"),
+        ({"layers": ["1", "head*"]}, r"'head\*' matches no layer"),
         ({"formats": ["e5m9"]}, "cannot fit e5m9"),
         ({"batches": []}, "empty"),
         ({"batches": torch.ones(2, 3, 8, 8)}, "one tensor"),

@@ -11,8 +11,8 @@ from torch.utils.checkpoint import checkpoint
 from tests.inspection.helpers import gaussian_batches, has_hooks, kinds, small_net
 from trimnorm.errors import UserError
 from trimnorm.inspection import watch
-from trimnorm.inspection.spikes import MOST_SPIKES
-from trimnorm.inspection.sweep import extremes
+from trimnorm.inspection.measure.passes import extremes
+from trimnorm.inspection.measure.spikes import MOST_SPIKES
 
 
 def train(model, batches, scaler=None):

@@ -6,7 +6,8 @@ from torchvision import models
 from tests.datasets.files import write_coco
 from trimnorm.datasets import Batch, DataConfig, DataInfo, load_data
 from trimnorm.errors import UserError
-from trimnorm.models import ModelConfig, build_loss, build_model, check_model
+from trimnorm.models import ModelConfig, build_model, check_model
+from trimnorm.tasks.losses import build_loss
 
 
 def images(shape, classes=7):

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from rich.console import Console
 
-from trimnorm.study.identity import assign_folders
-from trimnorm.study.plan import plan_study
-from trimnorm.study.records import load_trial
-from trimnorm.study.source import read_source
+from trimnorm.study.spec.identity import assign_folders
+from trimnorm.study.spec.plan import plan_study
+from trimnorm.study.spec.source import read_source
+from trimnorm.study.store.records import load_trial
 from trimnorm.study.sweep import Options, run_sweep
-from trimnorm.study.trial import run_trial
+from trimnorm.study.training.trial import run_trial
 
 TINY = """
 name = "tiny"

@@ -2,15 +2,15 @@ import pytest
 from rich.console import Console
 
 from trimnorm.study.dry_run import print_plan
-from trimnorm.study.identity import assign_folders
-from trimnorm.study.optimizers import lr_factor
-from trimnorm.study.plan import plan_study
 from trimnorm.study.presets import list_presets, preset_names, preset_text
-from trimnorm.study.records import load_trial
-from trimnorm.study.schema import TrainConfig
-from trimnorm.study.source import read_source
+from trimnorm.study.spec.identity import assign_folders
+from trimnorm.study.spec.plan import plan_study
+from trimnorm.study.spec.schema import TrainConfig
+from trimnorm.study.spec.source import read_source
+from trimnorm.study.store.records import load_trial
 from trimnorm.study.sweep import Options
-from trimnorm.study.trial import run_trial
+from trimnorm.study.training.optimizers import lr_factor
+from trimnorm.study.training.trial import run_trial
 
 EMBEDDED = [name for name in preset_names() if "fashion-mnist-small" in preset_text(name)]
 

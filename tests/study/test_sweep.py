@@ -6,7 +6,7 @@ from rich.console import Console
 from tests.study.studies import FAULTY, plan, sweep
 from trimnorm.errors import UserError
 from trimnorm.study.dry_run import print_plan
-from trimnorm.study.records import load_study
+from trimnorm.study.store.records import load_study
 from trimnorm.study.sweep import Options
 
 

@@ -243,6 +243,15 @@ def test_layers_are_chosen_by_pattern_or_predicate(choice, expected):
 
 
 @pytest.mark.parametrize(
+    ("choice", "expected"),
+    [("BatchNorm1d", ["2"]), ("*Norm2d", ["0.0", "1"]), ("ModuleList", ["0.0"]), ("*1*", ["1"])],
+)
+def test_pattern_that_names_no_layer_chooses_by_type(choice, expected):
+    model = nn.Sequential(nn.ModuleList([nn.BatchNorm2d(2)]), nn.BatchNorm2d(2), nn.BatchNorm1d(2))
+    assert list(filtered(convert(model, layers=choice))) == expected
+
+
+@pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"threshold": 1}, "greater than 1"),
@@ -250,8 +259,8 @@ def test_layers_are_chosen_by_pattern_or_predicate(choice, expected):
         ({"groups": 0}, "positive integer"),
         ({"groups": True}, "positive integer"),
         ({"layers": ["1", "44"]}, "'44' matches no norm layer; the nearest names are '4'"),
-        ({"layers": nn.BatchNorm2d}, "name patterns"),
-        ({"layers": re.compile("1")}, "name patterns"),
+        ({"layers": nn.BatchNorm2d}, "must be patterns"),
+        ({"layers": re.compile("1")}, "must be patterns"),
         ({"layers": []}, "nothing to convert"),
         (TARGET, r"'4' \(BatchNorm2d\) has no γ and β"),
     ],

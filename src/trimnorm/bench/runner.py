@@ -12,12 +12,12 @@ from trimnorm.bench import timing
 from trimnorm.bench.records import Setup, Table
 from trimnorm.datasets import Batch, DataConfig, DataInfo, load_data
 from trimnorm.models import ModelConfig, build_model
-from trimnorm.study.identity import assign_folders
-from trimnorm.study.plan import plan_study
-from trimnorm.study.records import Trial, load_trial
-from trimnorm.study.runtime import repeatable
-from trimnorm.study.source import Source
-from trimnorm.study.trial import run_trial
+from trimnorm.study.spec.identity import assign_folders
+from trimnorm.study.spec.plan import plan_study
+from trimnorm.study.spec.source import Source
+from trimnorm.study.store.records import Trial, load_trial
+from trimnorm.study.training.runtime import repeatable
+from trimnorm.study.training.trial import run_trial
 
 BATCH_SIZE = 64
 LR = 0.05

@@ -14,6 +14,7 @@ from rich.console import Console
 
 from trimnorm.bench import tables
 from trimnorm.bench.records import Setup, Table
+from trimnorm.common.devices import choose_device
 from trimnorm.errors import UserError
 
 FORMAT_VERSION = 1
@@ -40,7 +41,9 @@ def run(
         if part != "all" and part not in PARTS:
             raise UserError(f"there is no part {part!r}; choose from all, {', '.join(PARTS)}")
     chosen = list(PARTS) if "all" in parts else list(parts or ["layers"])
-    place = _device(device)
+    place = choose_device(device or "auto")
+    if place.index is not None:
+        torch.cuda.set_device(place)
     setup = Setup(place, rounds, batch or (256 if place.type == "cuda" else 32))
     if out is not None and (out.is_dir() or not os.access(out.parent, os.W_OK)):
         raise UserError(f"cannot write {out}; name a file in a folder that exists and is writable")
@@ -63,14 +66,6 @@ def run(
                     out.write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
     if not parts:
         console.print(f"More with --part NAME: all, {', '.join(list(PARTS)[1:])}.")
-
-
-def _device(name: str | None) -> torch.device:
-    if name not in (None, "cpu", "cuda"):
-        raise UserError(f"--device must be cpu or cuda, got {name!r}")
-    if name == "cuda" and not torch.cuda.is_available():
-        raise UserError("--device cuda needs a GPU, and torch finds none; use --device cpu")
-    return torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
 
 
 def _machine(setup: Setup) -> dict[str, Any]:

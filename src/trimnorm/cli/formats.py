@@ -30,16 +30,16 @@ def formats(
     """Show how well number formats hold a Gaussian, and at which deviation best."""
     from rich.console import Console
 
+    from trimnorm.common.tables import print_table
     from trimnorm.report.formats import NOTE, format_tables, render_formats
     from trimnorm.report.page import save_text
-    from trimnorm.report.terminal import print_table
 
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out must name an .html file, got {out}")
     names, stds = list(dict.fromkeys(names or _FORMATS)), std or _STDS
     tables, console = format_tables(names, mean, stds), Console(highlight=False)
-    console.print(f"Mean {mean:g}. {NOTE}")
+    console.print(f"Mean {mean:g}. {NOTE}\n")
     for table in tables:
         print_table(table, console)
     save_text(out, render_formats(names, mean, stds, tables))
-    print(f"\nPlots: {out}")
+    print(f"Plots: {out}")

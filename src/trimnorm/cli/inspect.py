@@ -45,6 +45,7 @@ def inspect(
     from rich.console import Console
     from rich.progress import track
 
+    from trimnorm.common.devices import choose_device
     from trimnorm.datasets import list_images
     from trimnorm.inspection.folder import inspect_folder
     from trimnorm.inspection.result import checked_destination
@@ -58,7 +59,7 @@ def inspect(
         title=model + (" (random weights)" if weights == "none" else ""),
         batch_size=batch_size,
         limit=limit,
-        device=device,
+        device=choose_device(device),
         progress=partial(
             track,
             description="Inspecting",
@@ -78,8 +79,8 @@ def inspect(
 
 def _load(model: str, weights: str | None) -> "tuple[nn.Module, Preprocess]":
     from trimnorm.models import load_pretrained
-    from trimnorm.study.records import TRIAL_FILE
-    from trimnorm.study.trained import load_trained
+    from trimnorm.study.store.records import TRIAL_FILE
+    from trimnorm.study.training.trained import load_trained
 
     folder = Path(model)
     if not (folder / TRIAL_FILE).exists():

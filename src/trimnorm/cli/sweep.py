@@ -52,8 +52,8 @@ def sweep(
     from rich.console import Console
 
     from trimnorm.study.dry_run import print_plan
-    from trimnorm.study.plan import plan_study
-    from trimnorm.study.source import read_source
+    from trimnorm.study.spec.plan import plan_study
+    from trimnorm.study.spec.source import read_source
     from trimnorm.study.sweep import Options, run_sweep
 
     planned = plan_study(read_source(study, overrides or ()))

@@ -12,8 +12,8 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from trimnorm._torch import tree_leaves
 from trimnorm.datasets.config import DataConfig
 from trimnorm.datasets.transforms import Preprocessing
 from trimnorm.errors import UserError

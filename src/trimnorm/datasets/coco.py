@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trimnorm.common.fingerprints import combine, digest_file, digest_files
 from trimnorm.datasets.batches import Batch, Data, DataInfo
 from trimnorm.datasets.coco_file import CocoFile, CocoImage, is_target, read_coco
 from trimnorm.datasets.config import DataConfig
-from trimnorm.datasets.fingerprints import combine, digest_file, digest_files
 from trimnorm.datasets.folders import VAL_NAMES
 from trimnorm.datasets.images import read_image, walk_images
 from trimnorm.datasets.streamed import Sample, StreamedSplit

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trimnorm.common.fingerprints import combine, digest_files, spread
+from trimnorm.common.names import nearest
 from trimnorm.datasets.batches import Data, DataInfo
 from trimnorm.datasets.config import DataConfig
-from trimnorm.datasets.fingerprints import combine, digest_files, spread
 from trimnorm.datasets.images import read_image, visible_entries, walk_images
-from trimnorm.datasets.names import nearest
 from trimnorm.datasets.resident import LabelledImages, resident_data
 from trimnorm.datasets.streamed import StreamedSplit
 from trimnorm.datasets.subsets import balanced

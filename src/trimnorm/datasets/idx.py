@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from trimnorm.common.fingerprints import combine, digest_file
 from trimnorm.datasets.batches import Data
 from trimnorm.datasets.config import DataConfig
-from trimnorm.datasets.fingerprints import combine, digest_file
 from trimnorm.datasets.resident import LabelledImages, resident_data
 from trimnorm.errors import UserError
 

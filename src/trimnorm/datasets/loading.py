@@ -6,14 +6,14 @@ from typing import Protocol
 
 import torch
 
+from trimnorm.common.names import existing_path, nearest, resolve
+from trimnorm.common.user_code import UserFunction, is_reference
 from trimnorm.datasets.batches import Data, Task
 from trimnorm.datasets.coco import CocoFolder, find_annotations
 from trimnorm.datasets.config import DataConfig, check_ranges
 from trimnorm.datasets.folders import ImageFolders, subfolders
 from trimnorm.datasets.idx import IdxFolder, find_idx_files
 from trimnorm.datasets.named import TORCHVISION_SETS, TorchvisionSet, default_root
-from trimnorm.datasets.names import existing_path, nearest, resolve
-from trimnorm.datasets.user_code import UserFunction, is_reference
 from trimnorm.datasets.user_data import UserData
 from trimnorm.errors import UserError
 

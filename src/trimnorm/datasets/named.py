@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from filelock import FileLock
 
+from trimnorm.common.fingerprints import digest_files
 from trimnorm.datasets.batches import Data
 from trimnorm.datasets.config import DataConfig
-from trimnorm.datasets.fingerprints import digest_files
 from trimnorm.datasets.idx import IdxFolder
 from trimnorm.datasets.images import walk_files
 from trimnorm.datasets.resident import LabelledImages, resident_data

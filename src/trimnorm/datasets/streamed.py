@@ -2,17 +2,16 @@
 
 import multiprocessing
 import os
-import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader, Dataset, default_collate
 
+from trimnorm._torch import tree_map_only
+from trimnorm.common.state import random_state_kept, seed_generators
 from trimnorm.datasets.batches import Batch
 from trimnorm.errors import UserError
 
@@ -42,25 +41,6 @@ def _at_most_float32(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
-@contextmanager
-def private_generators() -> Iterator[None]:
-    """Put the global generators of Python, NumPy and torch (CPU) back as they were."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    torch_state = torch.get_rng_state()
-    try:
-        yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
-        torch.set_rng_state(torch_state)
-
-
-def seed_generators(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-
-
 @dataclass
 class _BatchReader(Dataset):
     samples: Samples
@@ -68,7 +48,7 @@ class _BatchReader(Dataset):
 
     def __getitem__(self, request: list[tuple[int, int]]) -> Batch | UserError:
         try:
-            with private_generators():
+            with random_state_kept():
                 return self.collate([self._read(index, seed) for index, seed in request])
         except UserError as error:
             return error  # raised in a worker, its message would be wrapped in a traceback

@@ -10,19 +10,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
 
+from trimnorm.common.fingerprints import combine, digest_file, digest_files
+from trimnorm.common.state import random_state_kept, seed_generators
+from trimnorm.common.user_code import UserFunction
 from trimnorm.datasets.batches import Data, DataInfo
 from trimnorm.datasets.config import DataConfig
-from trimnorm.datasets.fingerprints import combine, digest_file, digest_files
 from trimnorm.datasets.images import walk_files
-from trimnorm.datasets.streamed import (
-    Sample,
-    StreamedSplit,
-    private_generators,
-    seed_generators,
-    stack,
-)
+from trimnorm.datasets.streamed import Sample, StreamedSplit, stack
 from trimnorm.datasets.subsets import scattered
-from trimnorm.datasets.user_code import UserFunction
 from trimnorm.errors import UserError
 
 _MOST_SCANNED = 100_000
@@ -60,7 +55,7 @@ class UserData:
         return combine(*digests)
 
     def load(self, config: DataConfig, device: torch.device) -> Data:
-        with private_generators():
+        with random_state_kept():
             seed_generators(0)  # a random split must come out the same in every trial
             train_set, val_set = self._datasets(config)
             train = _Pairs(train_set, scattered(len(train_set), config.train_limit))

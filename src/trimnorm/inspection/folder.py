@@ -22,15 +22,11 @@ def inspect_folder(
     title: str,
     batch_size: int,
     limit: int | None,
-    device: str,
+    device: torch.device,
     progress: Callable[[Sequence[int]], Iterable[int]] = iter,
     **options: Any,
 ) -> Inspection:
     """Inputs are named by file and labelled by folder. `options` go to `inspect`."""
-    if device == "auto":
-        device = "cuda" if torch.cuda.is_available() else "cpu"
-    if device not in ("cpu", "cuda") or (device == "cuda" and not torch.cuda.is_available()):
-        raise UserError(f"device {device!r} is not available; use auto, cpu, or cuda with a GPU")
     files = list(files)
     # Files sort by class, and a batch of one class has other statistics than training's.
     random.Random(0).shuffle(files)

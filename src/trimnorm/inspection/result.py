@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from trimnorm.errors import UserError
 from trimnorm.inspection.findings import judge
-from trimnorm.report.inspection_text import summarise
+from trimnorm.inspection.reporting.text import summarise
 from trimnorm.report.page import save_text
 
 FORMAT_VERSION = 1
@@ -73,7 +73,7 @@ class Inspection:
         return f'<iframe title="trimnorm inspection" style="{style}" srcdoc="{source}"></iframe>'
 
     def _page(self) -> str:
-        from trimnorm.report.inspection import render_inspection  # loads matplotlib
+        from trimnorm.inspection.reporting.page import render_inspection  # loads matplotlib
 
         with self._blaming_the_file():
             return render_inspection(self._record)

@@ -1,25 +1,25 @@
 """`inspect`: run a model over batches, and leave no trace."""
 
 import copy
-import random
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.backends import mha
 
+from trimnorm.common.layer_patterns import Layers
+from trimnorm.common.state import random_state_kept
 from trimnorm.errors import UserError
-from trimnorm.inspection import hooks
-from trimnorm.inspection.collector import Collector
-from trimnorm.inspection.fit import DEFAULT_FORMATS
+from trimnorm.inspection.measure import hooks
+from trimnorm.inspection.measure.collector import Collector
+from trimnorm.inspection.measure.fit import DEFAULT_FORMATS
+from trimnorm.inspection.measure.passes import extremes
+from trimnorm.inspection.measure.samples import file_names, inputs_of, labels_of, listed_ids
+from trimnorm.inspection.measure.selection import float_tensors
 from trimnorm.inspection.result import Inspection
-from trimnorm.inspection.samples import file_names, inputs_of, labels_of, listed_ids
-from trimnorm.inspection.selection import Layers, float_tensors
-from trimnorm.inspection.sweep import extremes
 from trimnorm.layers.base import FilteredNorm
 from trimnorm.surgery.batches import Forward, check_batches, run_batches
 
@@ -114,7 +114,7 @@ def _any_nonfinite(value: Any) -> bool:
 @contextmanager
 def _state_kept(model: nn.Module) -> Iterator[None]:
     """Let the model run on copies of its buffers and tallies, and put the random state back."""
-    with ExitStack() as stack:
+    with ExitStack() as stack, random_state_kept({p.device for p in model.parameters()}):
         copies: dict[int, Tensor] = {}
         for module in model.modules():
             for name, buffer in list(module._buffers.items()):
@@ -124,11 +124,4 @@ def _state_kept(model: nn.Module) -> Iterator[None]:
             if isinstance(module, FilteredNorm):
                 stack.callback(vars(module).update, _tally=module._tally, _warned=module._warned)
                 module._tally = copy.deepcopy(module._tally)
-        stack.callback(random.setstate, random.getstate())
-        stack.callback(np.random.set_state, np.random.get_state())
-        stack.callback(torch.set_rng_state, torch.get_rng_state())
-        for device in {parameter.device for parameter in model.parameters()}:
-            if device.type not in ("cpu", "meta"):
-                backend = torch.get_device_module(device)
-                stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
         yield

@@ -9,17 +9,17 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
+from trimnorm._torch import tree_map_only
+from trimnorm.common.layer_patterns import Layers
 from trimnorm.errors import UserError
-from trimnorm.inspection import hooks
-from trimnorm.inspection.collector import Collector
-from trimnorm.inspection.fit import DEFAULT_FORMATS
+from trimnorm.inspection.measure import hooks
+from trimnorm.inspection.measure.collector import Collector
+from trimnorm.inspection.measure.fit import DEFAULT_FORMATS
+from trimnorm.inspection.measure.passes import extremes
+from trimnorm.inspection.measure.samples import labels_of, listed_ids
+from trimnorm.inspection.measure.spikes import History, Spike, Step
 from trimnorm.inspection.result import Inspection
-from trimnorm.inspection.samples import labels_of, listed_ids
-from trimnorm.inspection.selection import Layers
-from trimnorm.inspection.spikes import History, Spike, Step
-from trimnorm.inspection.sweep import extremes
 
 _MOST_IN_FLIGHT = 16  # steps; each holds a copy of its batch
 

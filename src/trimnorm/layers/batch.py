@@ -7,15 +7,15 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from trimnorm._torch import BatchNorm
 from trimnorm.errors import UserError
 from trimnorm.kernels import checks, reference, route
 from trimnorm.kernels.contract import Running, Settings
 from trimnorm.layers.base import FilteredNorm
 
 
-class FilteredBatchNorm(FilteredNorm, _BatchNorm):
+class FilteredBatchNorm(FilteredNorm, BatchNorm):
     """Batch norm whose statistics leave out outliers: y = γ·(s·x̂ + m) + β.
 
     Takes the stock layer's arguments, and:

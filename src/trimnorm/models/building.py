@@ -7,10 +7,10 @@ from typing import Any
 
 from torch import nn
 
+from trimnorm.common.fingerprints import combine, digest_file
+from trimnorm.common.names import nearest
+from trimnorm.common.user_code import UserFunction, is_reference
 from trimnorm.datasets import DataInfo, Task
-from trimnorm.datasets.fingerprints import combine, digest_file
-from trimnorm.datasets.names import nearest
-from trimnorm.datasets.user_code import UserFunction, is_reference
 from trimnorm.errors import UserError
 from trimnorm.models import classifiers, zoo
 from trimnorm.models.config import TIMM_PREFIX, ModelConfig

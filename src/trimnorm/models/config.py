@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from trimnorm.datasets.user_code import is_reference
+from trimnorm.common.user_code import is_reference
 
 RANDOM_WEIGHTS = "none"
 TIMM_PREFIX = "timm/"

@@ -6,9 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from trimnorm.common.state import random_state_kept
+from trimnorm.common.user_code import is_reference
 from trimnorm.datasets import DataInfo
 from trimnorm.datasets.transforms import IMAGENET_SIZE, Preprocess, Preprocessing
-from trimnorm.datasets.user_code import is_reference
 from trimnorm.errors import UserError
 from trimnorm.models import zoo
 from trimnorm.models.building import check_model, named_model, user_model
@@ -48,7 +49,7 @@ def load_pretrained(name: str, weights: str | None = None, base: Path = Path()) 
     check_model(config, base)
     weights = config.start_weights
     state = read_weights("weights", weights, name, base) if weights else {}
-    with torch.random.fork_rng(devices=[]):
+    with random_state_kept():
         torch.default_generator.manual_seed(0)
         if is_reference(name):
             model, preprocess = user_model(config, base, {})

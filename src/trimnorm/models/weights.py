@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trimnorm.datasets.names import existing_path, nearest, resolve
+from trimnorm.common.names import existing_path, nearest, resolve
+from trimnorm.common.state import random_state_kept
 from trimnorm.errors import UserError
 from trimnorm.models.config import TIMM_PREFIX
 from trimnorm.models.zoo import import_timm, timm_name, torchvision_names
@@ -61,7 +62,7 @@ def read_weights(key: str, weights: str, model_name: str, base: Path) -> State:
         return _read_file(file)
     published = published_weights(key, weights, model_name)
     # The libraries build a whole model to read its weights, which draws random numbers.
-    with _downloading(weights), torch.random.fork_rng(devices=[]):
+    with _downloading(weights), random_state_kept():
         if isinstance(published, str):
             return import_timm().create_model(published, pretrained=True).state_dict()
         from torchvision.models import get_model

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.axes import Axes
 
+from trimnorm.common.tables import Cell, Table
 from trimnorm.formats.analysis import RANGE, SEARCHED, GaussianFit, best_std, fit_gaussian
 from trimnorm.report import charts
 from trimnorm.report.charts import Line
-from trimnorm.report.page import render_page
-from trimnorm.report.tables import Cell, Figure, Table
+from trimnorm.report.page import TEMPLATES, Figure, render_page
 
 NOTE = (
     "Computed for a Gaussian that is rounded to the nearest value, saturating. The signal is its "
@@ -62,7 +62,7 @@ def render_formats(
 ) -> str:
     span = min(*stds, 2**-8), max(*stds, 2**8)
     return render_page(
-        "formats.html",
+        TEMPLATES / "formats.html",
         title=f"A Gaussian of mean {mean:g}, rounded",
         note=NOTE,
         curves=[against_std(quantity, formats, mean, span) for quantity in QUANTITIES],

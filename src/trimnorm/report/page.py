@@ -1,13 +1,22 @@
 """Fill a template. Every page extends `base.html` and loads nothing from outside itself."""
 
 import math
+from dataclasses import dataclass
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
 
 from trimnorm.errors import UserError
 
 MISSING = "–"
+TEMPLATES = Path(__file__).with_name("templates")
+
+
+@dataclass(frozen=True)
+class Figure:
+    title: str
+    svg: Markup
 
 
 def number(value: float | None, spec: str = ".3g") -> str:
@@ -17,17 +26,17 @@ def number(value: float | None, spec: str = ".3g") -> str:
     return format(value, spec)
 
 
-def render_page(template: str, *, title: str, **context: object) -> str:
+def render_page(template: Path, *, title: str, **context: object) -> str:
     """Return the page as text. Strings are escaped; charts arrive as `Markup`."""
     environment = Environment(
-        loader=PackageLoader("trimnorm.report"),
+        loader=FileSystemLoader([template.parent, TEMPLATES]),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
     environment.filters["number"] = number
-    return environment.get_template(template).render(title=title, **context)
+    return environment.get_template(template.name).render(title=title, **context)
 
 
 def save_text(path: Path, text: str) -> None:

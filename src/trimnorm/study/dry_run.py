@@ -11,20 +11,22 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
+from trimnorm.common.devices import choose_device
+from trimnorm.common.names import resolve
+from trimnorm.common.tables import print_line
 from trimnorm.datasets import DataConfig, check_data
 from trimnorm.datasets.config import check_ranges
 from trimnorm.datasets.named import TORCHVISION_SETS
-from trimnorm.datasets.names import resolve
 from trimnorm.errors import UserError
 from trimnorm.models import ModelConfig, check_model
-from trimnorm.study.identity import assign_folders, default_folder
-from trimnorm.study.learner import Learner
-from trimnorm.study.plan import Study
-from trimnorm.study.progress import describe, say
-from trimnorm.study.records import DONE, Trial, load_trial
-from trimnorm.study.runtime import Place, choose_device, repeatable
-from trimnorm.study.schema import TrainConfig
+from trimnorm.study.progress import describe
+from trimnorm.study.spec.identity import assign_folders, default_folder
+from trimnorm.study.spec.plan import Study
+from trimnorm.study.spec.schema import TrainConfig
+from trimnorm.study.store.records import DONE, Trial, load_trial
 from trimnorm.study.sweep import Options, check_options
+from trimnorm.study.training.runtime import Place, repeatable
+from trimnorm.study.training.trainer import Learner
 
 # After this long, a trial of a kind not yet timed borrows the cost per sample of one that was.
 TIMING_SECONDS = 20.0
@@ -51,13 +53,13 @@ def print_plan(study: Study, options: Options, console: Console) -> None:
         note = " (done)" if done[index] else ""
         print(f"{index:>{len(str(len(trials)))}}  {describe(trial)}{note}", file=console.file)
     to_run = [trial for trial, is_done in zip(trials, done, strict=True) if not is_done]
-    say(console, f"{study.name}: {len(trials)} trials, {len(to_run)} to run, in {folder}")
+    print_line(console, f"{study.name}: {len(trials)} trials, {len(to_run)} to run, in {folder}")
     if absent:
-        say(console, f"No estimate of the time, because the data is not here yet: {absent}")
+        print_line(console, f"No estimate of the time, because the data is not here yet: {absent}")
     elif to_run:
         device = choose_device(options.device)
         seconds = estimate_seconds(to_run, device, options.threads)
-        say(
+        print_line(
             console,
             f"Estimated time: about {_in_words(seconds)}, one trial at a time on this machine "
             f"({device}), from a few timed steps.",

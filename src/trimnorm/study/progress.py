@@ -9,7 +9,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-from trimnorm.study.records import DONE, TRIAL_FILE, Trial, TrialRecord, load_trial
+from trimnorm.common.tables import print_line, printable
+from trimnorm.study.store.records import DONE, TRIAL_FILE, Trial, TrialRecord, load_trial
 
 POLL_SECONDS = 0.5
 
@@ -17,15 +18,6 @@ POLL_SECONDS = 0.5
 def describe(trial: Trial) -> str:
     condition = [f"{key}={trial.settings[key]}" for key in trial.condition]  # an arm's own wins
     return printable(", ".join([trial.label, *condition, f"seed {trial.seed}"]))
-
-
-def say(console: Console, text: str) -> None:
-    """One line, in which a user's names are neither markup nor escape codes."""
-    console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
-
-
-def printable(text: str) -> str:
-    return "".join(character if character.isprintable() else " " for character in text)
 
 
 @contextmanager
@@ -75,7 +67,7 @@ class _Watcher(threading.Thread):
             if record.status in (*DONE, "failed"):
                 del self.waiting[trial.folder]
                 line = f"[{self.total - len(self.waiting)}/{self.total}] {_outcome(record)}"
-                say(self.bar.console, line)
+                print_line(self.bar.console, line)
             elif record.total_steps:
                 under_way += record.steps / record.total_steps
                 description = f"{describe(trial)}: step {record.steps}/{record.total_steps}"

@@ -7,18 +7,33 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
+from trimnorm.common.devices import choose_device
+from trimnorm.common.tables import print_line
 from trimnorm.errors import UserError
-from trimnorm.study import tensorboard
 from trimnorm.study.executors import local, torchrun
-from trimnorm.study.folder import study_lock, write_versioned
-from trimnorm.study.identity import assign_folders, default_folder
-from trimnorm.study.plan import Study
-from trimnorm.study.progress import say, show_progress
-from trimnorm.study.records import DONE, STUDY_FILE, TRIAL_FILE, Trial, load_trial, read_versioned
-from trimnorm.study.runtime import Place, choose_device
-from trimnorm.study.signals import Stopped, stop_at_once
-from trimnorm.study.summary import CSV_FILE, JSON_FILE, REPORT_FILE, print_results, write_outputs
-from trimnorm.study.trial import TRACEBACK_FILE, restore_history
+from trimnorm.study.progress import show_progress
+from trimnorm.study.reporting.summary import (
+    CSV_FILE,
+    JSON_FILE,
+    REPORT_FILE,
+    print_results,
+    write_outputs,
+)
+from trimnorm.study.spec.identity import assign_folders, default_folder
+from trimnorm.study.spec.plan import Study
+from trimnorm.study.store import tensorboard
+from trimnorm.study.store.folder import study_lock, write_versioned
+from trimnorm.study.store.records import (
+    DONE,
+    STUDY_FILE,
+    TRIAL_FILE,
+    Trial,
+    load_trial,
+    read_versioned,
+)
+from trimnorm.study.training.runtime import Place
+from trimnorm.study.training.signals import Stopped, stop_at_once
+from trimnorm.study.training.trial import TRACEBACK_FILE, restore_history
 
 
 @dataclass(frozen=True)
@@ -93,9 +108,9 @@ def _lead(study: Study, options: Options, console: Console, place: Place | None)
     with study_lock(folder):
         _store(folder, study)
     to_run = _still_to_run(folder, list(mine.values()))
-    say(console, f"{study.name}: {len(to_run)} of {len(mine)} trials to run, in {folder}")
+    print_line(console, f"{study.name}: {len(to_run)} of {len(mine)} trials to run, in {folder}")
     if earlier := _earlier_trials(folder, study):
-        say(
+        print_line(
             console,
             f"The folder also holds trials of other settings, data or code ({earlier}). They are "
             "kept, but left out of the report; their own study brings them back.",
@@ -106,7 +121,7 @@ def _lead(study: Study, options: Options, console: Console, place: Place | None)
         with stop_at_once(), show_progress(folder, to_run, console):
             _execute(to_run, options, place)
     except Stopped as stop:
-        say(console, "Stopped. The same command goes on from here.")
+        print_line(console, "Stopped. The same command goes on from here.")
         exit_code = stop.exit_code
     finally:
         with study_lock(folder):
@@ -119,10 +134,12 @@ def _lead(study: Study, options: Options, console: Console, place: Place | None)
         print_results(summary, console)
     failed = [trial for trial in to_run if load_trial(folder, trial).status == "failed"]
     if failed:
-        say(console, f"{len(failed)} of the trials failed; the same command tries them again.")
+        print_line(
+            console, f"{len(failed)} of the trials failed; the same command tries them again."
+        )
         if (traceback := folder / failed[0].folder / TRACEBACK_FILE).exists():
-            say(console, f"The first one's traceback: {traceback}")
-    say(console, f"Report: {folder / 'report.html'}")
+            print_line(console, f"The first one's traceback: {traceback}")
+    print_line(console, f"Report: {folder / 'report.html'}")
     return exit_code or int(bool(failed))
 
 

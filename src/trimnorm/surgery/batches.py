@@ -2,13 +2,14 @@
 
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trimnorm.common.state import in_mode
 from trimnorm.errors import UserError
 
 Forward = Callable[[Any, Any], Any]  # called as forward(model, batch)
@@ -28,8 +29,7 @@ def run_batches(
     """
     check_batches(batches)
     count = 0
-    with restored_modes(model), torch.no_grad(), _uncompiled():
-        model.train(train)
+    with in_mode(model, train=train), torch.no_grad(), _uncompiled():
         for batch in batches:
             (forward or _call_on_input)(model, batch)
             count += 1
@@ -48,18 +48,6 @@ def check_batches(batches: object) -> None:
         raise UserError(
             f"batches must be an iterable such as a DataLoader, got {type(batches).__name__}"
         )
-
-
-@contextmanager
-def restored_modes(model: nn.Module) -> Iterator[None]:
-    """Give each module its own mode back, since a model may mix train and eval."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        yield
-    finally:
-        model.train(modes[0][1])  # models override this, to drop caches or unmerge weights
-        for module, training in modes:
-            module.training = training
 
 
 def _uncompiled() -> AbstractContextManager[Any]:

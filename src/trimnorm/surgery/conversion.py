@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from trimnorm.common.layer_patterns import Layers
 from trimnorm.errors import UserError
 from trimnorm.kernels.checks import checked_settings
 from trimnorm.kernels.contract import Settings
@@ -15,7 +16,7 @@ from trimnorm.layers.base import FilteredNorm
 from trimnorm.surgery import folding, fusion, guard
 from trimnorm.surgery.kinds import channel_count, is_frozen, is_norm_act, kinds, stock_class
 from trimnorm.surgery.marks import ORIGIN
-from trimnorm.surgery.selection import Choice, check_model, label, listed, named_norms
+from trimnorm.surgery.selection import check_model, label, listed, named_norms
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -30,7 +31,7 @@ def convert(
     sync: bool = False,
     fuse: bool = False,
     groups: int | None = None,
-    layers: Choice = None,
+    layers: Layers = None,
     frozen: bool = False,
 ) -> Model:
     """Turn the model's batch norms into filtered ones, in place, and return the model.
@@ -45,8 +46,8 @@ def convert(
         fuse: run ReLU, SiLU and residual sums inside the norms, where that is safe.
         groups: make `FilteredGroupNorm` layers, with the most groups up to this number that divide
             the channels. Only then is `nn.GroupNorm` converted; it keeps its own groups.
-        layers: patterns for the names of the layers or of modules that hold them, such as
-            `["layer4", "*.bn1"]`, or a function of `(name, layer)`. By default, all.
+        layers: patterns for the names or types of the layers or of modules that hold them, such as
+            `["layer4", "*.bn1", "BatchNorm1d"]`, or a function of `(name, layer)`. By default, all.
         frozen: also convert `FrozenBatchNorm2d` layers, which makes them trainable.
     """
     settings = checked_settings(threshold, 0.0, target_mean, target_std, variance_floor, None)

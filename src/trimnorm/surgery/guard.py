@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.utils.hooks import RemovableHandle
 
+from trimnorm._torch import BatchNorm
 from trimnorm.errors import UserError
 from trimnorm.layers.base import FilteredNorm
 from trimnorm.surgery.kinds import is_frozen, is_norm, is_norm_act
@@ -98,7 +98,7 @@ def _took_over(layer: Any, found: Any) -> bool:
     return (
         isinstance(found, nn.SyncBatchNorm)
         and isinstance(layer, FilteredNorm)
-        and isinstance(layer, _BatchNorm)
+        and isinstance(layer, BatchNorm)
         and found.weight is layer.weight
         and (found.num_features, found.eps) == (layer.num_features, layer.eps)
     )

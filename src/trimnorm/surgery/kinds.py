@@ -7,8 +7,8 @@ import sys
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from trimnorm._torch import BatchNorm
 from trimnorm.layers import (
     FilteredBatchNorm1d,
     FilteredBatchNorm2d,
@@ -64,7 +64,7 @@ def stock_class(layer: nn.Module) -> type[nn.Module] | None:
 
 
 def is_norm(module: nn.Module) -> bool:
-    return isinstance(module, _BatchNorm | nn.GroupNorm) or is_frozen(module)
+    return isinstance(module, BatchNorm | nn.GroupNorm) or is_frozen(module)
 
 
 def is_frozen(module: nn.Module) -> bool:

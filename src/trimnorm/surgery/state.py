@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
+from trimnorm.common.tables import Cell, Table, numeric, table_lines
 from trimnorm.layers.base import FilteredNorm
 from trimnorm.surgery.folding import has_statistics
 from trimnorm.surgery.kinds import is_frozen
@@ -29,10 +30,9 @@ class Status(list[LayerStatus]):
     def __repr__(self) -> str:
         if not self:
             return "The model has no batch norm or group norm."
-        rows = [("layer", "filtering", "steps", "dropped", "collapsed", "backend", "")]
-        rows += [_row(layer) for layer in self]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map("{:{}{}}".format, row, "<<>>><<", widths)).rstrip() for row in rows]
+        figures = map(numeric, ("steps", "dropped", "collapsed"))
+        headings = [Cell("layer"), Cell("filtering"), *figures, Cell("backend"), Cell("")]
+        lines = table_lines(Table("", headings, [list(map(Cell, _row(layer))) for layer in self]))
         filtering = sum(layer.filtering for layer in self)
         return "\n".join([*lines, f"Filtering: {filtering} of {len(self)} norm layers."])
 

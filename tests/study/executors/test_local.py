@@ -5,7 +5,7 @@ import torch
 from tests.study.executors.commands import finish, start_sweep
 from tests.study.studies import FAULTY, FILTERED, summarised, sweep, train
 from trimnorm.study.executors.local import worker_devices
-from trimnorm.study.records import load_study
+from trimnorm.study.store.records import load_study
 
 
 def saved_step(tmp_path):
@@ -67,6 +67,7 @@ def test_sweeps_that_share_a_folder_give_the_results_of_one(tmp_path):
 
 
 def test_there_is_one_worker_for_each_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     assert worker_devices("auto", None) == ["cuda:0", "cuda:1"]
     assert worker_devices("cuda", 3) == ["cuda:0", "cuda:1", "cuda:0"]

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from tests.study.executors.commands import finish, start_sweep
 from tests.study.studies import FAULTY, FILTERED, sweep
 from trimnorm.datasets import DataConfig, load_data
-from trimnorm.study.records import load_study
-from trimnorm.study.trained import load_trained
+from trimnorm.study.store.records import load_study
+from trimnorm.study.training.trained import load_trained
 
 
 def torchrun(folder, overrides, fault=""):

@@ -6,8 +6,8 @@ import random
 import zlib
 from dataclasses import asdict, fields
 
-from trimnorm.study.records import StudyRecord, Trial, TrialRecord
 from trimnorm.study.reporting.results import Summary
+from trimnorm.study.store.records import StudyRecord, Trial, TrialRecord
 
 
 def trial(arm, seed, top1=80.0, *, swept=None, condition=None, status="finished", **changes):

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from trimnorm.formats import FORMATS
 from trimnorm.inspection.findings.finding import Finding, Record
-from trimnorm.report.inspection_words import largest, named, percent, tensors_of
+from trimnorm.inspection.reporting.words import largest, named, percent, tensors_of
 
 
 def _fits(record: Record, format: str, gradients: bool) -> list[tuple[str, Record]]:

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from trimnorm.inspection.findings.finding import Finding, Record
-from trimnorm.inspection.spikes import FEWEST_STEPS
-from trimnorm.report.inspection_words import counted, named
+from trimnorm.inspection.measure.spikes import FEWEST_STEPS
+from trimnorm.inspection.reporting.words import counted, named
 
 
 def nonfinite(record: Record) -> Iterator[Finding]:

@@ -6,8 +6,8 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from trimnorm.inspection.findings.finding import Finding, Record
-from trimnorm.inspection.tails import FLOOR, gaussian_tail
-from trimnorm.report.inspection_words import at_threshold, counted, named, percent
+from trimnorm.inspection.measure.tails import FLOOR, gaussian_tail
+from trimnorm.inspection.reporting.words import at_threshold, counted, named, percent
 
 JUDGED_AT = 4.0  # the advice does not move with the threshold that the user chose to look at
 SWAY = 0.05  # of a channel's deviation, in its worst batch

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from trimnorm.kernels.cpu.jit import compiled, inlined
+from trimnorm.common.jit import compiled, inlined
 from trimnorm.kernels.cpu.job import PARTIAL_ROWS
+from trimnorm.kernels.cpu.passes import partials_of
 from trimnorm.kernels.cpu.simd import pointer, wide_zero
-from trimnorm.kernels.cpu.sweeps import partials_of
 
 
 def each_channel(body: Any) -> Any:

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
+from trimnorm.common.jit import inlined
 from trimnorm.kernels.contract import ALL_MEAN, ALL_VAR, COUNT, HIGH, KEPT, LOW, MEAN, VAR
 from trimnorm.kernels.cpu.cells import coefficient, each_channel, set_coefficient, stat, total
-from trimnorm.kernels.cpu.jit import inlined
 from trimnorm.kernels.cpu.job import (
     CENTRE,
     DROPPED_OFFSET,

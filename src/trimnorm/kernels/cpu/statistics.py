@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from trimnorm.common.jit import compiled, inlined
 from trimnorm.kernels.contract import (
     ALL_MEAN,
     ALL_VAR,
@@ -25,7 +26,6 @@ from trimnorm.kernels.cpu.cells import (
     stat,
     total,
 )
-from trimnorm.kernels.cpu.jit import compiled, inlined
 from trimnorm.kernels.cpu.job import CENTRE
 from trimnorm.kernels.cpu.simd import pointer, read, wide_zero
 

@@ -15,7 +15,7 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from trimnorm.kernels.cpu.jit import cached
+from trimnorm.common.jit import cached
 from trimnorm.kernels.cpu.job import SWEEPS
 from trimnorm.kernels.cpu.worker import Worker
 

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 from numba import types
 
-from trimnorm.kernels.cpu import coefficients, statistics, sweeps
+from trimnorm.common.jit import cached, compiled
+from trimnorm.kernels.cpu import coefficients, statistics
 from trimnorm.kernels.cpu import job as stage
-from trimnorm.kernels.cpu.jit import cached, compiled
+from trimnorm.kernels.cpu import passes as sweeps
 from trimnorm.kernels.cpu.job import JOB, MOST_LANES
 
 # See `simd` for the half types.

@@ -14,13 +14,13 @@ from pathlib import Path
 
 import torch
 
+from trimnorm.common.devices import choose_device
 from trimnorm.errors import UserError
-from trimnorm.study.folder import record_failure
-from trimnorm.study.preflight import check_trial, trials_to_check
-from trimnorm.study.records import Trial
-from trimnorm.study.runtime import choose_device
-from trimnorm.study.signals import stop_at_once
-from trimnorm.study.trial import run_trial
+from trimnorm.study.store.folder import record_failure
+from trimnorm.study.store.records import Trial
+from trimnorm.study.training.preflight import check_trial, trials_to_check
+from trimnorm.study.training.signals import stop_at_once
+from trimnorm.study.training.trial import run_trial
 
 
 class _Action(Enum):

@@ -17,9 +17,9 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from trimnorm.errors import UserError
-from trimnorm.study.folder import record_failure
-from trimnorm.study.records import STUDY_FILE, Trial
-from trimnorm.study.signals import stop_when_ready
+from trimnorm.study.store.folder import record_failure
+from trimnorm.study.store.records import STUDY_FILE, Trial
+from trimnorm.study.training.signals import stop_when_ready
 
 RETRIES = 3  # after a lost worker; each goes on from the trial's last checkpoint
 _QUEUED = 1000  # tasks handed to the cluster at a time
@@ -144,7 +144,7 @@ def _run_on_worker(folder: Path, trial: Trial, device: str, threads: int) -> Non
             f"the Ray node {socket.gethostname()} cannot see {folder}; "
             "give --out a folder that every node mounts at the same path"
         )
-    from trimnorm.study.trial import run_trial
+    from trimnorm.study.training.trial import run_trial
 
     try:
         run_trial(folder, trial, device=device, threads=threads)

@@ -8,12 +8,13 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from trimnorm.common.devices import choose_device
 from trimnorm.errors import UserError
-from trimnorm.study.folder import study_lock, trial_lock
-from trimnorm.study.preflight import check_trial, trials_to_check
-from trimnorm.study.records import DONE, Trial, load_trial
-from trimnorm.study.runtime import Place, choose_device
-from trimnorm.study.trial import record_crash, train
+from trimnorm.study.store.folder import study_lock, trial_lock
+from trimnorm.study.store.records import DONE, Trial, load_trial
+from trimnorm.study.training.preflight import check_trial, trials_to_check
+from trimnorm.study.training.runtime import Place
+from trimnorm.study.training.trial import record_crash, train
 
 # Ranks wait this long for one another, as while the leader waits for a trial's lock.
 TIMEOUT = timedelta(hours=2)

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 from matplotlib.ticker import MaxNLocator
 
 from trimnorm.report import charts
-from trimnorm.report.tables import Figure
-from trimnorm.study.records import Json
+from trimnorm.report.page import Figure
 from trimnorm.study.reporting.figures import Panel, band, finish
 from trimnorm.study.reporting.metrics import Metric
 from trimnorm.study.reporting.results import is_number, lines_of
+from trimnorm.study.store.records import Json
 
 Points = list[tuple[float, float | None]]
 

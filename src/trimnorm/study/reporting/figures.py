@@ -11,10 +11,10 @@ from matplotlib.ticker import MaxNLocator
 
 from trimnorm.report import charts
 from trimnorm.report.charts import Line
-from trimnorm.report.tables import Figure
-from trimnorm.study.records import Json, TrialRecord
+from trimnorm.report.page import Figure
 from trimnorm.study.reporting.metrics import TRAIN_LOSS, Metric, write_settings, write_value
 from trimnorm.study.reporting.results import Arm, Group, Summary, gather, is_number, lines_of
+from trimnorm.study.store.records import Json, TrialRecord
 
 _LINES = 10  # in one chart, the control included
 _LOSS_POINTS = 35  # in a curve of the training loss; more would show only the batches' noise

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from itertools import islice
+from pathlib import Path
 
-from trimnorm.report.page import render_page
-from trimnorm.report.tables import Figure, Table
+from trimnorm.common.tables import Table
+from trimnorm.report.page import Figure, render_page
 from trimnorm.study.reporting import figures, prediction, rankings, tables, verdict
 from trimnorm.study.reporting.diagnostics import diagnostic_charts
 from trimnorm.study.reporting.metrics import count
@@ -39,7 +40,7 @@ def render_report(summary: Summary) -> str:
     paired = (chart for group in detailed for chart in prediction.paired_charts(summary, group))
     stepwise = summary.detection or any(t.config["train"].get("eval_at") for t in study.trials)
     return render_page(
-        "study.html",
+        Path(__file__).with_name("templates") / "study.html",
         title=study.name,
         description=study.description,
         size=describe_size(summary),

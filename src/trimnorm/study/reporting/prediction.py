@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from trimnorm.common.tables import Cell, Table, numeric
 from trimnorm.formats.analysis import fit_gaussian
 from trimnorm.report import charts
 from trimnorm.report.formats import SNR, against_std, std_axis
-from trimnorm.report.tables import Cell, Figure, Table
-from trimnorm.study.gains import Scaling
+from trimnorm.report.page import Figure
+from trimnorm.study.arms.gains import Scaling
 from trimnorm.study.reporting.figures import band, finish, label_without
 from trimnorm.study.reporting.results import Arm, Group, Summary, gather
-from trimnorm.study.reporting.tables import numeric
-from trimnorm.study.schema import UNROUNDED, NormConfig
+from trimnorm.study.spec.schema import UNROUNDED, NormConfig
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,12 @@ import statistics
 from collections.abc import Iterator
 from itertools import zip_longest
 
+from trimnorm.common.tables import Cell, Table
 from trimnorm.report.page import MISSING, number
-from trimnorm.report.tables import Cell, Table
-from trimnorm.study.comparison import paired_difference
-from trimnorm.study.records import Json
+from trimnorm.study.reporting.comparison import paired_difference
 from trimnorm.study.reporting.metrics import Metric, write_settings
 from trimnorm.study.reporting.results import Arm, Group, Summary
+from trimnorm.study.store.records import Json
 
 
 def rankings(summary: Summary, group: Group) -> Table:

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeGuard, TypeVar
 
-from trimnorm.study.comparison import Curve, Difference, paired_difference, steps_to_reach
-from trimnorm.study.records import Json, StudyRecord, TrialRecord
+from trimnorm.study.reporting.comparison import Curve, Difference, paired_difference, steps_to_reach
 from trimnorm.study.reporting.metrics import (
     BOX_AP,
     CLASSIFICATION,
@@ -16,6 +15,7 @@ from trimnorm.study.reporting.metrics import (
     Metric,
     write_settings,
 )
+from trimnorm.study.store.records import Json, StudyRecord, TrialRecord
 
 ENDED = ("finished", "diverged", "failed")
 

@@ -4,18 +4,14 @@ import math
 import statistics
 from collections.abc import Sequence
 
+from trimnorm.common.tables import Cell, Table, numeric
 from trimnorm.report.page import MISSING
-from trimnorm.report.tables import Cell, Table
-from trimnorm.study.records import TrialRecord
 from trimnorm.study.reporting.metrics import Metric, count, write_settings, write_value
 from trimnorm.study.reporting.results import Arm, Group, Summary, is_number, lines_of
 from trimnorm.study.reporting.verdict import Outcome, judge
+from trimnorm.study.store.records import TrialRecord
 
 _STATUS_TONES = {"finished": "good", "diverged": "warn", "failed": "bad"}
-
-
-def numeric(heading: str) -> Cell:
-    return Cell(heading, "num")
 
 
 def side_by_side(summary: Summary, groups: Sequence[Group]) -> Table:

@@ -1,0 +1,55 @@
+"""What `layers=` means, to `convert` and to the inspector alike."""
+
+import difflib
+from collections.abc import Callable, Iterable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from trimnorm.errors import UserError
+
+Layers = str | Iterable[str] | Callable[[str, nn.Module], bool] | None
+Named = list[tuple[str, nn.Module]]
+
+
+def choose_layers(
+    modules: Named, layers: Layers, is_norm: Callable[[nn.Module], bool], *, only_norms: bool
+) -> Named:
+    """The modules whose name or type a pattern matches, or that a function accepts; else the norms.
+
+    With `only_norms`, a module that matches stands for the norms in it.
+    """
+    norms = [(name, module) for name, module in modules if is_norm(module)]
+    candidates = norms if only_norms else modules
+    if layers is None:
+        return norms
+    if callable(layers) and not isinstance(layers, type | nn.Module):
+        return [(name, module) for name, module in candidates if layers(name, module)]
+    several = isinstance(layers, Iterable) and not isinstance(layers, str)
+    patterns: Any = layers if several else [layers]
+    names, chosen = [name for name, _ in candidates], set()
+    for pattern in patterns:
+        if not isinstance(pattern, str):
+            raise UserError(
+                'layers must be patterns for names or types, such as "layer4" or ["*.bn1", '
+                f'"BatchNorm1d"], or a function of (name, layer), got {type(pattern).__name__}'
+            )
+        named = {name for name, _ in modules if name == pattern or fnmatchcase(name, pattern)}
+        typed = {name for name, module in modules if fnmatchcase(type(module).__name__, pattern)}
+        # Names go first where a match changes the model: "*1*" does not mean every BatchNorm1d.
+        found = (_within(names, named) or _within(names, typed)) if only_norms else named | typed
+        if names and not found:
+            nearest = difflib.get_close_matches(pattern, names, n=3, cutoff=0)
+            raise UserError(
+                f"layers={pattern!r} matches no {'norm ' * only_norms}layer; the nearest names are "
+                f"{', '.join(map(repr, nearest))}. A type such as 'BatchNorm2d' works too, and * "
+                "matches anything"
+            )
+        chosen |= found
+    return [(name, module) for name, module in candidates if name in chosen]
+
+
+def _within(names: list[str], holders: set[str]) -> set[str]:
+    inside = tuple(f"{holder}." for holder in holders)
+    return {name for name in names if name in holders or name.startswith(inside)}

@@ -1,0 +1,89 @@
+"""A table as a record, and the one way in which it reaches a terminal.
+
+`report/templates/parts.html` lays out the same record on a page.
+"""
+
+import io
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # rich loads on use, since `import trimnorm` comes here for `status`
+    from rich.console import Console
+    from rich.table import Table as Grid
+    from rich.text import Text
+
+_STYLES = {"good": "green", "bad": "red", "warn": "yellow", "best": "bold"}
+_FIGURE_WIDTH = 30  # a difference with its interval; longer headings take two lines
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    style: str = ""  # classes of style.css
+    detail: str = ""  # smaller, under the text
+    tag: str | None = None  # show the text as a tag: "good", "bad", "warn" or "plain"
+    bar: float | None = None  # the share of the cell to fill, from 0 to 1
+
+
+@dataclass(frozen=True)
+class Table:
+    """The first cell of a row names it. A heading's style applies to its whole column."""
+
+    title: str
+    headings: list[Cell]
+    rows: list[list[Cell]]
+
+
+def numeric(heading: str) -> Cell:
+    return Cell(heading, "num")
+
+
+def printable(text: str) -> str:
+    """Names come from users and their files, and must not steer the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def styled(text: str, classes: str = "") -> "Text":
+    from rich.text import Text
+
+    return Text(printable(text), " ".join(filter(None, map(_STYLES.get, classes.split()))))
+
+
+def print_line(console: "Console", text: str) -> None:
+    """Never broken, so that a path in it can be copied."""
+    console.print(styled(text), soft_wrap=True)
+
+
+def print_table(table: Table, console: "Console") -> None:
+    from rich import box
+
+    if table.title:
+        console.print(styled(table.title, "best"))
+    console.print(_grid(table, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True), "")
+
+
+def table_lines(table: Table) -> list[str]:
+    """For a `repr`, which knows no terminal: no title, no colour and no wrapping."""
+    from rich.console import Console
+
+    text = io.StringIO()
+    plain = Console(file=text, width=10_000, color_system=None, force_jupyter=False)
+    plain.print(_grid(table, box=None))
+    return [line.rstrip() for line in text.getvalue().splitlines()]
+
+
+def _grid(table: Table, **look: Any) -> "Grid":
+    from rich.table import Table as Grid
+
+    grid = Grid(pad_edge=False, **look)
+    for heading in table.headings:
+        right = "num" in heading.style
+        grid.add_column(
+            styled(heading.text),
+            justify="right" if right else "left",
+            overflow="fold",
+            max_width=_FIGURE_WIDTH if right else None,
+        )
+    for row in table.rows:
+        grid.add_row(*(styled(f"{cell.text} {cell.detail}".strip(), cell.style) for cell in row))
+    return grid

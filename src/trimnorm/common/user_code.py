@@ -1,0 +1,115 @@
+"""A `module:function` reference: the only way in which a study file runs a user's code."""
+
+import importlib
+import importlib.util
+import inspect
+import symtable
+import sys
+from collections.abc import Callable
+from importlib.machinery import PathFinder
+from pathlib import Path
+from typing import Any
+
+from trimnorm.common.fingerprints import digest_file
+from trimnorm.common.names import existing_path, nearest
+from trimnorm.errors import UserError
+
+# The top-level modules imported from beside a study, each with the folder it came from.
+_imported_from: dict[str, Path] = {}
+
+
+def is_reference(name: str) -> bool:
+    return ":" in name
+
+
+class UserFunction:
+    """Found without running anything: beside the study, in the working folder, or installed."""
+
+    def __init__(self, key: str, reference: str, base: Path) -> None:
+        self.setting = f'{key} "{reference}"'
+        self.module, _, self.name = reference.rpartition(":")
+        folders = [base.absolute(), Path.cwd()]
+        if self.module.endswith(".py"):
+            file = existing_path(key, self.module, base)
+            self.module, folders = file.stem, [file.parent]
+        if not all(self.module.split(".")) or not self.name.isidentifier():
+            raise UserError(f'{self.setting} must have the form "module:function"')
+        self.package = self.module.partition(".")[0]
+        importlib.invalidate_caches()
+        self.folder = next((f for f in folders if self._is_in(f)), None)
+        self.source = self._find_source(folders[0])
+        self._check_name()
+
+    def fingerprint(self) -> str:
+        return digest_file(self.source) if self.source.is_file() else ""
+
+    def load(self) -> Callable[..., Any]:
+        if self.folder is not None:
+            self._put_on_path(self.folder)
+        try:
+            module = importlib.import_module(self.module)
+        except ImportError as error:
+            raise UserError(f"{self.setting} cannot be imported: {error}") from error
+        if Path(module.__file__ or "").resolve() != self.source.resolve():
+            raise UserError(f"{self.setting}: another module has that name; rename {self.source}")
+        function = getattr(module, self.name, None)
+        if not callable(function):
+            raise UserError(f'{self.setting}: "{self.name}" in {self.source} is not a function')
+        return function
+
+    def call(self, arguments: dict[str, Any], offered: dict[str, Any] | None = None) -> Any:
+        """Call it with `arguments`, and with those of `offered` that it has a parameter for."""
+        function = self.load()
+        signature = inspect.signature(function)
+        wanted = {k: v for k, v in (offered or {}).items() if k in signature.parameters}
+        try:
+            signature.bind(**(wanted | arguments))
+        except TypeError as error:
+            raise UserError(f"{self.setting} takes {signature}: {error}; check its args") from error
+        return function(**(wanted | arguments))
+
+    def _is_in(self, folder: Path) -> bool:
+        spec = PathFinder.find_spec(self.package, [str(folder)])
+        # A bare folder, such as data/, is a package only to a reference that goes into it.
+        return spec is not None and (spec.origin is not None or self.module != self.package)
+
+    def _find_source(self, base: Path) -> Path:
+        if self.folder is None:
+            installed = self.package not in _imported_from
+            spec = importlib.util.find_spec(self.package) if installed else None
+        else:
+            spec = PathFinder.find_spec(self.package, [str(self.folder)])
+        for part in self.module.split(".")[1:]:
+            locations = spec.submodule_search_locations if spec else None
+            spec = PathFinder.find_spec(part, list(locations or []))
+        if spec is None or spec.origin is None:
+            neighbours = sorted(path.stem for path in base.glob("*.py"))
+            raise UserError(
+                f'{self.setting}: no module "{self.module}" is in {base} or installed'
+                f"{nearest(self.module, neighbours)}"
+            )
+        return Path(spec.origin)
+
+    def _check_name(self) -> None:
+        if self.source.suffix != ".py":
+            return
+        try:
+            text = importlib.util.decode_source(self.source.read_bytes())
+            names = symtable.symtable(text, str(self.source), "exec").get_identifiers()
+        except (SyntaxError, ValueError) as error:
+            raise UserError(
+                f"{self.setting}: {self.source} is not valid Python: {error}"
+            ) from error
+        if self.name not in names and "__getattr__" not in names and "import *" not in text:
+            raise UserError(
+                f'{self.setting}: {self.source} has no "{self.name}"{nearest(self.name, names)}'
+            )
+
+    def _put_on_path(self, folder: Path) -> None:
+        """It stays there, for the module's own imports and for workers that are spawned."""
+        if _imported_from.get(self.package, folder) != folder:  # another study's, of the same name
+            for name in [n for n in sys.modules if n.partition(".")[0] == self.package]:
+                del sys.modules[name]
+        if self.package not in sys.modules:
+            _imported_from[self.package] = folder
+            sys.path.insert(0, str(folder))

@@ -1,0 +1,129 @@
+"""Per-channel tails, merged over batches in constant memory."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from trimnorm.inspection.measure.json_numbers import listed, number
+from trimnorm.inspection.measure.passes import BatchTails
+from trimnorm.inspection.measure.passes.definition import Z_BINS, Z_BINS_PER_UNIT, Z_LIMIT
+
+FLOOR = 0.01  # the `variance_floor` that the advice suggests
+
+
+def gaussian_tail(threshold: float) -> float:
+    """The share of a Gaussian beyond `threshold` deviations, on both sides."""
+    return math.erfc(threshold / math.sqrt(2))
+
+
+class Tails:
+    """Moments are pooled over all batches; z and filtering use each batch's own statistics."""
+
+    def __init__(self, channels: int, thresholds: tuple[float, ...], eps: float) -> None:
+        self.thresholds, self.eps = thresholds, eps
+        self.moments = np.zeros((5, channels))
+        self.max_z = np.zeros(channels)
+        self.histogram = np.zeros(Z_BINS, np.int64)
+        self.nonfinite = 0
+        self.largest_batch = 0
+        # The kept variance at its lowest, among the batches where the floor would bind.
+        self.collapsed_var = np.full(channels, np.inf)
+        shape = len(thresholds), channels
+        self.beyond = np.zeros(shape)
+        self.mean_shift = np.zeros(shape)  # this and the next are sums, weighted by batch size
+        self.std_ratio = np.zeros(shape)
+        self.worst_std_ratio = np.ones(shape)
+
+    def add(self, batch: BatchTails, values: int) -> None:
+        count, mean, squares = batch.moments[:3]
+        var = squares / np.maximum(count, 1)
+        self.moments = _merge_moments(self.moments, batch.moments)
+        self.max_z = np.maximum(self.max_z, np.abs(batch.peak).max(0))
+        self.histogram += batch.histogram
+        self.nonfinite += values - int(count.sum())
+        self.largest_batch = max(self.largest_batch, int(count.max()))
+
+        kept_count, kept_mean, kept_var = batch.kept
+        deviation = np.sqrt(var + self.eps).clip(min=1e-300)
+        # Where the kept values have no spread, the layer uses them all.
+        filters = (kept_count >= 2) & (kept_var >= self.eps) & (kept_count < count)
+        ratio = np.where(filters, np.sqrt(kept_var + self.eps) / deviation, 1)
+        self.beyond += count - kept_count
+        self.mean_shift += count * np.where(filters, (kept_mean - mean) / deviation, 0)
+        self.std_ratio += count * ratio
+        self.worst_std_ratio = np.minimum(self.worst_std_ratio, ratio)
+        collapsed = (kept_var[0] < FLOOR * var) & (var > self.eps)
+        self.collapsed_var = np.minimum(
+            self.collapsed_var, np.where(collapsed, kept_var[0], np.inf)
+        )
+
+    def summary(self) -> dict[str, Any]:
+        count, mean, squares, cubes, fourths = self.moments
+        total = max(count.sum(), 1)
+        with np.errstate(all="ignore"):
+            var = squares / count
+            skew, kurtosis = cubes / count / var**1.5, fourths / count / var**2
+            shift, ratio, share = (
+                sums / count for sums in (self.mean_shift, self.std_ratio, self.beyond)
+            )
+        live, dead = var > self.eps, var <= self.eps
+        used = np.flatnonzero(self.histogram)
+        first, last = (used[0], used[-1] + 1) if used.size else (0, 0)
+        return {
+            "channels": len(count),
+            "values": int(count.sum()),
+            "values_per_batch": self.largest_batch,
+            "nonfinite": self.nonfinite,
+            "max_z": number(self.max_z.max()),
+            "tail_fraction": number(self.beyond[0].sum() / total),
+            "mean": listed(np.where(count > 0, mean, np.nan)),
+            "std": listed(np.sqrt(var)),
+            "skew": listed(skew),
+            "kurtosis": listed(kurtosis),
+            "channel_max_z": listed(self.max_z),
+            "channel_tail_fraction": listed(share[0]),
+            "mean_shift": listed(shift[0]),
+            "std_ratio": listed(ratio[0]),
+            "worst_std_ratio": listed(self.worst_std_ratio[0]),
+            "dead": np.flatnonzero(dead).tolist(),
+            "nearly_constant": self._nearly_constant(var * ratio[0] ** 2, live),
+            "thresholds": [
+                {
+                    "threshold": threshold,
+                    "tail_fraction": number(self.beyond[row].sum() / total),
+                    "gaussian_tail_fraction": gaussian_tail(threshold),
+                    "mean_shift": number(np.abs(shift[row, live]).max(initial=0)),
+                    "std_ratio": number(np.median(ratio[row, live]) if live.any() else 1),
+                    "worst_std_ratio": number(self.worst_std_ratio[row].min()),
+                }
+                for row, threshold in sorted(enumerate(self.thresholds), key=lambda pair: pair[1])
+            ],
+            "z_histogram": {
+                "start": float(first / Z_BINS_PER_UNIT - Z_LIMIT),
+                "step": 1 / Z_BINS_PER_UNIT,
+                "counts": self.histogram[first:last].tolist(),
+            },
+        }
+
+    def _nearly_constant(self, kept_var: np.ndarray, live: np.ndarray) -> list[int]:
+        """Channels that are flat but for their outliers.
+
+        A huge outlier in an ordinary channel also collapses the variance, and there filtering
+        is just right. So the rest must be flat by the measure of eps or of the other channels.
+        """
+        usual = np.median(np.minimum(kept_var, self.collapsed_var)[live]) if live.any() else 0
+        return np.flatnonzero(self.collapsed_var < max(self.eps / FLOOR, usual * FLOOR)).tolist()
+
+
+def _merge_moments(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Count, mean and central sums of two sets together: each set's, moved to the joint mean."""
+    count = a[0] + b[0]
+    mean = a[1] + (b[1] - a[1]) * (b[0] / np.maximum(count, 1))
+    merged = np.stack([count, mean, *np.zeros((3, len(count)))])
+    for n, own_mean, squares, cubes, fourths in (a, b):
+        d = np.where(n > 0, own_mean - mean, 0)
+        merged[2] += squares + n * d * d
+        merged[3] += cubes + d * (3 * squares + n * d * d)
+        merged[4] += fourths + d * (4 * cubes + d * (6 * squares + n * d * d))
+    return merged

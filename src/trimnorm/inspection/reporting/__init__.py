@@ -1,0 +1,1 @@
+"""An inspection's record as text and as a page."""

@@ -1,0 +1,1 @@
+"""From a model with stock batch norms to the one that an arm trains."""

@@ -1,0 +1,58 @@
+"""The controls that part σ's effect on the numbers from its effect on γ.
+
+With Γ = γ·σ, the output γ·(σ·x̂ + m) + β is Γ·(x̂ + m/σ) + β. So in real arithmetic σ only changes
+where Γ starts and how fast it learns, and both can be moved out of the layer or undone.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from trimnorm.errors import UserError
+from trimnorm.layers.base import FilteredNorm
+from trimnorm.study.spec.schema import NormConfig
+from trimnorm.study.store.records import Json
+
+
+@dataclass(frozen=True)
+class Scaling:
+    """What an arm's layers are built with. Their γ is `gain` times the γ that they stand for."""
+
+    mean: float
+    std: float
+    gain: float = 1.0
+
+    @classmethod
+    def of(cls, config: NormConfig) -> "Scaling":
+        mean, std = config.target_mean, config.target_std
+        if config.norm == "twin":  # stands for the scaled layer
+            return cls(mean / std, 1.0, std)
+        if config.compensate:  # stands for the layer at σ = 1
+            return cls(mean * std, std, 1 / std)
+        return cls(mean, std)
+
+
+def scale_gammas(model: nn.Module, gain: float, trained: set[nn.Module]) -> None:
+    """A trained layer's γ stays, since converting it has kept its function."""
+    fresh = {}
+    for name, layer in model.named_modules():
+        if isinstance(layer, FilteredNorm):
+            if layer.weight is None:
+                raise UserError(
+                    f"a twin or compensated arm works through γ, and the norm {name!r} has none; "
+                    "build it with affine=True"
+                )
+            if layer not in trained:
+                fresh[id(layer.weight)] = layer.get_parameter("weight")
+    with torch.no_grad():
+        for gamma in fresh.values():
+            gamma.mul_(gain)
+
+
+def gamma_options(options: Json, gain: float) -> Json:
+    """The optimizer's options under which gain·γ moves as γ would under the given ones."""
+    lr, decay = options["lr"], options["weight_decay"]
+    if "eps" in options:  # Adam's step does not depend on the gradient's size
+        return {"lr": lr * gain, "weight_decay": decay / gain, "eps": options["eps"] / gain}
+    return {"lr": lr * gain**2, "weight_decay": decay / gain**2}

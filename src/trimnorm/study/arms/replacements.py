@@ -1,0 +1,121 @@
+"""What the baseline arms put where a batch norm was."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from trimnorm._torch import BatchNorm
+from trimnorm.layers import FilteredGroupNorm
+from trimnorm.surgery.folding import is_trained
+
+_NOISE_SCALES = (1.0, 1.25)
+
+
+class NoNorm(nn.Module):
+    """A learned bias per channel: the one that the layer before left out because a norm followed.
+
+    A trained norm also leaves its fixed scale, so that a pretrained network keeps its function.
+    """
+
+    scale: Tensor
+    bias: Tensor | None
+
+    def __init__(self, norm: BatchNorm) -> None:
+        super().__init__()
+        bias = torch.zeros(norm.num_features) if norm.bias is None else norm.bias.detach().cpu()
+        scale = torch.ones(norm.num_features)
+        if is_trained(norm) and norm.running_mean is not None and norm.running_var is not None:
+            scale = (norm.running_var.cpu() + norm.eps).rsqrt()
+            scale = scale if norm.weight is None else scale * norm.weight.detach().cpu()
+            bias = bias - scale * norm.running_mean.cpu()
+        self.bias = nn.Parameter(bias)
+        self.register_buffer("scale", scale)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.bias is None:  # rounding comes between
+            return x * per_channel(self.scale, x)
+        return torch.addcmul(per_channel(self.bias, x), x, per_channel(self.scale, x))
+
+
+class Noise(nn.Module):
+    """In training, a·x + b with noise whose distribution moves every step (Santurkar et al.).
+
+    Per step and channel μ ~ U(−0.5, 0.5) and σ ~ U(1, 1.25); per value a ~ N(σ, 0.1) and
+    b ~ U(μ − 0.1, μ + 0.1). Evaluation takes the expected value, as dropout's does: the running
+    statistics of the next norm were gathered at that scale.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.training:
+            return x * (sum(_NOISE_SCALES) / 2)
+        mean = per_channel(x.new_empty(x.shape[1]).uniform_(-0.5, 0.5), x)
+        deviation = per_channel(x.new_empty(x.shape[1]).uniform_(*_NOISE_SCALES), x)
+        scale = torch.empty_like(x).normal_(0.0, 0.1).add_(deviation)
+        shift = torch.empty_like(x).uniform_(-0.1, 0.1).add_(mean)
+        return torch.addcmul(shift, x, scale)
+
+
+def group_norm(norm: BatchNorm, groups: int, threshold: float | None) -> nn.Module:
+    """A group norm with the batch norm's γ and β, in the most groups that fit, up to `groups`.
+
+    A group has at least two channels where it can: one value alone, as after a linear layer,
+    would normalise to zero.
+    """
+    channels = norm.num_features
+    fitting = max(
+        n for n in range(1, min(groups, math.ceil(channels / 2)) + 1) if channels % n == 0
+    )
+    layer = (
+        nn.GroupNorm(fitting, channels, norm.eps, norm.affine)
+        if threshold is None
+        else FilteredGroupNorm(fitting, channels, norm.eps, norm.affine, threshold=threshold)
+    )
+    layer.weight, layer.bias = norm.weight, norm.bias
+    return layer
+
+
+def batch_norms(model: nn.Module) -> list[tuple[str, BatchNorm]]:
+    modules = model.named_modules(remove_duplicate=False)
+    return [(name, module) for name, module in modules if isinstance(module, BatchNorm)]
+
+
+def replace_batch_norms(model: nn.Module, make: Callable[[BatchNorm], nn.Module]) -> None:
+    made: dict[nn.Module, nn.Module] = {}  # a norm that is used twice stays one layer
+    for name, norm in batch_norms(model):
+        if norm not in made:
+            # timm's norms hold their dropout and activation, which have to stay.
+            after = list(norm.children())
+            made[norm] = nn.Sequential(make(norm), *after) if after else make(norm)
+        model.set_submodule(name, made[norm])
+
+
+def norm_places(model: nn.Module) -> dict[str, nn.Module]:
+    """The norms of any arm's model, or what stands where they were."""
+    kinds = BatchNorm, nn.GroupNorm, NoNorm
+    return {name: module for name, module in model.named_modules() if isinstance(module, kinds)}
+
+
+def add_noise(model: nn.Module) -> None:
+    for norm in {norm for _, norm in batch_norms(model)}:
+        add_after(norm, "noise", Noise(), first=True)
+
+
+def add_after(norm: nn.Module, name: str, module: nn.Module, *, first: bool) -> None:
+    """Pass the norm's output through the module, before or after those added earlier."""
+    if isinstance(drop := getattr(norm, "drop", None), nn.Module):
+        # timm's norm runs its dropout between the norm and the activation.
+        norm.drop = nn.Sequential(module, drop) if first else nn.Sequential(drop, module)
+    else:
+        norm.add_module(name, module)
+        norm.register_forward_hook(partial(_through_child, name), prepend=first)
+
+
+def _through_child(name: str, norm: nn.Module, _: object, output: Tensor) -> Tensor:
+    return norm.get_submodule(name)(output)
+
+
+def per_channel(values: Tensor, x: Tensor) -> Tensor:
+    return values.view(-1, *[1] * (x.dim() - 2)).to(x.dtype)

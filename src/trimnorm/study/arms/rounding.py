@@ -1,0 +1,71 @@
+"""Narrow number formats in training: round the activations at each norm's place."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trimnorm.errors import UserError
+from trimnorm.formats import get_format, round_to
+from trimnorm.study.arms.replacements import add_after, norm_places, per_channel
+from trimnorm.study.spec.schema import TrainConfig
+
+
+class Rounding(nn.Module):
+    """Rounds its input, then applies any γ and β that it has taken over from the norm.
+
+    Overflow saturates, as in low-precision training: a NaN would end the trial and tell nothing.
+    """
+
+    weight: Tensor | None
+    bias: Tensor | None
+
+    def __init__(self, format: str, gradients: bool) -> None:
+        super().__init__()
+        self.format, self.gradients = get_format(format), gradients
+        self.register_parameter("weight", None)
+        self.register_parameter("bias", None)
+
+    def forward(self, x: Tensor) -> Tensor:
+        y = round_to(x, self.format, saturate=True)
+        if self.gradients:
+            y = _RoundGradient.apply(y, self.format)
+        if self.weight is not None:
+            y = y * per_channel(self.weight, y)
+        return y if self.bias is None else y + per_channel(self.bias, y)
+
+
+class _RoundGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, format: Any) -> Tensor:
+        ctx.format = format
+        return x.clone()  # an in-place activation may follow
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        # An overflow stays one, so that a gradient scaler sees it.
+        rounded = round_to(gradient, ctx.format, saturate=True)
+        return torch.where(gradient.isfinite(), rounded, gradient), None
+
+
+def add_rounding(model: nn.Module, train: TrainConfig) -> None:
+    places = norm_places(model)
+    if not places:
+        raise UserError(
+            "activation_format rounds what leaves a model's norms, and this one has none; "
+            "choose a model with nn.BatchNorm layers"
+        )
+    for norm in places.values():
+        rounding = Rounding(train.activation_format, train.round_gradients)
+        if train.round_before_affine:
+            for name in ("weight", "bias"):
+                rounding.register_parameter(name, getattr(norm, name, None))
+                norm.register_parameter(name, None)
+        add_after(norm, "rounding", rounding, first=train.round_before_affine)
+
+
+def gamma_of(norm: nn.Module) -> Tensor | None:
+    """A norm's γ, wherever it is applied."""
+    holders = [norm, *(part for part in norm.modules() if isinstance(part, Rounding))]
+    gammas = (getattr(holder, "weight", None) for holder in holders)
+    return next((gamma for gamma in gammas if gamma is not None), None)

@@ -1,0 +1,36 @@
+"""From a model with stock batch norms to the one that an arm trains."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trimnorm._torch import tree_map_only
+from trimnorm.study.arms.norms import Calibrate, apply_norm
+from trimnorm.study.arms.rounding import add_rounding
+from trimnorm.study.spec.schema import UNROUNDED, NormConfig, TrainConfig
+from trimnorm.study.store.records import Json
+
+
+def make_variant(
+    model: nn.Module, config: Json, *, sync: bool = False, calibrate: Calibrate | None = None
+) -> None:
+    """Give the model a trial's precision, norm and rounding, in place."""
+    train = TrainConfig(**config["train"])
+    wide = train.precision == "float64"
+    if wide:  # first, so that what is folded into the norms is not rounded to float32
+        model.double().register_forward_pre_hook(_widen_inputs)
+    apply_norm(model, NormConfig(**config["norm"]), sync=sync, calibrate=calibrate)
+    if wide:
+        model.double()  # any stand-ins
+    if train.activation_format != UNROUNDED:
+        add_rounding(model, train)
+
+
+def widened(tensors: Any) -> Any:
+    """Any nest of tensors, with its floating-point ones in float64."""
+    return tree_map_only(Tensor, lambda x: x.double() if torch.is_floating_point(x) else x, tensors)
+
+
+def _widen_inputs(model: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return widened(inputs)

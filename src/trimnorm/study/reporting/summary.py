@@ -1,0 +1,107 @@
+"""Write what a study's folder shows of its results: summary.json, summary.csv and report.html."""
+
+import csv
+import io
+import json
+from pathlib import Path
+from typing import Any
+
+from trimnorm.study.reporting.page import render_report
+from trimnorm.study.reporting.results import ENDED, Arm, Group, Summary, is_number
+from trimnorm.study.reporting.terminal import print_results
+from trimnorm.study.reporting.verdict import judge
+from trimnorm.study.store.folder import study_lock, write_atomically
+from trimnorm.study.store.records import Json, TrialRecord, load_study
+
+__all__ = ["REPORT_FILE", "Summary", "print_results", "refresh", "write_outputs"]
+
+FORMAT_VERSION = 1
+
+JSON_FILE = "summary.json"
+CSV_FILE = "summary.csv"
+REPORT_FILE = "report.html"
+
+
+def refresh(folder: Path) -> Summary:
+    """`write_outputs`, safely beside a running sweep."""
+    load_study(folder)  # refuse a wrong folder before putting a lock file in it
+    with study_lock(folder):
+        return write_outputs(folder)
+
+
+def write_outputs(folder: Path) -> Summary:
+    """Rebuild the three files from the trials' own records. The study need not be finished."""
+    summary = Summary(load_study(folder))
+    stored = json.dumps(as_json(summary), indent=2, ensure_ascii=False, allow_nan=False)
+    _write_text(folder / JSON_FILE, f"{stored}\n")
+    _write_text(folder / CSV_FILE, as_csv(summary))
+    _write_text(folder / REPORT_FILE, render_report(summary))
+    return summary
+
+
+def as_json(summary: Summary) -> Json:
+    """Holds no time or path of the machine, so that equal results give equal files."""
+    trials = summary.study.trials
+    return {
+        "format_version": FORMAT_VERSION,
+        "name": summary.study.name,
+        "trials": [_trial(summary, trial) for trial in trials if trial.status in ENDED],
+        "unfinished": sum(trial.status not in ENDED for trial in trials),
+        "comparisons": [
+            _comparison(summary, group, arm) for group in summary.groups for arm in group.others
+        ],
+    }
+
+
+def as_csv(summary: Summary) -> str:
+    """The trials of summary.json, one a row, with a column for each setting and metric."""
+    trials = [_trial(summary, trial) for trial in summary.study.trials if trial.status in ENDED]
+    settings = dict.fromkeys(key for trial in summary.study.trials for key in trial.settings)
+    metrics = [metric.key for metric in summary.task_metrics]
+    columns = ["arm", *settings, "seed", "status", *metrics]
+    columns += ["backend", "weights_sha256", "folder", "error"]
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow(map(_as_cell, columns))
+    for trial in trials:
+        row = trial["settings"] | trial["metrics"] | trial
+        writer.writerow(_as_cell(row.get(column)) for column in columns)
+    return text.getvalue()
+
+
+def _write_text(path: Path, text: str) -> None:
+    # A trial's error may quote a file name that is not valid Unicode.
+    write_atomically(path, text.encode(errors="backslashreplace"))
+
+
+def _trial(summary: Summary, trial: TrialRecord) -> Json:
+    values = {metric.key: trial.metrics.get(metric.key) for metric in summary.task_metrics}
+    return {
+        "arm": trial.arm,
+        "settings": trial.settings,
+        "seed": trial.seed,
+        "status": trial.status,
+        "backend": trial.backend,
+        "weights_sha256": trial.weights_sha256,
+        "metrics": {key: value if is_number(value) else None for key, value in values.items()},
+        "folder": trial.folder,
+        "error": trial.error,
+    }
+
+
+def _comparison(summary: Summary, group: Group, arm: Arm) -> Json:
+    differences = {metric.key: group.difference(arm, metric) for metric in summary.metrics}
+    return {
+        "arm": arm.first.arm,
+        "settings": arm.first.settings,
+        "metric": summary.deciding.key,
+        "verdict": judge(group, arm, summary.deciding).name.lower(),
+        "differences": {key: vars(value) if value else None for key, value in differences.items()},
+    }
+
+
+def _as_cell(value: Any) -> Any:
+    """Keep a spreadsheet from running text that looks like a formula."""
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return value

@@ -1,0 +1,172 @@
+"""A study's tables to its list of trials. Whatever is wrong with them is refused here."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from trimnorm.common.names import nearest
+from trimnorm.errors import UserError
+from trimnorm.study.arms.norms import NORMS
+from trimnorm.study.reporting.metrics import write_value
+from trimnorm.study.spec.schema import Header, NormConfig, TrainConfig
+from trimnorm.study.spec.source import Source
+from trimnorm.study.spec.validation import (
+    TABLES,
+    check_controls,
+    check_distinct,
+    check_key,
+    check_paper,
+    check_value,
+    is_sweep,
+    keys_of,
+)
+from trimnorm.study.store.records import Json, Trial, check_version
+
+MAX_TRIALS = 100_000
+
+
+@dataclass(frozen=True)
+class Study:
+    name: str
+    description: str
+    paper: Json | None
+    base: Path
+    trials: list[Trial]  # without folders until `identity.assign_folders` has seen the data
+
+
+@dataclass(frozen=True)
+class _Setting:
+    """One value of one key."""
+
+    table: str
+    key: str
+    name: str  # the key as reports show it
+    written: Any
+    value: Any
+    swept: bool
+
+
+# The values that one key takes: a single one, unless the file gives a list.
+_Axis = list[_Setting]
+
+
+def plan_study(source: Source) -> Study:
+    header = _read_header(source.tables)
+    shared = [
+        _read_axis(table, key, written, f"{table}.{key}")
+        for table in TABLES
+        for key, written in _checked_items(getattr(header, table), TABLES[table], table)
+    ]
+    arms = {name: _read_arm(name, table) for name, table in header.arms.items()}
+    written = {key for table in (header.train, *header.arms.values()) for key in table}
+    if "decay_at" in written and "schedule" not in written:
+        raise UserError('decay_at would be ignored by the default schedule; add schedule = "step"')
+    count = _count(shared) * sum(map(_count, arms.values())) * len(header.seeds)
+    if count > MAX_TRIALS:
+        raise UserError(
+            f"this study has {count:,} trials, and the limit is {MAX_TRIALS:,}; "
+            "shorten its lists or its seeds, or split it"
+        )
+    trials = [
+        trial
+        for condition in itertools.product(*shared)
+        for arm, axes in arms.items()
+        for own in itertools.product(*axes)
+        for trial in _trials(arm, own, condition, header.seeds, source.base)
+    ]
+    check_controls(trials)
+    paper = header.paper and _read_paper(header.paper, source.overridden)
+    return Study(header.name or source.name, header.description, paper or None, source.base, trials)
+
+
+def _read_header(tables: Json) -> Header:
+    # A newer file may have keys that this release would take for typos, so its version goes first.
+    version = check_value(
+        Header, "format_version", tables.get("format_version", 1), "format_version"
+    )
+    check_version(version, "the study file")
+    for key in tables:
+        check_key(key, list(keys_of(Header)), key)
+    header = Header(**{key: check_value(Header, key, value, key) for key, value in tables.items()})
+    check_distinct(header.seeds, "seeds")
+    if not header.arms:
+        raise UserError('the study has no arms; add one, such as [arms.control] norm = "stock"')
+    return header
+
+
+def _checked_items(table: Json, schema: type, where: str) -> Iterator[tuple[str, Any]]:
+    for key, written in table.items():
+        check_key(key, list(keys_of(schema)), f"{where}.{key}")
+        yield key, written
+
+
+def _read_arm(name: str, table: Json) -> list[_Axis]:
+    where = f"arms.{name}"
+    axes = {}
+    for key, written in table.items():
+        check_key(key, [*keys_of(NormConfig), *keys_of(TrainConfig)], f"{where}.{key}")
+        home = "norm" if key in keys_of(NormConfig) else "train"
+        axes[key] = _read_axis(home, key, written, f"{where}.{key}")
+    if "norm" not in axes:
+        raise UserError(f"{where} has no norm; set it to one of {', '.join(NORMS)}")
+    for norm in (setting.value for setting in axes["norm"]):
+        if norm not in NORMS:
+            raise UserError(
+                f"{where}.norm is {norm!r}, an unknown norm{nearest(norm, list(NORMS))}"
+            )
+        for key in table:
+            readers = [other for other in NORMS if NORMS[other].reads(key)]
+            if readers and norm not in readers:
+                choices = " or ".join(f'"{reader}"' for reader in readers)
+                raise UserError(
+                    f'{where}.{key} would be ignored by norm = "{norm}"; '
+                    f"remove it, or use {choices}"
+                )
+    return list(axes.values())
+
+
+def _read_axis(table: str, key: str, written: Any, where: str) -> _Axis:
+    schema = TABLES.get(table, NormConfig)
+    swept = is_sweep(schema, key, written)
+    items = written if swept else [written]
+    if not items:
+        raise UserError(f"{where} is an empty list; give at least one value")
+    values = [check_value(schema, key, item, where) for item in items]
+    check_distinct(values, where)
+    ambiguous = sum(key in keys_of(other) for other in TABLES.values()) > 1
+    name = f"{table}.{key}" if ambiguous else key
+    return [
+        _Setting(table, key, name, item, value, swept)
+        for item, value in zip(items, values, strict=True)
+    ]
+
+
+def _count(axes: list[_Axis]) -> int:
+    return math.prod(map(len, axes))
+
+
+def _trials(
+    arm: str, own: tuple[_Setting, ...], shared: tuple[_Setting, ...], seeds: list[int], base: Path
+) -> Iterator[Trial]:
+    config = {
+        table: asdict(schema(**{s.key: s.value for s in (*shared, *own) if s.table == table}))
+        for table, schema in (TABLES | {"norm": NormConfig}).items()
+    }
+    swept = {s.name: s.written for s in own if s.swept}
+    condition = {s.name: s.written for s in shared if s.swept}
+    settings = condition | {s.name: s.written for s in own}
+    label = " ".join([arm, *(f"{key}={write_value(value)}" for key, value in swept.items())])
+    for seed in seeds:
+        yield Trial("", arm, label, swept, condition, settings, seed, config, str(base))
+
+
+def _read_paper(table: Json, overridden: tuple[str, ...]) -> Json:
+    paper = check_paper(table)
+    changed = [key for key in overridden if key not in {"seeds", "data.path", "data.workers"}]
+    if changed:
+        warning = f"This run changed {', '.join(changed)}, so its figures may not be comparable."
+        paper["note"] = f"{warning} {paper['note']}".strip()
+    return paper

@@ -1,0 +1,90 @@
+"""A study file or a preset, with the command line's overrides, as plain tables."""
+
+import re
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from trimnorm.common.names import nearest
+from trimnorm.errors import UserError
+from trimnorm.study.presets import preset_names, preset_path
+from trimnorm.study.store.records import Json
+
+MAX_BYTES = 4 * 2**20
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str  # for a study that does not name itself
+    base: Path  # relative paths start here
+    tables: Json
+    overridden: tuple[str, ...] = ()
+
+
+def read_source(study: str, overrides: Sequence[str] = ()) -> Source:
+    path = Path(study).expanduser()
+    if study in preset_names() and not path.is_file():
+        path, base = preset_path(study), Path.cwd()
+    elif path.is_dir():
+        raise UserError(f"{study} is a folder; give a study file or a preset's name")
+    elif path.exists():
+        base = path.absolute().parent
+    else:
+        hint = "" if path.suffix or path.name != study else nearest(study, preset_names())
+        raise UserError(f"{study} is neither a file nor a preset{hint}")
+    tables = _parse(path)
+    overridden = tuple(_override(tables, assignment) for assignment in overrides)
+    return Source(path.stem, base, tables, overridden)
+
+
+def _parse(path: Path) -> Json:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_BYTES + 1)
+        if len(text) > MAX_BYTES:
+            raise UserError(f"{path} is over {MAX_BYTES // 2**20} MiB, too large for a study file")
+        return tomllib.loads(text)
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text; save it with the encoding UTF-8") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        # The line's repr shows what the eye misses, such as a no-break space.
+        place = re.search(r"at line (\d+)", str(error))
+        line = repr(text.split("\n")[int(place[1]) - 1][:120]) if place else ""
+        raise UserError(f"{path} is not valid TOML: {error} {line}".rstrip()) from error
+
+
+def _override(tables: Json, assignment: str) -> str:
+    """Apply one KEY=VALUE and return the key. An empty value removes the key."""
+    dotted, equals, text = (part.strip() for part in assignment.partition("="))
+    if not equals or not dotted:
+        raise UserError(f"--set takes KEY=VALUE, such as train.epochs=1, got {assignment!r}")
+    *parents, key = dotted.split(".")
+    table = tables
+    for parent in parents:
+        table = table.setdefault(parent, {})
+        if not isinstance(table, dict):
+            raise UserError(f"--set {dotted}: {parent} is not a table")
+    if not text:
+        if key not in table:
+            raise UserError(f"--set {dotted}= has nothing to remove{nearest(key, list(table))}")
+        del table[key]
+        return dotted
+    table[key] = _parse_value(text)
+    if dotted == "data.path" and isinstance(table[key], str):
+        # The shell completes a path from where the user stands, not from the study file.
+        table[key] = str(Path(table[key]).expanduser().absolute())
+    return dotted
+
+
+def _parse_value(text: str) -> Any:
+    try:
+        return tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        # The shell has eaten the quotes: adamw, or [sgd, adamw].
+        if text.startswith("[") and text.endswith("]"):
+            return [_parse_value(item.strip()) for item in text[1:-1].split(",")]
+        return text

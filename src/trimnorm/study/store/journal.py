@@ -1,0 +1,92 @@
+"""What a trial has seen so far: the lines of metrics.jsonl, and what the next ones will average."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from torch import nn
+
+from trimnorm.study.store.folder import write_atomically, writing
+from trimnorm.study.store.records import METRICS_FILE, Json
+from trimnorm.surgery import status
+
+
+@dataclass
+class Journal:
+    """Plain values, saved in the checkpoint: a resumed trial logs what an unbroken one does."""
+
+    step: int = 0
+    seconds: float = 0.0
+    lines: list[Json] = field(default_factory=list)
+    since_log: list[float] = field(default_factory=list)
+    since_evaluation: list[float] = field(default_factory=list)
+    overflows_in_a_row: int = 0
+    diverged: bool = False
+    backend: str | None = None
+    dropped: dict[str, list[float]] = field(default_factory=dict)  # name: [Σ share, steps]
+
+    def add_losses(self, losses: list[float], *, patience: int, window: int) -> None:
+        """More than `patience` losses in a row that are not finite mean divergence."""
+        for loss in losses:
+            self.overflows_in_a_row = 0 if math.isfinite(loss) else self.overflows_in_a_row + 1
+            self.diverged |= self.overflows_in_a_row > patience
+            if self.diverged or math.isfinite(loss):
+                self.since_log.append(loss)
+                self.since_evaluation.append(loss)
+        del self.since_evaluation[:-window]
+
+    def read_norms(self, model: nn.Module) -> None:
+        """Take over the layers' counts, which a checkpoint would not hold."""
+        for layer in status(model, reset=True):
+            self.backend = layer.backend or self.backend
+            if layer.filtering and layer.steps:
+                shares, steps = self.dropped.get(layer.name, (0.0, 0))
+                self.dropped[layer.name] = [
+                    shares + layer.dropped * layer.steps,
+                    steps + layer.steps,
+                ]
+
+    def take_loss(self) -> float:
+        losses, self.since_log = self.since_log, []
+        return _mean(losses)
+
+    def take_evaluation_loss(self) -> float:
+        losses, self.since_evaluation = self.since_evaluation, []
+        return _mean(losses)
+
+    def take_filtered(self) -> Json:
+        dropped, self.dropped = self.dropped, {}
+        # Rounded, so that the moments at which checkpoints fell do not show in the last digits.
+        return {name: float(f"{shares / steps:.6g}") for name, (shares, steps) in dropped.items()}
+
+    def final_metrics(self) -> Json:
+        last = next((line for line in reversed(self.lines) if line["kind"] == "eval"), {})
+        return {k: v for k, v in last.items() if k not in ("kind", "step", "epoch", "filtered")}
+
+
+def make_line(kind: str, **values: object) -> Json:
+    """JSON has no NaN, so whatever is not finite becomes null."""
+    return {"kind": kind} | {
+        name: None if isinstance(value, float) and not math.isfinite(value) else value
+        for name, value in values.items()
+    }
+
+
+def rewrite_lines(trial_folder: Path, lines: list[Json]) -> None:
+    """Drop whatever an interrupted run logged after its last checkpoint."""
+    write_atomically(trial_folder / METRICS_FILE, b"".join(map(_encode, lines)))
+
+
+def append_line(trial_folder: Path, line: Json) -> None:
+    path = trial_folder / METRICS_FILE
+    with writing(path), path.open("ab") as file:
+        file.write(_encode(line))
+
+
+def _encode(line: Json) -> bytes:
+    return f"{json.dumps(line)}\n".encode()
+
+
+def _mean(losses: list[float]) -> float:
+    return sum(losses) / len(losses) if losses else math.nan

@@ -1,0 +1,43 @@
+"""A trial's trained model, from its folder alone."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from torch import nn
+
+from trimnorm.common.state import random_state_kept
+from trimnorm.datasets import DataInfo, Preprocessing
+from trimnorm.errors import UserError
+from trimnorm.models import ModelConfig, build_model
+from trimnorm.models.config import RANDOM_WEIGHTS
+from trimnorm.study.arms.variant import make_variant
+from trimnorm.study.store.checkpoint import load_checkpoint
+from trimnorm.study.store.records import TRIAL_FILE, Json, read_versioned
+
+
+@dataclass(frozen=True)
+class Trained:
+    model: nn.Module  # on the CPU, in eval mode
+    config: Json
+    preprocess: Preprocessing | None  # None for a user's own data, and for detection
+
+
+def load_trained(trial_folder: Path) -> Trained:
+    """At its last checkpoint. A model named as `module:function` runs that code to be built."""
+    checkpoint = load_checkpoint(trial_folder) if (trial_folder / TRIAL_FILE).exists() else None
+    if checkpoint is None:
+        raise UserError(
+            f"{trial_folder} holds no trained trial; give a folder within a study's folder, "
+            "once its trial has saved a checkpoint"
+        )
+    trial = read_versioned(trial_folder / TRIAL_FILE)
+    config = trial["config"]
+    untrained = replace(
+        ModelConfig(**config["model"]), weights=RANDOM_WEIGHTS, backbone_weights=None, loss=None
+    )
+    with random_state_kept():
+        model = build_model(untrained, DataInfo(**checkpoint["data_info"]), Path(trial["base"]))
+    make_variant(model, config)
+    model.load_state_dict(checkpoint["model"])
+    preprocessing = checkpoint["preprocessing"]
+    return Trained(model.eval(), config, Preprocessing(**preprocessing) if preprocessing else None)
