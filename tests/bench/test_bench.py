@@ -72,7 +72,7 @@ def test_command_writes_json_without_pydantic(tmp_path):
     ("parts", "device", "name", "message"),
     [
         (["layer"], "cpu", "out.json", "no part 'layer'"),
-        ([], "gpu", "out.json", "cpu or cuda"),
+        ([], "gpu", "out.json", "auto, cpu, cuda"),
         ([], "cpu", "missing/out.json", "cannot write"),
     ],
 )
