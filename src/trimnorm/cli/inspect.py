@@ -2,16 +2,9 @@
 
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
-
-from trimnorm.errors import UserError
-
-if TYPE_CHECKING:
-    from torch import nn
-
-    from trimnorm.datasets.transforms import Preprocess
 
 
 def inspect(
@@ -49,12 +42,13 @@ def inspect(
     from trimnorm.datasets import list_images
     from trimnorm.inspection.folder import inspect_folder
     from trimnorm.inspection.result import checked_destination
+    from trimnorm.study.training.trained import load_model
 
     destinations = [checked_destination(path) for path in out or [Path("inspection.html")]]
     files = list_images(data)  # before the model, which may be a download
     console = Console(stderr=True)
     found = inspect_folder(
-        *_load(model, weights),
+        *load_model(model, weights),
         files,
         title=model + (" (random weights)" if weights == "none" else ""),
         batch_size=batch_size,
@@ -75,25 +69,3 @@ def inspect(
     for path in destinations:
         found.save(path)
         print(f"Wrote {path}")
-
-
-def _load(model: str, weights: str | None) -> "tuple[nn.Module, Preprocess]":
-    from trimnorm.models import load_pretrained
-    from trimnorm.study.store.records import TRIAL_FILE
-    from trimnorm.study.training.trained import load_trained
-
-    folder = Path(model)
-    if not (folder / TRIAL_FILE).exists():
-        if trial := min(folder.glob(f"*/{TRIAL_FILE}"), default=None):
-            raise UserError(f"{model} is a whole study; name one trial, such as {trial.parent}")
-        loaded = load_pretrained(model, weights)
-        return loaded.model, loaded.preprocess
-    if weights is not None:
-        raise UserError(f"the trial {model} has its own weights; leave out --weights")
-    trained = load_trained(folder)
-    if trained.preprocess is None:
-        raise UserError(
-            f"the trial {model} does not say how to prepare an image, as it ran on detection or "
-            "your own data; call trimnorm.inspect on its model with your own batches"
-        )
-    return trained.model, trained.preprocess

@@ -7,8 +7,9 @@ from torch import nn
 
 from trimnorm.common.state import random_state_kept
 from trimnorm.datasets import DataInfo, Preprocessing
+from trimnorm.datasets.transforms import Preprocess
 from trimnorm.errors import UserError
-from trimnorm.models import ModelConfig, build_model
+from trimnorm.models import ModelConfig, build_model, load_pretrained
 from trimnorm.models.config import RANDOM_WEIGHTS
 from trimnorm.study.arms.variant import make_variant
 from trimnorm.study.store.checkpoint import load_checkpoint
@@ -41,3 +42,22 @@ def load_trained(trial_folder: Path) -> Trained:
     model.load_state_dict(checkpoint["model"])
     preprocessing = checkpoint["preprocessing"]
     return Trained(model.eval(), config, Preprocessing(**preprocessing) if preprocessing else None)
+
+
+def load_model(model: str, weights: str | None) -> tuple[nn.Module, Preprocess]:
+    """From a trial's folder or a model's name, with the way to prepare an image for it."""
+    folder = Path(model)
+    if not (folder / TRIAL_FILE).exists():
+        if trial := min(folder.glob(f"*/{TRIAL_FILE}"), default=None):
+            raise UserError(f"{model} is a whole study; name one trial, such as {trial.parent}")
+        loaded = load_pretrained(model, weights)
+        return loaded.model, loaded.preprocess
+    if weights is not None:
+        raise UserError(f"the trial {model} has its own weights; leave out --weights")
+    trained = load_trained(folder)
+    if trained.preprocess is None:
+        raise UserError(
+            f"the trial {model} does not say how to prepare an image, as it ran on detection or "
+            "your own data; call trimnorm.inspect on its model with your own batches"
+        )
+    return trained.model, trained.preprocess
