@@ -3,8 +3,70 @@
 The exceptions are the methods that a norm's subclass has to override, in `layers/`.
 """
 
-from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
-from torch.nn.modules.batchnorm import _NormBase as NormBase
-from torch.utils._pytree import tree_leaves, tree_map_only
+import sys
+from typing import Any
 
-__all__ = ["BatchNorm", "NormBase", "tree_leaves", "tree_map_only"]
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import batchnorm
+from torch.utils import _pytree
+
+BatchNorm = batchnorm._BatchNorm
+NormBase = batchnorm._NormBase
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+has_storage = torch._C._has_storage
+is_lazy_zero = Tensor._is_zerotensor
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+
+
+def base_of_view(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def under_func_or_forward_mode() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def under_fake_or_proxy_mode() -> bool:
+    keys = torch._C._TorchDispatchModeKey
+    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
+
+
+def compiler_is_loaded() -> bool:
+    """It takes seconds to load, and until it is loaded nothing is compiled."""
+    return "torch._dynamo" in sys.modules
+
+
+def process_group_named(name: Any) -> "dist.ProcessGroup | None":
+    return None if name is None else dist.distributed_c10d._resolve_process_group(name)
+
+
+def child_slots(module: nn.Module) -> dict[str, Any]:
+    """The module's own dict: unlike `named_children`, it has repeats and None, and is writable."""
+    return module._modules
+
+
+def buffer_slots(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def forward_pre_hooks(module: nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def has_backward_hooks(module: nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def hook_attributes(module: nn.Module) -> dict[str, Any]:
+    return {key: value for key, value in vars(module).items() if "hook" in key}

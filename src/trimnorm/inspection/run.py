@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.backends import mha
 
+from trimnorm._torch import buffer_slots
 from trimnorm.common.layer_patterns import Layers
 from trimnorm.common.state import random_state_kept
 from trimnorm.errors import UserError
@@ -117,10 +118,11 @@ def _state_kept(model: nn.Module) -> Iterator[None]:
     with ExitStack() as stack, random_state_kept({p.device for p in model.parameters()}):
         copies: dict[int, Tensor] = {}
         for module in model.modules():
-            for name, buffer in list(module._buffers.items()):
+            buffers = buffer_slots(module)
+            for name, buffer in list(buffers.items()):
                 if buffer is not None and not nn.parameter.is_lazy(buffer):
-                    stack.callback(module._buffers.__setitem__, name, buffer)
-                    module._buffers[name] = copies.setdefault(id(buffer), buffer.detach().clone())
+                    stack.callback(buffers.__setitem__, name, buffer)
+                    buffers[name] = copies.setdefault(id(buffer), buffer.detach().clone())
             if isinstance(module, FilteredNorm):
                 stack.callback(vars(module).update, _tally=module._tally, _warned=module._warned)
                 module._tally = copy.deepcopy(module._tally)

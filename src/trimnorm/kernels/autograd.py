@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trimnorm._torch import has_storage
 from trimnorm.errors import UserError
 from trimnorm.kernels import layout, reference
 from trimnorm.kernels.base import Backend
@@ -85,7 +86,7 @@ def with_residual(found: Gradients, grad: Tensor, needed: bool) -> tuple[Tensor 
 
 def is_batched(grad: Tensor) -> bool:
     """Whether backward runs under vmap, as for a vectorised Jacobian: then grad has no memory."""
-    return not torch._C._has_storage(grad)
+    return not has_storage(grad)
 
 
 def run_backward(

@@ -7,6 +7,8 @@ planes hold one value.
 import torch
 from torch import Tensor
 
+from trimnorm._torch import is_lazy_zero
+
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -14,7 +16,7 @@ _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 def is_plain(tensor: Tensor | None) -> bool:
     """Whether its address holds its values. Not so for a subclass, or a lazy zero or negation."""
     return tensor is None or (
-        type(tensor) in _PLAIN_TYPES and not tensor._is_zerotensor() and not tensor.is_neg()
+        type(tensor) in _PLAIN_TYPES and not is_lazy_zero(tensor) and not tensor.is_neg()
     )
 
 

@@ -8,9 +8,9 @@ x and `forced`, so backward comes to the same choice as forward.
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
+from trimnorm._torch import process_group_named
 from trimnorm.kernels import autograd, dispatch, layout, reference
 from trimnorm.kernels.contract import STAT_ROWS, Gradients, Saved, Settings
 
@@ -35,7 +35,9 @@ def filtered_norm(
     group_name: str | None,
 ) -> tuple[Tensor, Tensor]:
     settings = Settings(threshold, eps, target_mean, target_std, variance_floor, activation)
-    call = autograd.Call(dispatch.choose(x, forced), settings, None, None, _group(group_name))
+    call = autograd.Call(
+        dispatch.choose(x, forced), settings, None, None, process_group_named(group_name)
+    )
     x = layout.dense(x)
     if residual is not None:
         residual = layout.laid_out_like(x, residual)
@@ -63,7 +65,7 @@ def filtered_norm_backward(
     settings = Settings(threshold, eps, target_mean, target_std, variance_floor, activation)
     saved = Saved(x, weight, bias, stats, extra)
     backend = dispatch.choose(x, forced)
-    found = autograd.run_backward(backend, grad, saved, settings, _group(group_name))
+    found = autograd.run_backward(backend, grad, saved, settings, process_group_named(group_name))
     return [gradient for gradient in found if gradient is not None]
 
 
@@ -115,7 +117,3 @@ filtered_norm.register_autograd(_backward, setup_context=_save)
 
 def _empty_dense(x: Tensor) -> Tensor:
     return torch.empty_like(x, memory_format=layout.memory_format(x))
-
-
-def _group(name: Any) -> "dist.ProcessGroup | None":
-    return None if name is None else dist.distributed_c10d._resolve_process_group(name)

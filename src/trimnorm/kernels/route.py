@@ -3,8 +3,8 @@
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from trimnorm._torch import count_dispatch_modes, under_func_or_forward_mode
 from trimnorm.errors import UserError
 from trimnorm.kernels import autograd, channels, dispatch, layout, op, reference
 from trimnorm.kernels.contract import Running, Settings
@@ -54,17 +54,12 @@ def normalise(
 
 def needs_plain_torch() -> bool:
     """Whether something is recording or transforming the call that must see torch's own ops."""
-    return (
-        torch.compiler.is_exporting()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or torch.jit.is_tracing()
-    )
+    return torch.compiler.is_exporting() or under_func_or_forward_mode() or torch.jit.is_tracing()
 
 
 def _needs_operator(*tensors: Tensor | None) -> bool:
     return (
         torch.compiler.is_compiling()
         or not all(map(layout.is_plain, tensors))
-        or torch._C._len_torch_dispatch_stack() > 0
+        or count_dispatch_modes() > 0
     )

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from trimnorm._torch import has_forward_hooks
 from trimnorm.kernels import checks
 from trimnorm.kernels.contract import Settings
 from trimnorm.layers.tally import Tally
@@ -85,7 +86,7 @@ class FilteredNorm(nn.Module):
         """Stay one node under torch.fx, as the stock layer does, and so follow train and eval."""
         keywords = {} if residual is None else {"residual": residual}
         node, path = x.tracer.create_proxy, x.tracer.path_of_module(self)
-        if self._forward_hooks or self._forward_pre_hooks:  # traced already: don't run them twice
+        if has_forward_hooks(self):  # traced already: don't run them twice
             return node("get_attr", path, (), {}).forward(x, **keywords)
         return node("call_module", path, (x,), keywords)
 

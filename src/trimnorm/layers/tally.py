@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from trimnorm._torch import count_dispatch_modes, under_fake_or_proxy_mode
 from trimnorm.kernels import dispatch, reference, route
 from trimnorm.kernels.contract import COLLAPSED, DROPPED, STEPS, TALLY_ROWS
 
@@ -39,7 +40,7 @@ class Tally:
         fits = self.counts.device == x.device and self.counts.shape[1] == channels
         if torch.compiler.is_compiling():  # where setting an attribute would break checkpointing
             return self.counts if fits else None
-        if torch._C._len_torch_dispatch_stack() and _is_tracing():
+        if count_dispatch_modes() and under_fake_or_proxy_mode():
             return None
         if not fits:  # the layer was pruned or widened, or has no tensor that moves it
             if x.is_cuda and self.counts.is_cuda and self.counts.device != x.device:
@@ -65,11 +66,6 @@ class Tally:
 
     def reset(self) -> None:
         self.counts.zero_()
-
-
-def _is_tracing() -> bool:
-    keys = torch._C._TorchDispatchModeKey
-    return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
 
 
 def _zeros(channels: int, device: torch.device) -> Tensor:

@@ -1,7 +1,6 @@
 """Run a model over a user's batches, and leave its modes as they were."""
 
 import itertools
-import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trimnorm._torch import compiler_is_loaded
 from trimnorm.common.state import in_mode
 from trimnorm.errors import UserError
 
@@ -52,7 +52,7 @@ def check_batches(batches: object) -> None:
 
 def _uncompiled() -> AbstractContextManager[Any]:
     """A compiled model would not run hooks that were added since."""
-    if "torch._dynamo" not in sys.modules:  # slow to import, and then nothing is compiled
+    if not compiler_is_loaded():
         return nullcontext()
     return torch.compiler.set_stance("force_eager")
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from torch import nn
 
+from trimnorm._torch import child_slots
 from trimnorm.surgery.kinds import is_norm
 
 _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
@@ -44,7 +45,7 @@ def taken_apart(model: nn.Module) -> set[nn.Module]:
         depths, foreign = depths | reach.depths, foreign | reach.foreign
         if depth > 0 or (reach.opens and isinstance(owner, nn.Sequential)):
             found.add(owner)
-        for name, child in owner._modules.items():
+        for name, child in child_slots(owner).items():
             if child is None:
                 continue
             if name in foreign and is_norm(child):

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.nn.modules.lazy import LazyModuleMixin
 
+from trimnorm._torch import buffer_slots
 from trimnorm.common.layer_patterns import Layers
 from trimnorm.errors import UserError
 from trimnorm.kernels.checks import checked_settings
@@ -205,7 +206,7 @@ def _swap(layer: Any, settings: Settings, sync: bool, groups: int | None) -> Non
 def _thaw(layer: Any, channels: int) -> None:
     """Give a frozen norm the attributes of a trainable one."""
     for name in ("weight", "bias"):
-        layer.register_parameter(name, nn.Parameter(layer._buffers.pop(name)))
+        layer.register_parameter(name, nn.Parameter(buffer_slots(layer).pop(name)))
     steps = torch.zeros((), dtype=torch.long, device=layer.weight.device)
     layer.register_buffer("num_batches_tracked", steps)
     vars(layer).update(num_features=channels, momentum=0.1, affine=True, track_running_stats=True)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from trimnorm._torch import buffer_slots, parameter_slots
 from trimnorm.errors import UserError
 from trimnorm.layers.base import FilteredNorm
 from trimnorm.surgery.selection import label
@@ -140,7 +141,7 @@ def _folded(layer: Any, mean: Tensor, var: Tensor, target: Target) -> Values:
 
 
 def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    tensors = {**module._parameters, **module._buffers}
+    tensors = {**parameter_slots(module), **buffer_slots(module)}
     return {key: tensor for key, tensor in tensors.items() if tensor is not None}
 
 

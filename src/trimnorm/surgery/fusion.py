@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import nn
 
+from trimnorm._torch import child_slots, has_backward_hooks, has_forward_hooks, hook_attributes
 from trimnorm.errors import UserError
 from trimnorm.surgery.callers import taken_apart
 from trimnorm.surgery.kinds import is_norm_act, qualified_name
@@ -56,10 +57,10 @@ def unfuse(model: nn.Module) -> dict[nn.Module, Any]:
         placeholder.__class__ = type(fusion.activation)
         placeholder.inplace = fusion.activation.inplace
         spare[fusion.activation] = placeholder
-        vars(fusion.activation).update(_hooks_and_mode(placeholder))
-        for name, child in owner._modules.items():
+        vars(fusion.activation).update(hook_attributes(placeholder), training=placeholder.training)
+        for name, child in child_slots(owner).items():
             if child is placeholder:
-                owner._modules[name] = fusion.activation
+                child_slots(owner)[name] = fusion.activation
         for norm in fusion.norms:
             if vars(norm).pop(FUSED, False):
                 norm.activation = None
@@ -87,13 +88,17 @@ class _Fuser:
     ) -> None:
         self.norms, self.spare = norms, spare
         self.taken_apart = taken_apart(model)
-        self.uses = Counter(child for owner in model.modules() for child in owner._modules.values())
+        self.uses = Counter(
+            child for owner in model.modules() for child in child_slots(owner).values()
+        )
 
     def fuse_chain(self, chain: nn.Module) -> None:
         # Not across nested chains: the output of an inner one would change.
-        steps = [name for name, child in chain._modules.items() if not self._is_skippable(child)]
+        steps = [
+            name for name, child in child_slots(chain).items() if not self._is_skippable(child)
+        ]
         for previous, name in itertools.pairwise(steps):
-            self._fuse_norms([chain._modules[previous]], chain, name)
+            self._fuse_norms([child_slots(chain)[previous]], chain, name)
 
     def fuse_backbone(self, backbone: Any) -> None:
         """A detector's backbone: a chain that also returns some of the values on the way."""
@@ -142,7 +147,7 @@ class _Fuser:
         placeholder.__class__ = _InsideBlock if fused_class else nn.Identity
         record = Fusion(activation, tuple(norms), type(owner) if fused_class else None)
         setattr(placeholder, FUSION, record)
-        owner._modules[name] = placeholder
+        child_slots(owner)[name] = placeholder
         if fused_class is not None:
             owner.__class__ = fused_class
 
@@ -163,16 +168,7 @@ class _Fuser:
 
 
 def _has_hooks(module: nn.Module) -> bool:
-    return "forward" in vars(module) or bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    )
-
-
-def _hooks_and_mode(module: nn.Module) -> dict[str, Any]:
-    return {key: value for key, value in vars(module).items() if "hook" in key or key == "training"}
+    return "forward" in vars(module) or has_forward_hooks(module) or has_backward_hooks(module)
 
 
 def _fusions(model: nn.Module) -> Iterator[tuple[nn.Module, Any, Fusion]]:

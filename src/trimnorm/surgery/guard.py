@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from trimnorm._torch import BatchNorm
+from trimnorm._torch import BatchNorm, buffer_slots, child_slots, forward_pre_hooks
 from trimnorm.errors import UserError
 from trimnorm.layers.base import FilteredNorm
 from trimnorm.surgery.kinds import is_frozen, is_norm, is_norm_act
@@ -31,7 +31,7 @@ class Guard:
             owner = _at(model, path)
             if owner is not None:
                 for name, child in watched(owner).items():
-                    if owner._modules.get(name) is not child:
+                    if child_slots(owner).get(name) is not child:
                         check = _check_move if _holds(owner, child) else _check_loss
                         check(owner, name, ".".join((*path, name)))
 
@@ -40,7 +40,7 @@ def install(model: nn.Module, also: list[nn.Module]) -> None:
     for owner in model.modules():
         ours = {
             name: child
-            for name, child in owner._modules.items()
+            for name, child in child_slots(owner).items()
             if child is not None and (isinstance(child, FilteredNorm) or fusion_of(child))
         }
         if ours:
@@ -62,7 +62,7 @@ def remove(model: nn.Module) -> list[nn.Module]:
     hosts = []
     for module in model.modules():
         vars(module).pop(WATCHED, None)
-        for hook in list(module._forward_pre_hooks.values()):
+        for hook in forward_pre_hooks(module):
             if isinstance(hook, Guard):
                 hook.handle.remove()
                 hosts.append(module)
@@ -80,17 +80,17 @@ def layers_put_back(model: nn.Module) -> Iterator[dict[nn.Module, nn.SyncBatchNo
     for owner in list(model.modules()):
         for name, layer in watched(owner).items():
             slot = _slot(owner, name)
-            found = owner._modules.get(slot)
+            found = child_slots(owner).get(slot)
             if isinstance(found, nn.SyncBatchNorm) and _took_over(layer, found):
-                layer._buffers.update(found._buffers)
+                buffer_slots(layer).update(buffer_slots(found))
                 layer.training = found.training
-                owner._modules[slot] = layer
+                child_slots(owner)[slot] = layer
                 swaps.append((owner, slot, layer, found))
     try:
         yield {layer: found for _, _, layer, found in swaps}
     except BaseException:
         for owner, slot, _, found in swaps:
-            owner._modules[slot] = found
+            child_slots(owner)[slot] = found
         raise
 
 
@@ -107,7 +107,7 @@ def _took_over(layer: Any, found: Any) -> bool:
 def _slot(owner: nn.Module, name: str) -> str:
     """Where a watched child's successor is: inserting and deleting renumber a Sequential."""
     old = watched(owner)[name]
-    for slot, child in owner._modules.items():
+    for slot, child in child_slots(owner).items():
         if _took_over(old, child) and old.weight is not None:
             return slot
     return name
@@ -116,7 +116,7 @@ def _slot(owner: nn.Module, name: str) -> str:
 def _at(model: nn.Module, path: Path) -> nn.Module | None:
     found: Any = model
     for name in path:
-        found = found._modules.get(name)
+        found = child_slots(found).get(name)
         if found is None:
             break
     return found
@@ -147,7 +147,7 @@ def _check_move(owner: nn.Module, name: str, full_name: str) -> None:
 
 def _check_loss(owner: nn.Module, name: str, full_name: str) -> None:
     """Raise if the model is wrong without this watched child."""
-    old, new = watched(owner)[name], owner._modules.get(_slot(owner, name))
+    old, new = watched(owner)[name], child_slots(owner).get(_slot(owner, name))
     if _among(watched(owner).values(), new):  # a neighbour has moved up
         new = None
     fate = "removed" if new is None else f"replaced by a {type(new).__name__}"

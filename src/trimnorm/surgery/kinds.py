@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from trimnorm._torch import BatchNorm
+from trimnorm._torch import BatchNorm, child_slots
 from trimnorm.layers import (
     FilteredBatchNorm1d,
     FilteredBatchNorm2d,
@@ -48,7 +48,7 @@ def kinds() -> dict[type[nn.Module], Kind]:
 
 def stock_class(layer: nn.Module) -> type[nn.Module] | None:
     """The trainable stock class that a norm stands for; None if it is not understood."""
-    if "forward" in vars(layer) or (is_norm_act(layer) and "act" not in layer._modules):
+    if "forward" in vars(layer) or (is_norm_act(layer) and "act" not in child_slots(layer)):
         return None
     own, table = type(layer), kinds()
     if own in table:

@@ -4,6 +4,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from trimnorm._torch import child_slots
 from trimnorm.errors import UserError
 from trimnorm.layers.base import FilteredNorm
 from trimnorm.surgery import callers, folding, fusion, guard
@@ -86,15 +87,15 @@ def _check_revertible(model: nn.Module, layers: dict[FilteredNorm, str]) -> None
 
 def _spell_out_activations(chain: nn.Module) -> None:
     """Follow each layer that was built with `activation=` by a stock one. No key changes."""
-    children = list(chain._modules.items())
-    chain._modules.clear()
+    children = list(child_slots(chain).items())
+    child_slots(chain).clear()
     for name, child in children:
-        chain._modules[name] = child
+        child_slots(chain)[name] = child
         if isinstance(child, FilteredNorm) and child.activation is not None:
             new_name = f"{name}_{child.activation}"
             while new_name in dict(children):
                 new_name += "_"
-            chain._modules[new_name] = _ACTIVATIONS[child.activation]().train(child.training)
+            child_slots(chain)[new_name] = _ACTIVATIONS[child.activation]().train(child.training)
 
 
 def _swap(layer: Any) -> None:

@@ -1,6 +1,5 @@
 """Hooks that only look, and that go away with the `ExitStack` they were put on."""
 
-import sys
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trimnorm._torch import base_of_view, compiler_is_loaded
 from trimnorm.inspection.measure.selection import float_tensors
 
 
@@ -51,7 +51,7 @@ def watch_layer(
 
 def on_gradient(x: Tensor, look: Callable[[Tensor], None]) -> None:
     """Call `look` with the gradient of x as it is now, even if it is later changed in place."""
-    shape, base = x.shape, x._base
+    shape, base = x.shape, base_of_view(x)
     # Changing a view in place cuts its own node out of the graph, but not its base's.
     whole = base is not None and base.numel() == x.numel() and base.grad_fn is not None
     if base is not None and whole and base.is_contiguous() and x.is_contiguous():
@@ -74,5 +74,4 @@ class _LeftBehind(partial):
 
 
 def _wrapped(hook: Callable[..., None]) -> Callable[..., None]:
-    # The compiler takes seconds to load, and until it is loaded nothing is compiled.
-    return _LeftBehind(torch.compiler.disable(hook) if "torch._dynamo" in sys.modules else hook)
+    return _LeftBehind(torch.compiler.disable(hook) if compiler_is_loaded() else hook)
