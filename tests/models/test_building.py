@@ -4,14 +4,18 @@ from torch import nn
 from torchvision import models
 
 from tests.datasets.files import write_coco
-from trimnorm.datasets import Batch, DataConfig, DataInfo, load_data
+from trimnorm.datasets import Batch, Data, DataConfig, DataInfo, load_data
 from trimnorm.errors import UserError
 from trimnorm.models import ModelConfig, build_model, check_model
-from trimnorm.tasks.losses import build_loss
+from trimnorm.tasks import Regression, build_task
 
 
 def images(shape, classes=7):
     return DataInfo("classification", classes, shape, 8, 8)
+
+
+def task(config, info, base, own_targets=None):
+    return build_task(config, Data(info, None, None, DataConfig(), own_targets=own_targets), base)
 
 
 def norms(model):
@@ -39,9 +43,8 @@ def norms(model):
 def test_each_classifier_trains_every_parameter(tmp_path, config, norm_count, shape):
     model = build_model(config, images(shape), tmp_path)
     batch = Batch(torch.randn(3, *shape), torch.tensor([0, 6, 2]))
-    loss, scores = build_loss(config, images(shape), tmp_path)(model, batch)
-    loss.backward()
-    assert scores.shape == (3, 7)
+    task(config, images(shape), tmp_path).loss(model, batch).backward()
+    assert model(batch.inputs).shape == (3, 7)
     assert len(norms(model)) == norm_count
     assert all(parameter.grad is not None for parameter in model.parameters())
 
@@ -81,9 +84,7 @@ def test_a_training_step_of_the_slim_detector_reaches_every_norm(tmp_path):
     config = ModelConfig("mask-rcnn-slim", args={"box_batch_size_per_image": 4})
     model = build_model(config, data.info, tmp_path)
     batch = next(data.train_batches(2, seed=0, epoch=0))
-    loss, scores = build_loss(config, data.info, tmp_path)(model, batch)
-    loss.backward()
-    assert scores is None
+    build_task(config, data, tmp_path).loss(model, batch).backward()
     assert len(norms(model)) == 20
     assert all(norm.weight.grad.any() and norm.running_mean.any() for norm in norms(model))
 
@@ -129,9 +130,12 @@ def test_a_users_model_gets_the_class_count_and_its_args(tmp_path):
 @pytest.mark.parametrize("loss", ["torch.nn.functional:l1_loss", "torch.nn:L1Loss"])
 def test_regression_needs_and_takes_a_loss_of_its_own(tmp_path, loss):
     info, batch = images((2,), None), Batch(torch.ones(3, 2), torch.full((3, 2), 4.0))
-    assert build_loss(ModelConfig(loss=loss), info, tmp_path)(nn.Identity(), batch) == (3, None)
+    regression = task(ModelConfig(loss=loss), info, tmp_path, batch.targets)
+    assert isinstance(regression, Regression)
+    assert regression.loss(nn.Identity(), batch) == 3
+    assert regression.scores(*batch) == {}
     with pytest.raises(UserError, match=r"name your own as model\.loss"):
-        build_loss(ModelConfig(), info, tmp_path)(nn.Identity(), batch)
+        task(ModelConfig(), info, tmp_path, batch.targets).loss(nn.Identity(), batch)
 
 
 @pytest.mark.parametrize("channels", [1, 4])

@@ -5,7 +5,6 @@ from trimnorm.study.dry_run import print_plan
 from trimnorm.study.presets import list_presets, preset_names, preset_text
 from trimnorm.study.spec.identity import assign_folders
 from trimnorm.study.spec.plan import plan_study
-from trimnorm.study.spec.schema import TrainConfig
 from trimnorm.study.spec.source import read_source
 from trimnorm.study.store.records import load_trial
 from trimnorm.study.sweep import Options
@@ -48,8 +47,8 @@ def test_each_of_a_paper_s_figures_belongs_to_one_arm(name):
             for trial in study.trials
             if trial.arm == entry["arm"] and entry["settings"].items() <= trial.settings.items()
         )
-        train = trial.config["train"]
-        assert entry.get("step") in (None, train["steps"], *train["eval_at"])
+        train = trial.config.train
+        assert entry.get("step") in (None, train.steps, *train.eval_at)
 
 
 def test_a_changed_preset_says_so_beside_the_paper_s_figures():
@@ -58,6 +57,6 @@ def test_a_changed_preset_says_so_beside_the_paper_s_figures():
 
 
 def test_coco_decays_where_the_3x_schedule_does():
-    train = TrainConfig(**preset("coco").trials[0].config["train"])
+    train = preset("coco").trials[0].config.train
     factors = [lr_factor(train, step, train.steps) for step in (209_999, 210_000, 249_999, 250_000)]
     assert factors == pytest.approx([1, 0.1, 0.1, 0.01])

@@ -130,7 +130,7 @@ def test_a_finished_trial_s_lost_curves_come_back_from_its_checkpoint(tmp_path):
     assert path.read_bytes() == whole
 
 
-def test_an_arm_that_overrides_a_swept_key_is_listed_with_its_own_value(tmp_path, capsys):
+def test_an_arm_that_overrides_a_varied_key_is_listed_with_its_own_value(tmp_path, capsys):
     printed = dry_run(tmp_path, capsys, "train.lr=[0.1, 0.2]", "arms.control.lr=0.3")
     assert printed.startswith("0  control, lr=0.3, seed 0\n")
 

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -7,8 +8,10 @@ import torch.multiprocessing as mp
 from torch import nn
 
 from tests.datasets.files import write_coco
+from trimnorm.common.replica import Replica
 from trimnorm.datasets import DataConfig, load_data
-from trimnorm.tasks.detection import evaluate_detection
+from trimnorm.models import ModelConfig
+from trimnorm.tasks import build_task
 
 CONFIG = DataConfig(path=".", workers=0)
 
@@ -36,6 +39,12 @@ class RedFinder(nn.Module):
         }
 
 
+def evaluate_detection(model, data, batch_size, **ranks):
+    batches, replica = data.val_batches(batch_size, **ranks), Replica(torch.device("cpu"), **ranks)
+    metrics = build_task(ModelConfig(), data, Path()).evaluate(model.eval(), batches, replica)
+    return {metric.key: value for metric, value in metrics.items()}
+
+
 @pytest.fixture
 def data(tmp_path):
     write_coco(tmp_path)
@@ -57,7 +66,6 @@ def test_average_precisions_are_those_worked_out_on_paper(data, finder, expected
     metrics = evaluate_detection(finder, data, batch_size=2)
     assert list(metrics) == ["box_ap", "box_ap50", "seg_ap", "seg_ap50"]
     assert list(metrics.values()) == pytest.approx(expected)
-    assert finder.training
     assert capsys.readouterr().out == ""
 
 

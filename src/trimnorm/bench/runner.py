@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trimnorm.bench import timing
 from trimnorm.bench.records import Setup, Table
-from trimnorm.datasets import Batch, DataConfig, DataInfo, load_data
+from trimnorm.datasets import Batch, DataInfo, load_data
 from trimnorm.models import ModelConfig, build_model
 from trimnorm.study.spec.identity import assign_folders
 from trimnorm.study.spec.plan import plan_study
@@ -32,7 +32,7 @@ def overhead(setup: Setup, *, epochs: int = 2, samples: int = 5000) -> Iterator[
     """
     limits = {"train_limit": samples, "val_limit": samples // 5}
     trial = _plan_trial({"name": "fashion-mnist-small", "augment": False, **limits}, epochs)
-    data = load_data(DataConfig(**trial.config["data"]), Path.cwd(), setup.device)
+    data = load_data(trial.config.data, Path.cwd(), setup.device)
     train = next(data.train_batches(data.info.train_size, seed=0, epoch=0))
     val = next(data.val_batches(data.info.val_size))
 

@@ -9,7 +9,7 @@ from trimnorm.errors import UserError
 _MOST_LISTED = 12
 
 
-def _suggestion(given: str, valid: Iterable[str]) -> str:
+def suggestion(given: str, valid: Iterable[str]) -> str:
     by_lower_case = {name.lower(): name for name in valid}
     matches = difflib.get_close_matches(given.lower(), by_lower_case, n=1)
     return f'; did you mean "{by_lower_case[matches[0]]}"?' if matches else ""
@@ -18,8 +18,8 @@ def _suggestion(given: str, valid: Iterable[str]) -> str:
 def nearest(given: str, valid: Iterable[str]) -> str:
     """Suggest the valid name nearest to `given`, or list the first few where none is near."""
     names = list(dict.fromkeys(valid))
-    if suggestion := _suggestion(given, names):
-        return suggestion
+    if hint := suggestion(given, names):
+        return hint
     more = ", ..." if len(names) > _MOST_LISTED else ""
     return f"; expected one of {', '.join(names[:_MOST_LISTED])}{more}" if names else ""
 
@@ -35,6 +35,6 @@ def existing_path(key: str, given: str, base: Path) -> Path:
         # For a folder "imagenet", the study's own imagenet.toml is near, but no help.
         siblings = sorted(path.parent.glob("[!.]*"))
         alike = [entry.name for entry in siblings if entry.is_file() == bool(path.suffix)]
-        remedy = _suggestion(path.name, alike) or f"; put it there, or set {key} to where it is"
+        remedy = suggestion(path.name, alike) or f"; put it there, or set {key} to where it is"
         raise UserError(f'{key} is "{given}", but there is no {path}{remedy}')
     return path

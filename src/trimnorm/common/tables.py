@@ -12,6 +12,7 @@ if TYPE_CHECKING:  # rich loads on use, since `import trimnorm` comes here for `
     from rich.table import Table as Grid
     from rich.text import Text
 
+MISSING = "–"  # stands for a figure that there is not
 _STYLES = {"good": "green", "bad": "red", "warn": "yellow", "best": "bold"}
 _FIGURE_WIDTH = 30  # a difference with its interval; longer headings take two lines
 

@@ -1,6 +1,6 @@
 """Images, or a user's own samples, from disk to batches."""
 
-from trimnorm.datasets.batches import Batch, Data, DataInfo, Task
+from trimnorm.datasets.batches import Batch, Data, DataInfo, Labelling
 from trimnorm.datasets.config import DataConfig
 from trimnorm.datasets.images import ImageFile, ImageFiles, list_images, read_image
 from trimnorm.datasets.loading import check_data, data_task, fingerprint_data, load_data
@@ -13,8 +13,8 @@ __all__ = [
     "DataInfo",
     "ImageFile",
     "ImageFiles",
+    "Labelling",
     "Preprocessing",
-    "Task",
     "check_data",
     "data_task",
     "fingerprint_data",

@@ -18,7 +18,8 @@ from trimnorm.datasets.config import DataConfig
 from trimnorm.datasets.transforms import Preprocessing
 from trimnorm.errors import UserError
 
-Task = Literal["classification", "detection"]
+# What the files mark: whole samples or the objects in them. `trimnorm.tasks` goes by this.
+Labelling = Literal["classification", "detection"]
 
 
 class Batch(NamedTuple):
@@ -40,7 +41,7 @@ class Batch(NamedTuple):
 class DataInfo:
     """What a model needs to know of its data. `shape` is one input's, None where it varies."""
 
-    task: Task
+    task: Labelling
     classes: int | None
     shape: tuple[int, ...] | None
     train_size: int
@@ -75,6 +76,7 @@ class Data:
     val: Split
     config: DataConfig
     preprocessing: Preprocessing | None = None  # None for a detector's or a user's data
+    own_targets: Any = None  # for a user's data: those of a batch of its first sample
 
     def steps_per_epoch(self, batch_size: int, world_size: int = 1) -> int:
         """Full batches only, so that no norm takes its statistics from a few leftover samples."""

@@ -1,7 +1,7 @@
 """The keys of a study's [data] table."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from trimnorm.errors import UserError
@@ -30,7 +30,11 @@ class DataConfig:
     corrupt_fraction: float = 0.0
     corrupt_scale: float = 100.0
     workers: int | None = None
-    args: dict[str, Any] = field(default_factory=dict)
+    args: dict[str, Any] = field(default_factory=dict, hash=False)
+
+    def uncorrupted(self) -> "DataConfig":
+        """Corruption happens batch by batch, so it changes nothing of what is loaded."""
+        return replace(self, corrupt_fraction=0.0, corrupt_scale=1.0)
 
 
 def check_ranges(config: DataConfig) -> None:

@@ -8,7 +8,7 @@ import torch
 
 from trimnorm.common.names import existing_path, nearest, resolve
 from trimnorm.common.user_code import UserFunction, is_reference
-from trimnorm.datasets.batches import Data, Task
+from trimnorm.datasets.batches import Data, Labelling
 from trimnorm.datasets.coco import CocoFolder, find_annotations
 from trimnorm.datasets.config import DataConfig, check_ranges
 from trimnorm.datasets.folders import ImageFolders, subfolders
@@ -37,7 +37,7 @@ def check_data(config: DataConfig, base: Path) -> None:
     _find_source(config, base)
 
 
-def data_task(config: DataConfig, base: Path) -> Task | None:
+def data_task(config: DataConfig, base: Path) -> Labelling | None:
     """None for a user's function, which would have to run."""
     source = _find_source(config, base)
     if isinstance(source, UserData):
@@ -53,9 +53,7 @@ def fingerprint_data(config: DataConfig, base: Path) -> str:
 def load_data(config: DataConfig, base: Path, device: str | torch.device = "cpu") -> Data:
     """The data, with batches on `device`. Loading the same files again is cheap."""
     source = _find_source(config, base)
-    # Corruption happens batch by batch, so trials that differ only in it share their samples.
-    samples = replace(config, corrupt_fraction=0.0, corrupt_scale=1.0)
-    key = repr((config if isinstance(source, UserData) else samples, base, device))
+    key = repr((config if isinstance(source, UserData) else config.uncorrupted(), base, device))
     key += source.fingerprint()
     if key not in _loaded:
         _loaded.clear()

@@ -65,13 +65,14 @@ class UserData:
                 val = _Pairs(val_set, scattered(len(val_set), config.val_limit))
             inputs, targets = stack([train[0]])
             self._check_sample(inputs, targets, config)
-            classes = _count_classes(train_set, val_set) if _is_label(targets) else None
+            classes = _count_classes(train_set, val_set) if are_labels(targets) else None
         shape = tuple(inputs.shape[1:]) if isinstance(inputs, Tensor) else None
         return Data(
             DataInfo("classification", classes, shape, len(train), len(val)),
             StreamedSplit(train, device, config.workers),
             StreamedSplit(val, device, config.workers),
             config,
+            own_targets=targets,
         )
 
     def _datasets(self, config: DataConfig) -> tuple[Any, Any]:
@@ -106,7 +107,7 @@ class UserData:
             )
 
 
-def _is_label(targets: Any) -> bool:
+def are_labels(targets: Any) -> bool:
     return isinstance(targets, Tensor) and targets.ndim == 1 and not targets.is_floating_point()
 
 

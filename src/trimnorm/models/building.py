@@ -10,7 +10,7 @@ from torch import nn
 from trimnorm.common.fingerprints import combine, digest_file
 from trimnorm.common.names import nearest
 from trimnorm.common.user_code import UserFunction, is_reference
-from trimnorm.datasets import DataInfo, Task
+from trimnorm.datasets import DataInfo, Labelling
 from trimnorm.errors import UserError
 from trimnorm.models import classifiers, zoo
 from trimnorm.models.config import TIMM_PREFIX, ModelConfig
@@ -37,7 +37,7 @@ CLASSIFIERS: dict[str, tuple[Builder, tuple[str, ...]]] = {
 _GREATEST_WIDTH = 16
 
 
-def check_model(config: ModelConfig, base: Path, task: Task | None = None) -> None:
+def check_model(config: ModelConfig, base: Path, task: Labelling | None = None) -> None:
     """Refuse wrong names, files and keys. Runs no user code and downloads nothing."""
     name = config.name
     usable = _usable_keys(name)
@@ -51,8 +51,9 @@ def check_model(config: ModelConfig, base: Path, task: Task | None = None) -> No
         )
     if name in DETECTORS:
         _check_detector(config)
-    if task is not None and not is_reference(name) and (name in DETECTORS) != (task == "detection"):
-        remedy = 'COCO data needs "mask-rcnn"' if task == "detection" else "it needs COCO data"
+    built_for = "detection" if name in DETECTORS else "classification"
+    if task not in (None, built_for) and not is_reference(name):
+        remedy = "it needs COCO data" if name in DETECTORS else 'COCO data needs "mask-rcnn"'
         raise UserError(f'model.name "{name}" does not suit {task} data; {remedy}')
     _user_functions(config, base)
     for key, weights, owner in _weights(config):

@@ -19,7 +19,7 @@ class ModelConfig:
     weights: str | None = None
     backbone_weights: str | None = None
     loss: str | None = None
-    args: dict[str, Any] = field(default_factory=dict)
+    args: dict[str, Any] = field(default_factory=dict, hash=False)
 
     @property
     def start_weights(self) -> str | None:

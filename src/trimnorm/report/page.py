@@ -7,9 +7,9 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
+from trimnorm.common.tables import MISSING
 from trimnorm.errors import UserError
 
-MISSING = "–"
 TEMPLATES = Path(__file__).with_name("templates")
 
 

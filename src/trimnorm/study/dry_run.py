@@ -1,11 +1,9 @@
 """`--dry-run`: the list of trials, and an estimate of their time from a few real steps."""
 
-import json
 import math
 import statistics
 import time
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 
 import torch
@@ -13,20 +11,21 @@ from rich.console import Console
 
 from trimnorm.common.devices import choose_device
 from trimnorm.common.names import resolve
+from trimnorm.common.replica import Replica
 from trimnorm.common.tables import print_line
 from trimnorm.datasets import DataConfig, check_data
 from trimnorm.datasets.config import check_ranges
 from trimnorm.datasets.named import TORCHVISION_SETS
 from trimnorm.errors import UserError
-from trimnorm.models import ModelConfig, check_model
+from trimnorm.models import check_model
 from trimnorm.study.progress import describe
+from trimnorm.study.schema import TrainConfig
 from trimnorm.study.spec.identity import assign_folders, default_folder
 from trimnorm.study.spec.plan import Study
-from trimnorm.study.spec.schema import TrainConfig
 from trimnorm.study.store.records import DONE, Trial, load_trial
 from trimnorm.study.sweep import Options, check_options
-from trimnorm.study.training.runtime import Place, repeatable
-from trimnorm.study.training.trainer import Learner
+from trimnorm.study.training.runtime import repeatable
+from trimnorm.study.training.trainer import Trainer
 
 # After this long, a trial of a kind not yet timed borrows the cost per sample of one that was.
 TIMING_SECONDS = 20.0
@@ -68,41 +67,42 @@ def print_plan(study: Study, options: Options, console: Console) -> None:
 
 def estimate_seconds(trials: list[Trial], device: torch.device, threads: int | None) -> float:
     deadline = time.monotonic() + TIMING_SECONDS
-    paces: dict[str, _Pace] = {}
+    paces: dict[object, _Pace] = {}
     total = 0.0
     for trial in trials:
         kinds = _kinds(trial)
         if kinds[0] not in paces and (not paces or time.monotonic() < deadline):
             paces |= dict.fromkeys(kinds, _time_steps(trial, device, threads))
         pace = next(paces[kind] for kind in kinds if kind in paces)
-        total += _seconds(TrainConfig(**trial.config["train"]), pace)
+        total += _seconds(trial.config.train, pace)
     return total
 
 
-def _kinds(trial: Trial) -> list[str]:
+def _kinds(trial: Trial) -> list[object]:
     """What a trial's pace depends on, from all that matters down to nothing."""
-    config = trial.config
-    work = [config["data"] | {"corrupt_fraction": 0, "corrupt_scale": 0}, config["model"]]
-    keys = "batch_size", "precision", "activation_format", "tf32", "channels_last"
-    step = [config["train"][key] for key in keys]
-    parts = [work, step, config["norm"]["norm"]]
-    return [json.dumps(parts[:count]) for count in (3, 2, 1, 0)]
+    config, train = trial.config, trial.config.train
+    work = config.data.uncorrupted(), config.model
+    numbers = train.precision, train.activation_format, train.tf32
+    step = train.batch_size, train.channels_last, numbers
+    return [(work, step, config.norm.norm), (work, step), work, None]
 
 
 def _time_steps(trial: Trial, device: torch.device, threads: int | None) -> _Pace:
     # Compiling, and calibrating at length, would take longer than the estimate is worth.
-    train = trial.config["train"] | {"compile": False, "calibration_batches": 1}
-    with repeatable(device, threads=threads, tf32=train["tf32"]):
-        learner = Learner(replace(trial, config=trial.config | {"train": train}), Place(device))
-        batches = learner.batches(0)
+    train = replace(trial.config.train, compile=False, calibration_batches=1)
+    with repeatable(device, threads=threads, tf32=train.tf32):
+        trainer = Trainer(
+            replace(trial, config=replace(trial.config, train=train)), Replica(device)
+        )
+        batches = trainer.batches(0)
         times: list[float] = []
         while len(times) <= TIMED_STEPS and sum(times[1:]) < TIMING_SECONDS / 10:
             started = time.perf_counter()
-            learner.take_step(next(batches), 0).item()
+            trainer.take_step(next(batches), 0).item()
             times.append(time.perf_counter() - started)
         batches.close()
-    info = learner.data.info
-    batch_size = min(train["batch_size"], info.train_size)
+    info = trainer.data.info
+    batch_size = min(train.batch_size, info.train_size)
     return _Pace(statistics.median(times[1:]) / batch_size, info.train_size, info.val_size)
 
 
@@ -118,16 +118,10 @@ def _seconds(train: TrainConfig, pace: _Pace) -> float:
 
 def _absent_data(study: Study) -> str | None:
     """Why some data cannot be read yet. Any other mistake in [data] or [model] is raised."""
-
-    @cache
-    def check(data_table: str, model_table: str) -> str | None:
-        check_model(ModelConfig(**json.loads(model_table)), study.base)
-        return _why_absent(DataConfig(**json.loads(data_table)), study.base)
-
-    reasons = [
-        check(json.dumps(trial.config["data"]), json.dumps(trial.config["model"]))
-        for trial in study.trials
-    ]
+    reasons = []
+    for data, model in dict.fromkeys((t.config.data, t.config.model) for t in study.trials):
+        check_model(model, study.base)
+        reasons.append(_why_absent(data, study.base))
     return next(filter(None, reasons), None)
 
 

@@ -10,7 +10,9 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
 from trimnorm.common.tables import print_line, printable
-from trimnorm.study.store.records import DONE, TRIAL_FILE, Trial, TrialRecord, load_trial
+from trimnorm.study.store.records import ENDED, TRIAL_FILE, Trial, TrialRecord, load_trial
+from trimnorm.tasks import task_of_results
+from trimnorm.tasks.metrics import TRAIN_LOSS
 
 POLL_SECONDS = 0.5
 
@@ -64,7 +66,7 @@ class _Watcher(threading.Thread):
             if self._written_at(trial) == written_at:
                 continue
             record = load_trial(self.folder, trial)
-            if record.status in (*DONE, "failed"):
+            if record.status in ENDED:
                 del self.waiting[trial.folder]
                 line = f"[{self.total - len(self.waiting)}/{self.total}] {_outcome(record)}"
                 print_line(self.bar.console, line)
@@ -84,10 +86,11 @@ def _outcome(record: TrialRecord) -> str:
         return f"{describe(record)}: failed: {record.error or '':.300}"
     if record.status == "diverged":
         return f"{describe(record)}: diverged by step {record.steps}"
-    shown = {"train_loss": "#.4g", "top1": ".1f", "box_ap": ".1f", "seg_ap": ".1f"}
+    task = task_of_results(record.metrics)
     figures = [
-        f"{name} {record.metrics[name]:{style}}"
-        for name, style in shown.items()
-        if record.metrics.get(name) is not None
+        f"{metric.key} {value:{'.1f' if metric.percent else '#.4g'}}"
+        for metric in task.reported()
+        if metric in (TRAIN_LOSS, *task.deciding)
+        if (value := record.metrics.get(metric.key)) is not None
     ]
     return f"{describe(record)}: {', '.join(figures)} ({record.seconds:.0f} s)"

@@ -8,17 +8,13 @@ import torch
 from rich.console import Console
 
 from trimnorm.common.devices import choose_device
+from trimnorm.common.replica import Replica
 from trimnorm.common.tables import print_line
 from trimnorm.errors import UserError
 from trimnorm.study.executors import local, torchrun
 from trimnorm.study.progress import show_progress
-from trimnorm.study.reporting.summary import (
-    CSV_FILE,
-    JSON_FILE,
-    REPORT_FILE,
-    print_results,
-    write_outputs,
-)
+from trimnorm.study.reporting.summary import CSV_FILE, JSON_FILE, REPORT_FILE, write_outputs
+from trimnorm.study.reporting.terminal import print_results
 from trimnorm.study.spec.identity import assign_folders, default_folder
 from trimnorm.study.spec.plan import Study
 from trimnorm.study.store import tensorboard
@@ -31,7 +27,6 @@ from trimnorm.study.store.records import (
     load_trial,
     read_versioned,
 )
-from trimnorm.study.training.runtime import Place
 from trimnorm.study.training.signals import Stopped, stop_at_once
 from trimnorm.study.training.trial import TRACEBACK_FILE, restore_history
 
@@ -58,12 +53,12 @@ def run_sweep(study: Study, options: Options, console: Console) -> int:
     options = replace(options, out=options.out or default_folder(study))
     if world_size == 1:
         return _lead(study, options, console, None)
-    with torchrun.joined(options.device) as place:
-        if place.leads:
-            return _lead(study, options, console, place)
+    with torchrun.joined(options.device) as replica:
+        if replica.leads:
+            return _lead(study, options, console, replica)
         try:
             with stop_at_once():
-                _execute([], options, place)
+                _execute([], options, replica)
         except Stopped as stop:
             return stop.exit_code
         return 0
@@ -78,7 +73,7 @@ def check_options(study: Study, options: Options, world_size: int) -> None:
         )
     if options.workers and (options.trial_index is not None or world_size > 1):
         raise UserError("--workers does not go with --trial-index or torchrun; leave it out")
-    for batch_size in {trial.config["train"]["batch_size"] for trial in study.trials}:
+    for batch_size in {trial.config.train.batch_size for trial in study.trials}:
         if batch_size % world_size:
             raise UserError(
                 f"batch_size is {batch_size}, which {world_size} processes cannot share evenly; "
@@ -98,11 +93,11 @@ def check_options(study: Study, options: Options, world_size: int) -> None:
         choose_device(options.device)
 
 
-def _lead(study: Study, options: Options, console: Console, place: Place | None) -> int:
+def _lead(study: Study, options: Options, console: Console, replica: Replica | None) -> int:
     folder = options.out
     assert folder is not None
     index = options.trial_index
-    # Arms that override a swept key can share a trial.
+    # Arms that override a varied key can share a trial.
     mine = {t.folder: t for t in (study.trials if index is None else [study.trials[index]])}
     _check_folder(folder)
     with study_lock(folder):
@@ -119,7 +114,7 @@ def _lead(study: Study, options: Options, console: Console, place: Place | None)
     exit_code = 0
     try:
         with stop_at_once(), show_progress(folder, to_run, console):
-            _execute(to_run, options, place)
+            _execute(to_run, options, replica)
     except Stopped as stop:
         print_line(console, "Stopped. The same command goes on from here.")
         exit_code = stop.exit_code
@@ -139,17 +134,17 @@ def _lead(study: Study, options: Options, console: Console, place: Place | None)
         )
         if (traceback := folder / failed[0].folder / TRACEBACK_FILE).exists():
             print_line(console, f"The first one's traceback: {traceback}")
-    print_line(console, f"Report: {folder / 'report.html'}")
+    print_line(console, f"Report: {folder / REPORT_FILE}")
     return exit_code or int(bool(failed))
 
 
-def _execute(trials: Sequence[Trial], options: Options, place: Place | None) -> None:
+def _execute(trials: Sequence[Trial], options: Options, replica: Replica | None) -> None:
     folder = options.out
     assert folder is not None
     # The bits depend on the thread count, so every executor gets the same default.
     threads = options.threads or max(1, torch.get_num_threads() // (options.workers or 1))
-    if place is not None:
-        torchrun.run(folder, trials, place=place, threads=threads)
+    if replica is not None:
+        torchrun.run(folder, trials, replica=replica, threads=threads)
     elif options.executor == "ray":
         from trimnorm.study.executors import ray
 
@@ -179,7 +174,7 @@ def _store(folder: Path, study: Study) -> None:
         "name": study.name,
         "description": study.description,
         "paper": study.paper,
-        "trials": [vars(trial) for trial in study.trials],
+        "trials": [trial.to_json() for trial in study.trials],
     }
     path = folder / STUDY_FILE
     stored = read_versioned(path) if path.exists() else {}

@@ -1,1 +1,28 @@
 """What a model is trained to do: its loss, its metrics and its evaluation."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from trimnorm.datasets import Data
+from trimnorm.models import ModelConfig
+from trimnorm.tasks.detection import Detection
+from trimnorm.tasks.supervised import Classification, Regression
+from trimnorm.tasks.task import Task
+
+# A trial gets the first that suits its data.
+TASKS: tuple[type[Task], ...] = (Detection, Classification, Regression)
+
+
+def build_task(model: ModelConfig, data: Data, base: Path) -> Task:
+    return next(task for task in TASKS if task.suits(data))(model, data, base)
+
+
+def task_of_results(keys: Collection[str], models: Collection[str] = ()) -> type[Task]:
+    """A study's folder does not name its task: go by the models' names, then by the metrics."""
+
+    def fit(task: type[Task]) -> tuple[bool, int, bool]:
+        # The name tells even where every trial failed before its first evaluation.
+        named = any(name.startswith(task.models) for name in models)
+        return named, sum(metric.key in keys for metric in task.metrics), task is Classification
+
+    return max(TASKS, key=fit)

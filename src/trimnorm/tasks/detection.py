@@ -1,8 +1,10 @@
-"""COCO box and mask AP, from pycocotools."""
+"""Detection with masks, scored by COCO's box and mask AP from pycocotools."""
 
 import contextlib
 import io
 import math
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,38 +12,65 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from trimnorm.common.state import in_mode
-from trimnorm.datasets import Data
+from trimnorm.common.replica import Replica
+from trimnorm.datasets import Batch, Data
 from trimnorm.datasets.coco import CocoSamples
 from trimnorm.datasets.streamed import StreamedSplit
+from trimnorm.errors import UserError
+from trimnorm.models import ModelConfig
+from trimnorm.models.detectors import DETECTORS
+from trimnorm.tasks.metrics import Metric
+from trimnorm.tasks.task import Task
 
-Detection = dict[str, Any]
+BOX_AP = Metric("box_ap", "box AP", higher_is_better=True, percent=True)
+BOX_AP50 = Metric("box_ap50", "box AP50", higher_is_better=True, percent=True)
+MASK_AP = Metric("seg_ap", "mask AP", higher_is_better=True, percent=True)
+MASK_AP50 = Metric("seg_ap50", "mask AP50", higher_is_better=True, percent=True)
 
-# Each metric's prefix, with pycocotools' names for the overlap and for the shape that it compares.
-_OVERLAPS = {"box": ("bbox", "bbox"), "seg": ("segm", "segmentation")}
+# pycocotools' names for an overlap and for the shape that it compares, and the metrics it gives.
+_OVERLAPS = {("bbox", "bbox"): (BOX_AP, BOX_AP50), ("segm", "segmentation"): (MASK_AP, MASK_AP50)}
+
+Found = dict[str, Any]  # one object, in COCO's format for results
 
 
-def evaluate_detection(
-    model: nn.Module, data: Data, batch_size: int, *, rank: int = 0, world_size: int = 1
-) -> dict[str, float]:
-    """`box_ap`, `box_ap50`, `seg_ap` and `seg_ap50` in percent, the same on every rank."""
-    assert isinstance(data.val, StreamedSplit)
-    assert isinstance(data.val.samples, CocoSamples)
-    detections: list[Detection] = []
-    with in_mode(model, train=False), torch.no_grad():
-        for batch in data.val_batches(batch_size, rank=rank, world_size=world_size):
+class Detection(Task):
+    metrics = (BOX_AP, BOX_AP50, MASK_AP, MASK_AP50)
+    deciding = (MASK_AP, BOX_AP)
+    models = tuple(DETECTORS)
+    by_step = True
+
+    def __init__(self, model: ModelConfig, data: Data, base: Path) -> None:
+        super().__init__(model, data, base)
+        if model.loss is not None:
+            raise UserError("model.loss does not apply to a detector, which returns its own losses")
+
+    @staticmethod
+    def suits(data: Data) -> bool:
+        return data.info.task == "detection"
+
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        losses = model(batch.inputs, batch.targets)
+        return torch.stack([loss.float() for loss in losses.values()]).sum()
+
+    def evaluate(
+        self, model: nn.Module, batches: Iterable[Batch], replica: Replica
+    ) -> dict[Metric, float]:
+        assert isinstance(self.data.val, StreamedSplit)
+        assert isinstance(self.data.val.samples, CocoSamples)
+        detections: list[Found] = []
+        for batch in batches:
             for image, target in zip(batch.inputs, batch.targets, strict=True):
                 # Alone, as padding to a neighbour's size would tie the result to the batching.
                 (output,) = model([image])
                 detections += _as_detections(output, int(target["image_id"]))
-    if world_size > 1:
-        shards: list[Any] = [None] * world_size
-        dist.all_gather_object(shards, detections)
-        detections = [detection for shard in shards for detection in shard]
-    return average_precisions(data.val.samples.ground_truth(), detections)
+        if replica.world_size > 1:
+            shards: list[Any] = [None] * replica.world_size
+            dist.all_gather_object(shards, detections)
+            detections = [detection for shard in shards for detection in shard]
+        return _average_precisions(self.data.val.samples.ground_truth(), detections)
 
 
-def average_precisions(truth: dict[str, Any], detections: list[Detection]) -> dict[str, float]:
+def _average_precisions(truth: dict[str, Any], detections: list[Found]) -> dict[Metric, float]:
     """NaN where the images hold no object to find."""
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
@@ -51,7 +80,7 @@ def average_precisions(truth: dict[str, Any], detections: list[Detection]) -> di
         expected = COCO()
         expected.dataset = truth
         expected.createIndex()
-        for prefix, (overlap, shape) in _OVERLAPS.items():
+        for (overlap, shape), given in _OVERLAPS.items():
             keys = ("image_id", "category_id", "score", shape)
             results = [{key: detection[key] for key in keys} for detection in detections]
             # loadRes fails on an empty list, which an untrained detector often gives.
@@ -60,12 +89,12 @@ def average_precisions(truth: dict[str, Any], detections: list[Detection]) -> di
             evaluation.evaluate()
             evaluation.accumulate()
             evaluation.summarize()
-            for name, value in zip(("ap", "ap50"), evaluation.stats[:2], strict=True):
-                metrics[f"{prefix}_{name}"] = 100 * float(value) if value >= 0 else math.nan
+            for metric, value in zip(given, evaluation.stats[:2], strict=True):
+                metrics[metric] = 100 * float(value) if value >= 0 else math.nan
     return metrics
 
 
-def _as_detections(output: dict[str, Tensor], image_id: int) -> list[Detection]:
+def _as_detections(output: dict[str, Tensor], image_id: int) -> list[Found]:
     from pycocotools import mask as rle
 
     corners = output["boxes"].float()

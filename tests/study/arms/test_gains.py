@@ -5,7 +5,7 @@ from torch import nn
 from tests.study.studies import plan, train
 from trimnorm.errors import UserError
 from trimnorm.study.arms.norms import apply_norm
-from trimnorm.study.spec.schema import NormConfig
+from trimnorm.study.schema import NormConfig
 from trimnorm.surgery import calibrate
 
 FLOAT4 = "train.activation_format=float4_e2m1fn", "train.round_before_affine=true"

@@ -7,7 +7,7 @@ from torch import nn
 from trimnorm.errors import UserError
 from trimnorm.study.arms.norms import NORMS, apply_norm
 from trimnorm.study.arms.replacements import Noise
-from trimnorm.study.spec.schema import NormConfig
+from trimnorm.study.schema import NormConfig
 from trimnorm.surgery import calibrate
 
 pytestmark = pytest.mark.filterwarnings("error")

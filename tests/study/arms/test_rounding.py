@@ -6,9 +6,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.study.studies import plan, train
+from trimnorm.datasets import DataConfig
 from trimnorm.errors import UserError
+from trimnorm.models import ModelConfig
 from trimnorm.study.arms.norms import NORMS
 from trimnorm.study.arms.variant import make_variant
+from trimnorm.study.schema import NormConfig, TrainConfig, TrialConfig
 from trimnorm.study.store.checkpoint import load_checkpoint
 from trimnorm.study.training.trained import load_trained
 
@@ -20,7 +23,8 @@ def variant(norm, layer=None, arm=(), **train):
     with torch.no_grad():
         model[0].weight.fill_(0.3)
         model[0].bias.fill_(0.0 if arm else 0.1)
-    make_variant(model, {"norm": {"norm": norm, **dict(arm)}, "train": train})
+    keys = TrainConfig(**train), NormConfig(norm, **dict(arm))
+    make_variant(model, TrialConfig(DataConfig(), ModelConfig(), *keys))
     return model
 
 
@@ -33,7 +37,7 @@ def as_format(x, name=FLOAT4):
 
 
 @pytest.mark.parametrize("norm", NORMS)
-def test_what_leaves_any_norm_s_place_is_rounded(norm):
+def test_what_leaves_any_norm_is_rounded(norm):
     outputs = []
     for model in variant(norm), variant(norm, activation_format=FLOAT4):
         torch.manual_seed(0)

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from tests.study.executors.commands import finish, start_sweep
 from tests.study.studies import FAULTY, FILTERED, sweep
-from trimnorm.datasets import DataConfig, load_data
+from trimnorm.datasets import load_data
 from trimnorm.study.store.records import load_study
 from trimnorm.study.training.trained import load_trained
 
@@ -26,9 +26,7 @@ def test_two_ranks_train_one_trial_and_evaluate_it_exactly(tmp_path):
     sweep(tmp_path, *overrides, out="alone")
     spread, alone = (load_study(tmp_path / out).trials for out in ("out", "alone"))
 
-    inputs, targets = next(
-        load_data(DataConfig(**spread[0].config["data"]), Path()).val_batches(31)
-    )
+    inputs, targets = next(load_data(spread[0].config.data, Path()).val_batches(31))
     for two, one in zip(spread, alone, strict=True):
         assert two.folder != one.folder
         same = two.metrics["train_loss"] == pytest.approx(one.metrics["train_loss"], rel=2e-5)

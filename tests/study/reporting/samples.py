@@ -4,16 +4,15 @@ import json
 import math
 import random
 import zlib
-from dataclasses import asdict, fields
 
 from trimnorm.study.reporting.results import Summary
 from trimnorm.study.store.records import StudyRecord, Trial, TrialRecord
 
 
-def trial(arm, seed, top1=80.0, *, swept=None, condition=None, status="finished", **changes):
-    swept, condition = swept or {}, condition or {}
-    label = " ".join([arm, *(f"{key}={value}" for key, value in swept.items())])
-    norm = {"norm": "stock" if arm == "control" else "filtered", **swept}
+def trial(arm, seed, top1=80.0, *, varied=None, condition=None, status="finished", **changes):
+    varied, condition = varied or {}, condition or {}
+    label = " ".join([arm, *(f"{key}={value}" for key, value in varied.items())])
+    norm = {"norm": "stock" if arm == "control" else "filtered", **varied}
     noise = random.Random(f"{label}{seed}")
     floor = (100 - top1) / 40
     history = []
@@ -33,7 +32,7 @@ def trial(arm, seed, top1=80.0, *, swept=None, condition=None, status="finished"
         "folder": f"trial-{zlib.crc32(repr((label, condition, seed)).encode()):x}",
         "arm": arm,
         "label": label,
-        "swept": swept,
+        "swept": varied,
         "condition": condition,
         "settings": norm | condition,
         "seed": seed,
@@ -44,7 +43,10 @@ def trial(arm, seed, top1=80.0, *, swept=None, condition=None, status="finished"
         "total_steps": 400,
         "history": history,
     }
-    return TrialRecord(**record | changes)
+    record |= changes
+    planned = vars(Trial.from_json(record))
+    del record["swept"]
+    return TrialRecord(**record | planned)
 
 
 def arm(name, accuracies, **more):
@@ -74,15 +76,15 @@ def summary(*arms, name="sample", description="", paper=None):
 
 def save(summary, folder):
     """Write a study's folder in format 1."""
-    study = asdict(summary.study)
+    study = vars(summary.study)
     for record in study["trials"]:
-        history = record.pop("history")
-        if record["status"] != "pending":
-            path = folder / record["folder"]
+        if record.status != "pending":
+            path = folder / record.folder
             path.mkdir(parents=True)
-            (path / "trial.json").write_text(json.dumps({"format_version": 1, **record}))
-            (path / "metrics.jsonl").write_text("".join(f"{json.dumps(x)}\n" for x in history))
-    plan = [{key.name: record[key.name] for key in fields(Trial)} for record in study["trials"]]
+            (path / "trial.json").write_text(json.dumps({"format_version": 1, **record.to_json()}))
+            lines = (f"{json.dumps(line)}\n" for line in record.history)
+            (path / "metrics.jsonl").write_text("".join(lines))
+    plan = [Trial.from_json(record.to_json()).to_json() for record in study["trials"]]
     folder.mkdir(exist_ok=True)
     (folder / "study.json").write_text(json.dumps(study | {"format_version": 1, "trials": plan}))
     return folder

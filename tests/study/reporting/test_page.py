@@ -6,8 +6,8 @@ from rich.console import Console
 
 from tests.study.reporting.samples import arm, detector, summary, trial
 from trimnorm.study.reporting import figures, page
-from trimnorm.study.reporting.metrics import TRAIN_LOSS
 from trimnorm.study.reporting.terminal import print_results
+from trimnorm.tasks.metrics import TRAIN_LOSS
 
 
 class Page(HTMLParser):
@@ -37,8 +37,8 @@ def test_page_starts_with_the_verdict_has_every_part_and_loads_nothing():
     shown = Page(
         summary(
             arm("control", [80.0, 70.0, 60.0]),
-            arm("new", [82.0, 72.1, 61.9], swept={"threshold": 2}),
-            arm("new", [81.0, 69.0, 60.0], swept={"threshold": 4}),
+            arm("new", [82.0, 72.1, 61.9], varied={"threshold": 2}),
+            arm("new", [81.0, 69.0, 60.0], varied={"threshold": 4}),
             paper={"source": "A paper", "note": "One run each.", "figures": [figure]},
         )
     )
@@ -82,8 +82,8 @@ def test_thin_studies_still_get_a_report(arms, words):
 
 
 def test_twenty_arms_are_split_over_charts_that_each_show_the_control():
-    scaled = [arm("scaled", [80.0], swept={"target_std": std}) for std in range(12)]
-    filtered = [arm("filtered", [80.0], swept={"threshold": limit}) for limit in range(7)]
+    scaled = [arm("scaled", [80.0], varied={"target_std": std}) for std in range(12)]
+    filtered = [arm("filtered", [80.0], varied={"threshold": limit}) for limit in range(7)]
     (group,) = summary(arm("control", [80.0]), *scaled, *filtered).groups
     panels = [[one for _, one in panel.arms] for panel in figures.panels(group)]
     assert [len(panel) for panel in panels] == [7, 7, 8]
@@ -91,15 +91,20 @@ def test_twenty_arms_are_split_over_charts_that_each_show_the_control():
     assert [one for panel in panels for one in panel[1:]] == group.others
 
 
-def test_each_list_is_swept_with_the_others_held_fixed():
+def test_each_list_is_varied_with_the_others_held_fixed():
     arms = []
     for size in (16, 64):
         condition = {"batch_size": size}
         arms.append(arm("control", [80.0], condition=condition))
-        arms += [arm("new", [80.0], swept={"threshold": t}, condition=condition) for t in (2, 4)]
+        arms += [arm("new", [80.0], varied={"threshold": t}, condition=condition) for t in (2, 4)]
     found = [
-        (sweep.key, sweep.title, sweep.values, [series.label for series in sweep.series])
-        for sweep in figures.sweeps(summary(*arms))
+        (
+            variation.key,
+            variation.title,
+            variation.values,
+            [series.label for series in variation.series],
+        )
+        for variation in figures.variations(summary(*arms))
     ]
     assert found == [
         ("threshold", "batch_size=16", [2, 4], ["control", "new"]),
@@ -110,8 +115,8 @@ def test_each_list_is_swept_with_the_others_held_fixed():
 
 def test_a_list_of_names_is_charted_by_name():
     study = summary(*(arm("control", [80.0], condition={"optimizer": o}) for o in ("sgd", "adamw")))
-    (sweep,) = figures.sweeps(study)
-    assert ">adamw</text>" in figures.against_value(sweep, study.deciding).svg
+    (variation,) = figures.variations(study)
+    assert ">adamw</text>" in figures.against_value(variation, study.deciding).svg
 
 
 def test_an_exploding_loss_does_not_flatten_the_other_curves():

@@ -15,7 +15,7 @@ def test_a_trial_has_the_documented_fields():
     finished = trial(
         "filtered",
         3,
-        swept={"threshold": 2},
+        varied={"threshold": 2},
         condition={"batch_size": 16},
         folder="f",
         backend="numba",
@@ -65,7 +65,7 @@ def test_stored_intervals_are_scipys_corrected_for_the_number_of_arms():
 
 
 def test_csv_has_a_row_for_each_trial_and_runs_no_formula():
-    odd = trial('=HYPERLINK("x"),\nnext', 0, swept={"target_mean": -0.5}, error="@SUM(1)")
+    odd = trial('=HYPERLINK("x"),\nnext', 0, varied={"target_mean": -0.5}, error="@SUM(1)")
     control, row = csv.DictReader(io.StringIO(as_csv(summary(arm("control", [80.0]), [odd]))))
     assert (control["top1"], control["target_mean"], control["backend"]) == ("80.0", "", "")
     assert (row["arm"], row["error"]) == ('\'=HYPERLINK("x"),\nnext', "'@SUM(1)")

@@ -20,7 +20,7 @@ def test_steps_say_in_how_many_seeds_the_controls_loss_was_reached():
 
 
 def test_filtered_shares_are_averaged_over_seeds_and_set_beside_a_gaussians():
-    study = summary(arm("control", [80.0] * 3), arm("new", [80.0] * 3, swept={"threshold": 2}))
+    study = summary(arm("control", [80.0] * 3), arm("new", [80.0] * 3, varied={"threshold": 2}))
     assert texts(tables.filtered_shares(study.groups[0])) == [
         ["norm1", "2.000%"],
         ["norm2", "0.000%"],
@@ -43,8 +43,8 @@ def test_our_ranking_beside_the_papers_covers_the_papers_arms_only():
     order = [{"arm": "scaled", "settings": {"target_std": 2}}, {"arm": "control", "settings": {}}]
     study = summary(
         arm("control", [70.0]),
-        arm("scaled", [60.0], swept={"target_std": 2.0}),
-        arm("scaled", [90.0], swept={"target_std": 16.0}),
+        arm("scaled", [60.0], varied={"target_std": 2.0}),
+        arm("scaled", [90.0], varied={"target_std": 16.0}),
         paper={"source": "A paper", "rankings": [{"metric": "top1", "order": order}]},
     )
     (table,) = rankings.rankings_beside_the_paper(study, study.groups[0])

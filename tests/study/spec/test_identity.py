@@ -1,11 +1,14 @@
+import json
 import shutil
-from dataclasses import replace
+from dataclasses import make_dataclass, replace
 
 import pytest
 
 from tests.study.studies import FAULTY, plan, trials
 from trimnorm.datasets.loading import EMBEDDED_FOLDER
+from trimnorm.study.schema import NormConfig
 from trimnorm.study.spec import identity
+from trimnorm.study.store.records import Trial
 
 FIRST_DEFAULTS = {
     "data": {
@@ -123,8 +126,17 @@ def test_a_key_added_by_a_later_release_keeps_the_trial(tmp_path, monkeypatch):
     trial = plan(tmp_path).trials[0]
     before = identity.folder_name(trial, [], 1)
     monkeypatch.setitem(identity._DEFAULTS["norm"], "later", False)
-    config = trial.config | {"norm": trial.config["norm"] | {"later": False}}
+    later = make_dataclass("Later", [("later", bool, False)], bases=(NormConfig,), frozen=True)
+    config = replace(trial.config, norm=later(**vars(trial.config.norm)))
     assert identity.folder_name(replace(trial, config=config), [], 1) == before
+
+
+def test_a_stored_trial_that_lacks_a_later_key_opens_with_its_default(tmp_path):
+    trial = plan(tmp_path, "arms.control.lr=[0.1]").trials[0]
+    stored = json.loads(json.dumps(trial.to_json()))
+    assert stored["swept"] == {"lr": 0.1}
+    del stored["config"]["train"]["round_gradients"]
+    assert Trial.from_json(stored) == trial
 
 
 def test_moved_data_keeps_the_trial(tmp_path):

@@ -19,7 +19,7 @@ def test_a_list_in_an_arm_makes_one_arm_per_value(tmp_path):
 
 def test_a_list_in_a_shared_table_repeats_every_arm(tmp_path):
     study = plan(tmp_path, "train.batch_size=[8, 16]", "arms.g.norm=group")
-    assert [(t.arm, t.condition, t.config["train"]["batch_size"]) for t in study.trials] == [
+    assert [(t.arm, t.condition, t.config.train.batch_size) for t in study.trials] == [
         (arm, {"batch_size": size}, size) for size in (8, 16) for arm in ("control", "g")
     ]
     assert study.trials[0].settings == {"batch_size": 8, "norm": "stock"}
@@ -32,13 +32,13 @@ def test_a_key_of_two_tables_is_named_with_its_table(tmp_path):
 
 def test_an_arm_overrides_a_train_key_for_itself_only(tmp_path):
     control, slow = plan(tmp_path, "train.lr=0.3", "arms.s.norm=stock", "arms.s.lr=0.01").trials
-    assert (control.config["train"]["lr"], slow.config["train"]["lr"]) == (0.3, 0.01)
+    assert (control.config.train.lr, slow.config.train.lr) == (0.3, 0.01)
 
 
-def test_a_key_that_takes_a_list_is_swept_only_by_a_list_of_lists(tmp_path):
+def test_a_key_that_takes_a_list_is_varied_only_by_a_list_of_lists(tmp_path):
     assert len(plan(tmp_path, "train.eval_at=[1, 2]").trials) == 1
-    swept = plan(tmp_path, "train.eval_at=[[1, 2], [3]]").trials
-    assert [t.config["train"]["eval_at"] for t in swept] == [[1, 2], [3]]
+    varied = plan(tmp_path, "train.eval_at=[[1, 2], [3]]").trials
+    assert [t.config.train.eval_at for t in varied] == [[1, 2], [3]]
 
 
 @pytest.mark.parametrize(
@@ -125,4 +125,4 @@ def test_a_data_path_on_the_command_line_is_relative_to_the_shell(tmp_path, monk
     (tmp_path / "elsewhere").mkdir()
     monkeypatch.chdir(tmp_path / "elsewhere")
     trial = plan(tmp_path, "data.path=images").trials[0]
-    assert trial.config["data"]["path"] == str(tmp_path / "elsewhere" / "images")
+    assert trial.config.data.path == str(tmp_path / "elsewhere" / "images")

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.study.studies import FAULTY, sweep, train, trials
+from trimnorm.common.replica import Replica
 from trimnorm.study.training.diagnostics import diagnose, is_due
-from trimnorm.study.training.runtime import Place
-from trimnorm.study.training.trainer import Learner
+from trimnorm.study.training.trainer import Trainer
 
 ALL = "train.diagnostics=[gamma, activations, gradients, smoothness]"
 SCALED = "arms.control.norm=scaled", "arms.control.target_std=4"
@@ -29,9 +29,9 @@ class Net(nn.Module):
 
 
 def measured(folder, *settings):
-    learner = Learner(trials(folder, ALL, *settings)[0], Place(torch.device("cpu")))
-    batch = next(learner.batches(0))
-    return learner.model, batch, diagnose(learner, batch, 0)
+    trainer = Trainer(trials(folder, ALL, *settings)[0], Replica(torch.device("cpu")))
+    batch = next(trainer.batches(0))
+    return trainer.model, batch, diagnose(trainer, batch, 0)
 
 
 def loss_and_gradient(model, batch):

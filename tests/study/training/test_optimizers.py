@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from trimnorm.study.spec.schema import TrainConfig
+from trimnorm.study.schema import TrainConfig
 from trimnorm.study.training.optimizers import lr_factor
 
 TORCH_SCHEDULES = {

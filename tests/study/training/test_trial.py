@@ -12,19 +12,20 @@ from PIL import Image
 
 from tests.datasets.files import write_coco
 from tests.study.studies import FAULTY, FILTERED, train, trials
-from trimnorm.datasets import DataConfig, load_data
+from trimnorm.common.replica import Replica
+from trimnorm.datasets import load_data
 from trimnorm.errors import UserError
-from trimnorm.models import ModelConfig, build_model
+from trimnorm.models import build_model
 from trimnorm.study.arms.norms import NORMS
 from trimnorm.study.executors import local
 from trimnorm.study.store.folder import trial_lock
 from trimnorm.study.store.journal import Journal
 from trimnorm.study.store.records import load_trial
 from trimnorm.study.training import loop
-from trimnorm.study.training.runtime import Place, repeatable
+from trimnorm.study.training.runtime import repeatable
 from trimnorm.study.training.signals import Stopped
 from trimnorm.study.training.trained import load_trained
-from trimnorm.study.training.trainer import Learner
+from trimnorm.study.training.trainer import Trainer
 from trimnorm.study.training.trial import run_trial
 
 CPU = torch.device("cpu")
@@ -37,7 +38,7 @@ def checkpoint_of(tmp_path, record):
 def test_a_trial_gives_the_weights_of_a_plain_torch_loop(tmp_path):
     overrides = ("train.weight_decay=0.01", "train.clip_norm=0.5")
     record = train(tmp_path, *overrides)
-    start = Learner(record, Place(CPU))
+    start = Trainer(record, Replica(CPU))
     model = start.model
     optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9, weight_decay=0.01)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8)
@@ -70,7 +71,7 @@ def test_a_trial_gives_the_weights_of_a_plain_torch_loop(tmp_path):
 
 def test_arms_share_their_start_and_their_data_within_a_seed(tmp_path):
     overrides = ("seeds=[0, 1]", "arms.other.norm=noisy")
-    control, other_seed, noisy, _ = (Learner(t, Place(CPU)) for t in trials(tmp_path, *overrides))
+    control, other_seed, noisy, _ = (Trainer(t, Replica(CPU)) for t in trials(tmp_path, *overrides))
     assert torch.equal(control.model.fc.weight, noisy.model.fc.weight)
     assert not torch.equal(control.model.fc.weight, other_seed.model.fc.weight)
     noisy.take_step(next(noisy.batches(0)), 0)
@@ -87,7 +88,7 @@ def test_every_norm_trains_and_loads_back(tmp_path, norm):
     )
     assert ("filtered" in record.history[-1]) == norm.startswith("filtered")
     trained = load_trained(tmp_path / "out" / record.folder)
-    inputs, targets = next(load_data(DataConfig(**record.config["data"]), Path()).val_batches(31))
+    inputs, targets = next(load_data(record.config.data, Path()).val_batches(31))
     loss = F.cross_entropy(trained.model(inputs), targets)
     assert loss.item() == pytest.approx(record.metrics["val_loss"], rel=1e-5)
     assert trained.preprocess(Image.new("RGB", (50, 40))).shape == (1, 28, 28)
@@ -95,7 +96,7 @@ def test_every_norm_trains_and_loads_back(tmp_path, norm):
 
 def test_the_filtered_share_is_that_of_the_layer_s_input(tmp_path):
     record = train(tmp_path, *FILTERED, "train.steps=1")
-    start = Learner(record, Place(CPU))
+    start = Trainer(record, Replica(CPU))
     x = start.model.conv1(next(start.batches(0)).inputs).double()
     variance, mean = torch.var_mean(x, (0, 2, 3), correction=0, keepdim=True)
     share = ((x - mean).abs() > 2 * (variance + 1e-5).sqrt()).double().mean().item()
@@ -113,10 +114,10 @@ def test_a_training_option_changes_the_run_but_not_its_first_loss(tmp_path, sett
 @pytest.mark.parametrize("asked", [False, True])
 def test_activations_are_channels_last_only_when_asked(tmp_path, asked):
     (trial,) = trials(tmp_path, f"train.channels_last={str(asked).lower()}")
-    learner = Learner(trial, Place(CPU))
+    trainer = Trainer(trial, Replica(CPU))
     seen = []
-    learner.model.norm2.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
-    learner.take_step(next(learner.batches(0)), 0)
+    trainer.model.norm2.register_forward_pre_hook(lambda _, inputs: seen.extend(inputs))
+    trainer.take_step(next(trainer.batches(0)), 0)
     assert seen[0].is_contiguous(memory_format=torch.channels_last) == asked
 
 
@@ -154,10 +155,10 @@ def test_pretrained_weights_are_calibrated_for_the_arm(tmp_path):
     first = train(tmp_path)
     torch.save(checkpoint_of(tmp_path, first)["model"], tmp_path / "start.pt")
     record = trials(tmp_path, *FILTERED, "model.weights=start.pt", "train.batch_size=64")[0]
-    learner = Learner(record, Place(CPU))
-    stock = build_model(ModelConfig(**record.config["model"]), learner.data.info, tmp_path).eval()
-    inputs = next(learner.batches(0)).inputs
-    torch.testing.assert_close(learner.model(inputs), stock(inputs), rtol=0.02, atol=0.02)
+    trainer = Trainer(record, Replica(CPU))
+    stock = build_model(record.config.model, trainer.data.info, tmp_path).eval()
+    inputs = next(trainer.batches(0)).inputs
+    torch.testing.assert_close(trainer.model(inputs), stock(inputs), rtol=0.02, atol=0.02)
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from torch import nn
 
 from trimnorm.errors import UserError
 from trimnorm.layers.base import FilteredNorm
-from trimnorm.study.spec.schema import NormConfig
+from trimnorm.study.schema import NormConfig
 from trimnorm.study.store.records import Json
 
 
@@ -22,15 +22,20 @@ class Scaling:
     mean: float
     std: float
     gain: float = 1.0
+    stands_in: bool = False  # for a layer at another σ, even where the gain comes to 1
 
-    @classmethod
-    def of(cls, config: NormConfig) -> "Scaling":
-        mean, std = config.target_mean, config.target_std
-        if config.norm == "twin":  # stands for the scaled layer
-            return cls(mean / std, 1.0, std)
-        if config.compensate:  # stands for the layer at σ = 1
-            return cls(mean * std, std, 1 / std)
-        return cls(mean, std)
+
+def as_set(config: NormConfig) -> Scaling:
+    """Compensated, it stands for the layer at σ = 1."""
+    mean, std = config.target_mean, config.target_std
+    if config.compensate:
+        return Scaling(mean * std, std, 1 / std, stands_in=True)
+    return Scaling(mean, std)
+
+
+def as_twin(config: NormConfig) -> Scaling:
+    """At σ = 1, it stands for the scaled layer."""
+    return Scaling(config.target_mean / config.target_std, 1.0, config.target_std, stands_in=True)
 
 
 def scale_gammas(model: nn.Module, gain: float, trained: set[nn.Module]) -> None:

@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 
+from trimnorm._torch import BatchNorm
 from trimnorm.errors import UserError
-from trimnorm.study.arms.gains import Scaling, scale_gammas
+from trimnorm.study.arms.gains import Scaling, as_set, as_twin, scale_gammas
 from trimnorm.study.arms.replacements import (
     NoNorm,
     add_noise,
@@ -15,7 +16,7 @@ from trimnorm.study.arms.replacements import (
     group_norm,
     replace_batch_norms,
 )
-from trimnorm.study.spec.schema import NormConfig
+from trimnorm.study.schema import NormConfig
 from trimnorm.surgery import convert, revert
 from trimnorm.surgery.folding import is_trained
 
@@ -24,43 +25,46 @@ Calibrate = Callable[[nn.Module], None]
 
 @dataclass(frozen=True)
 class Norm:
-    """`ours`: trimnorm's batch norm replaces the stock one. `finish` is any further change."""
+    """All that a study knows of a norm. `apply_norm` calibrates, converts and installs, in turn."""
 
     keys: tuple[str, ...] = ()  # the arm's keys that it reads; any other is refused
-    ours: bool = False
-    finish: Callable[[nn.Module, NormConfig], None] | None = None
+    ours: bool = False  # the batch norms become trimnorm's
+    filters: bool = False  # and those drop outliers, in calibration as in training
+    scaling: Callable[[NormConfig], Scaling] = as_set
+    install: Callable[[nn.Module, NormConfig], None] | None = None  # any other change
     synchronisable: bool = True  # it keeps batch statistics, which ranks can share
-
-    @property
-    def filters(self) -> bool:
-        return "threshold" in self.keys
+    standardises: bool = True  # so that `scaling` tells how its output is spread
 
     def reads(self, key: str) -> bool:
         return self.synchronisable if key == "sync_norm" else key in self.keys
 
 
-def _remove(model: nn.Module, _: NormConfig) -> None:
-    replace_batch_norms(model, NoNorm)
+def _replacing(make: Callable[[BatchNorm, NormConfig], nn.Module], *keys: str) -> Norm:
+    """A norm that puts a layer without batch statistics where each batch norm was."""
+
+    def install(model: nn.Module, config: NormConfig) -> None:
+        replace_batch_norms(model, lambda stock: make(stock, config))
+
+    return Norm(keys, install=install, synchronisable=False)
 
 
-def _add_noise(model: nn.Module, _: NormConfig) -> None:
-    add_noise(model)
-
-
-def _group(model: nn.Module, config: NormConfig) -> None:
-    replace_batch_norms(model, lambda norm: group_norm(norm, config.groups, _threshold(config)))
-
-
+_TARGETS = ("target_mean", "target_std")
 NORMS = {
     "stock": Norm(),
-    "filtered": Norm(("threshold", "variance_floor", "target_mean", "target_std"), ours=True),
-    "scaled": Norm(("target_mean", "target_std", "compensate"), ours=True),
-    "twin": Norm(("target_mean", "target_std"), ours=True),
-    "none": Norm(finish=_remove, synchronisable=False),
-    "group": Norm(("groups",), finish=_group, synchronisable=False),
-    "filtered-group": Norm(("groups", "threshold"), finish=_group, synchronisable=False),
-    "noisy": Norm(finish=_add_noise),
+    "filtered": Norm(("threshold", "variance_floor", *_TARGETS), ours=True, filters=True),
+    "scaled": Norm((*_TARGETS, "compensate"), ours=True),
+    "twin": Norm(_TARGETS, ours=True, scaling=as_twin),
+    "none": replace(_replacing(lambda stock, _: NoNorm(stock)), standardises=False),
+    "group": _replacing(lambda stock, arm: group_norm(stock, arm.groups, None), "groups"),
+    "filtered-group": _replacing(
+        lambda stock, arm: group_norm(stock, arm.groups, arm.threshold), "groups", "threshold"
+    ),
+    "noisy": Norm(install=lambda model, _: add_noise(model)),
 }
+
+
+def scaling_of(config: NormConfig) -> Scaling:
+    return NORMS[config.norm].scaling(config)
 
 
 def apply_norm(
@@ -72,7 +76,7 @@ def apply_norm(
     or the control would differ from the others by more than its norm.
     """
     norm = NORMS[config.norm]
-    if (norm.ours or norm.finish) and not batch_norms(model):
+    if (norm.ours or norm.install) and not batch_norms(model):
         raise UserError(
             f'norm = "{config.norm}" changes the batch norms of a model, and this one has none; '
             "choose a model with nn.BatchNorm layers"
@@ -80,20 +84,20 @@ def apply_norm(
     # torch's own synchronised norm runs on GPUs only, and drops the activation from timm's.
     sync = sync and norm.synchronisable
     stays_ours = norm.ours or sync
+    threshold = config.threshold if norm.filters else None
     if calibrate and batch_norms(model):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the model is trained")  # advice to calibrate
-            threshold = _threshold(config) if norm.ours else None
             convert(model, threshold=threshold, variance_floor=config.variance_floor)
         calibrate(model)
         if not stays_ours:
             revert(model)
     if stays_ours:
-        scaling = Scaling.of(config)
+        scaling = norm.scaling(config)
         trained: set[nn.Module] = {layer for _, layer in batch_norms(model) if is_trained(layer)}
         convert(
             model,
-            threshold=_threshold(config),
+            threshold=threshold,
             target_mean=scaling.mean,
             target_std=scaling.std,
             variance_floor=config.variance_floor,
@@ -101,9 +105,5 @@ def apply_norm(
         )
         if scaling.gain != 1:
             scale_gammas(model, scaling.gain, trained)
-    if norm.finish:
-        norm.finish(model, config)
-
-
-def _threshold(config: NormConfig) -> float | None:
-    return config.threshold if NORMS[config.norm].filters else None
+    if norm.install:
+        norm.install(model, config)

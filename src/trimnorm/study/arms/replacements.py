@@ -92,7 +92,7 @@ def replace_batch_norms(model: nn.Module, make: Callable[[BatchNorm], nn.Module]
         model.set_submodule(name, made[norm])
 
 
-def norm_places(model: nn.Module) -> dict[str, nn.Module]:
+def norm_layers(model: nn.Module) -> dict[str, nn.Module]:
     """The norms of any arm's model, or what stands where they were."""
     kinds = BatchNorm, nn.GroupNorm, NoNorm
     return {name: module for name, module in model.named_modules() if isinstance(module, kinds)}

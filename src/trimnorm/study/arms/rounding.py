@@ -1,4 +1,4 @@
-"""Narrow number formats in training: round the activations at each norm's place."""
+"""Narrow number formats in training: round the activations that leave each norm."""
 
 from typing import Any
 
@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from trimnorm.errors import UserError
 from trimnorm.formats import get_format, round_to
-from trimnorm.study.arms.replacements import add_after, norm_places, per_channel
-from trimnorm.study.spec.schema import TrainConfig
+from trimnorm.study.arms.replacements import add_after, norm_layers, per_channel
+from trimnorm.study.schema import TrainConfig
 
 
 class Rounding(nn.Module):
@@ -49,13 +49,13 @@ class _RoundGradient(torch.autograd.Function):
 
 
 def add_rounding(model: nn.Module, train: TrainConfig) -> None:
-    places = norm_places(model)
-    if not places:
+    norms = norm_layers(model)
+    if not norms:
         raise UserError(
             "activation_format rounds what leaves a model's norms, and this one has none; "
             "choose a model with nn.BatchNorm layers"
         )
-    for norm in places.values():
+    for norm in norms.values():
         rounding = Rounding(train.activation_format, train.round_gradients)
         if train.round_before_affine:
             for name in ("weight", "bias"):

@@ -8,23 +8,21 @@ from torch import Tensor, nn
 from trimnorm._torch import tree_map_only
 from trimnorm.study.arms.norms import Calibrate, apply_norm
 from trimnorm.study.arms.rounding import add_rounding
-from trimnorm.study.spec.schema import UNROUNDED, NormConfig, TrainConfig
-from trimnorm.study.store.records import Json
+from trimnorm.study.schema import TrialConfig
 
 
 def make_variant(
-    model: nn.Module, config: Json, *, sync: bool = False, calibrate: Calibrate | None = None
+    model: nn.Module, config: TrialConfig, *, sync: bool = False, calibrate: Calibrate | None = None
 ) -> None:
     """Give the model a trial's precision, norm and rounding, in place."""
-    train = TrainConfig(**config["train"])
-    wide = train.precision == "float64"
+    wide = config.train.precision == "float64"
     if wide:  # first, so that what is folded into the norms is not rounded to float32
         model.double().register_forward_pre_hook(_widen_inputs)
-    apply_norm(model, NormConfig(**config["norm"]), sync=sync, calibrate=calibrate)
+    apply_norm(model, config.norm, sync=sync, calibrate=calibrate)
     if wide:
-        model.double()  # any stand-ins
-    if train.activation_format != UNROUNDED:
-        add_rounding(model, train)
+        model.double()  # any new layers
+    if config.train.rounds:
+        add_rounding(model, config.train)
 
 
 def widened(tensors: Any) -> Any:

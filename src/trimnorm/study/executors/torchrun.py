@@ -9,11 +9,11 @@ from pathlib import Path
 import torch.distributed as dist
 
 from trimnorm.common.devices import choose_device
+from trimnorm.common.replica import Replica
 from trimnorm.errors import UserError
 from trimnorm.study.store.folder import study_lock, trial_lock
 from trimnorm.study.store.records import DONE, Trial, load_trial
 from trimnorm.study.training.preflight import check_trial, trials_to_check
-from trimnorm.study.training.runtime import Place
 from trimnorm.study.training.trial import record_crash, train
 
 # Ranks wait this long for one another, as while the leader waits for a trial's lock.
@@ -26,33 +26,33 @@ def launched_world_size() -> int:
 
 
 @contextmanager
-def joined(device: str) -> Iterator[Place]:
+def joined(device: str) -> Iterator[Replica]:
     chosen = choose_device(device)
     if chosen.type == "cuda":
         chosen = choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
     # Flags and records travel over gloo even on GPUs, where they would make the host wait.
     backend = "cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo"
     dist.init_process_group(backend, timeout=TIMEOUT)
-    yield Place(chosen, dist.get_rank(), dist.get_world_size())
+    yield Replica(chosen, dist.get_rank(), dist.get_world_size())
     # Not after an error: this would wait for ranks that wait for this one.
     dist.destroy_process_group()
 
 
-def run(folder: Path, trials: Sequence[Trial], *, place: Place, threads: int) -> None:
+def run(folder: Path, trials: Sequence[Trial], *, replica: Replica, threads: int) -> None:
     """The leader's `trials` count. A crash is recorded and raised: the ranks are out of step."""
     for trial in trials_to_check(trials):
-        check_trial(trial, place.device, threads)
+        check_trial(trial, replica.device, threads)
     shared = [trials]
     dist.broadcast_object_list(shared)
     for trial in shared[0]:
-        with trial_lock(folder, trial) if place.leads else nullcontext():
-            records = [load_trial(folder, trial) if place.leads else None]
+        with trial_lock(folder, trial) if replica.leads else nullcontext():
+            records = [load_trial(folder, trial) if replica.leads else None]
             dist.broadcast_object_list(records)
             assert records[0] is not None
             if records[0].status in DONE:
                 continue
             try:
-                train(folder, records[0], place, threads)
+                train(folder, records[0], replica, threads)
             except UserError:
                 raise
             except Exception as error:

@@ -8,10 +8,10 @@ from matplotlib.ticker import MaxNLocator
 
 from trimnorm.report import charts
 from trimnorm.report.page import Figure
-from trimnorm.study.reporting.figures import Panel, band, finish
-from trimnorm.study.reporting.metrics import Metric
+from trimnorm.study.reporting.figures import Panel, band_through, finish
 from trimnorm.study.reporting.results import is_number, lines_of
 from trimnorm.study.store.records import Json
+from trimnorm.tasks.metrics import Metric
 
 Points = list[tuple[float, float | None]]
 
@@ -59,18 +59,18 @@ def diagnostic_charts(panels: list[Panel]) -> Iterator[Figure | None]:
 def _chart(view: View, panel: Panel) -> Figure | None:
     lines = []
     for style, arm in panel.arms:
-        seeds: dict[float, list[float]] = {}
+        points = []
         for trial in arm.finished or arm.trials:
             measured = lines_of(trial, "diagnostics")
-            tables = {line["epoch"]: line.get(view.diagnostic) for line in measured}
-            for x, y in view.points(tables) if any(tables.values()) else []:  # type: ignore[arg-type]
-                if is_number(y):
-                    seeds.setdefault(x, []).append(y)
-        if seeds:
-            lines.append(band(arm.label, sorted(seeds), [seeds[x] for x in sorted(seeds)], style))
+            tables = {line["epoch"]: line.get(view.diagnostic, {}) for line in measured}
+            if any(tables.values()):
+                points += [(x, y) for x, y in view.points(tables) if is_number(y)]
+        if points:
+            lines.append(band_through(arm.label, points, style))
     if not lines:
         return None
+    metric = Metric(view.diagnostic, view.title, higher_is_better=False)
     with charts.chart(5.2, 3.2) as axes:
         axes.set_xlabel(view.axis)
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=view.axis == _DEPTH))
-        return finish(axes, lines, Metric(view.diagnostic, view.title, percent=False), panel.title)
+        return finish(axes, lines, metric, panel.title)

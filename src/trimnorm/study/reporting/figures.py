@@ -1,4 +1,4 @@
-"""The charts: curves over training, metrics against a swept value, and paired differences."""
+"""The charts: curves over training, metrics against a varied value, and paired differences."""
 
 import math
 import statistics
@@ -12,9 +12,18 @@ from matplotlib.ticker import MaxNLocator
 from trimnorm.report import charts
 from trimnorm.report.charts import Line
 from trimnorm.report.page import Figure
-from trimnorm.study.reporting.metrics import TRAIN_LOSS, Metric, write_settings, write_value
-from trimnorm.study.reporting.results import Arm, Group, Summary, gather, is_number, lines_of
+from trimnorm.study.reporting.results import (
+    Arm,
+    Group,
+    Summary,
+    caption,
+    gather,
+    is_number,
+    lines_of,
+)
+from trimnorm.study.schema import write_settings, write_value
 from trimnorm.study.store.records import Json, TrialRecord
+from trimnorm.tasks.metrics import TRAIN_LOSS, Metric
 
 _LINES = 10  # in one chart, the control included
 _LOSS_POINTS = 35  # in a curve of the training loss; more would show only the batches' noise
@@ -30,15 +39,17 @@ class Panel:
 
 @dataclass(frozen=True)
 class Series:
-    """The arms that differ only in one swept value."""
+    """The arms that differ only in one varied value."""
 
     label: str
     style: int
-    arms: list[Arm]  # one for each value of the sweep
+    arms: list[Arm]  # one for each value
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Variation:
+    """One list of the study file, with everything else held fixed."""
+
     key: str
     title: str
     values: list[Any]
@@ -56,23 +67,20 @@ def panels(group: Group) -> Iterator[Panel]:
                 parts.append([])
             parts[-1] += piece
     for number, part in enumerate(parts, 1):
-        title = _join(group.title, f"part {number} of {len(parts)}" * (len(parts) > 1))
+        title = caption(group.title, f"part {number} of {len(parts)}" * (len(parts) > 1))
         yield Panel(title, [(0, group.control), *part])
 
 
 def curves(summary: Summary, panel: Panel, metric: Metric) -> Figure | None:
-    clock = "step" if summary.detection else "epoch"
+    clock = "step" if summary.task.by_step else "epoch"
     lines, ceiling = [], 0.0
     for style, arm in panel.arms:
-        by_time: dict[float, list[float]] = {}
-        for trial in arm.finished or arm.trials:
-            for time, value in _points(trial, metric, clock):
-                by_time.setdefault(time, []).append(value)
-        if by_time:
-            times = sorted(by_time)
-            lines.append(band(_label(arm), times, [by_time[time] for time in times], style))
+        trials = arm.finished or arm.trials
+        points = [point for trial in trials for point in _points(trial, metric, clock)]
+        if points:
+            lines.append(band_through(_label(arm), points, style))
             if arm.finished:
-                ceiling = max(ceiling, *(max(values) for values in by_time.values()))
+                ceiling = max(ceiling, *(value for _, value in points))
     if not lines:
         return None
     with charts.chart(5.2, 3.2) as axes:
@@ -86,21 +94,20 @@ def curves(summary: Summary, panel: Panel, metric: Metric) -> Figure | None:
         return finish(axes, lines, metric, panel.title)
 
 
-def sweeps(summary: Summary) -> Iterator[Sweep]:
-    """Each list of the study file, with everything else held fixed."""
+def variations(summary: Summary) -> Iterator[Variation]:
     for group in summary.groups:
-        for key in dict.fromkeys(key for arm in group.arms for key in arm.first.swept):
-            yield from _arm_sweeps(group, key)
+        for key in dict.fromkeys(key for arm in group.arms for key in arm.first.varied):
+            yield from _arm_variations(group, key)
     for key in summary.groups[0].condition:
-        yield from _condition_sweeps(summary.groups, key)
+        yield from _condition_variations(summary.groups, key)
 
 
-def against_value(sweep: Sweep, metric: Metric) -> Figure | None:
-    numeric = all(is_number(value) for value in sweep.values)
-    places = sweep.values if numeric else list(range(len(sweep.values)))
+def against_value(variation: Variation, metric: Metric) -> Figure | None:
+    numeric = all(is_number(value) for value in variation.values)
+    places = variation.values if numeric else list(range(len(variation.values)))
     order = sorted(range(len(places)), key=places.__getitem__)
     lines = []
-    for series in sweep.series:
+    for series in variation.series:
         values = [list(series.arms[index].values(metric).values()) for index in order]
         if any(values):
             lines.append(band(series.label, sorted(places), values, series.style))
@@ -111,11 +118,11 @@ def against_value(sweep: Sweep, metric: Metric) -> Figure | None:
             charts.log_axis(axes, "x")
             axes.tick_params(axis="x", which="minor", bottom=False)
         ticks = order[:: math.ceil(len(order) / 10)]
-        names = [charts.shorten(write_value(sweep.values[index])) for index in ticks]
+        names = [charts.shorten(write_value(variation.values[index])) for index in ticks]
         slant: dict[str, Any] = {"rotation": 35, "ha": "right"} if len("".join(names)) > 30 else {}
         axes.set_xticks([places[index] for index in ticks], names, **slant)
-        axes.set_xlabel(sweep.key)
-        return finish(axes, lines, metric, sweep.title)
+        axes.set_xlabel(variation.key)
+        return finish(axes, lines, metric, variation.title)
 
 
 def intervals(summary: Summary, group: Group) -> Figure | None:
@@ -138,39 +145,39 @@ def intervals(summary: Summary, group: Group) -> Figure | None:
         axes.set_yticks(range(len(arms)), [charts.shorten(arm.label) for arm in arms])
         axes.set_ylim(len(arms) - 0.4, -0.6)
         axes.grid(axis="y", visible=False)
-        better = "right" if metric.percent else "left"
+        better = "right" if metric.higher_is_better else "left"
         axes.set_xlabel(f"{metric.name} minus the control's ({better} is better)")
         description = f"Differences in {metric.name} from {group.control.label}"
         return Figure(group.title, charts.to_svg(axes, description))
 
 
-def _arm_sweeps(group: Group, key: str) -> Iterator[Sweep]:
-    swept = [arm for arm in group.arms if key in arm.first.swept]
-    rows = gather(swept, lambda arm: (arm.first.arm, _without(arm.first.swept, key)))
-    for alike in gather(rows, lambda row: [arm.first.swept[key] for arm in row]):
-        values = [arm.first.swept[key] for arm in alike[0]]
+def _arm_variations(group: Group, key: str) -> Iterator[Variation]:
+    varied = [arm for arm in group.arms if key in arm.first.varied]
+    rows = gather(varied, lambda arm: (arm.first.arm, _without(arm.first.varied, key)))
+    for alike in gather(rows, lambda row: [arm.first.varied[key] for arm in row]):
+        values = [arm.first.varied[key] for arm in alike[0]]
         series = [
             Series(label_without(row[0], key), group.arms.index(row[0]), row) for row in alike
         ]
-        if key not in group.control.first.swept:
+        if key not in group.control.first.varied:
             series.insert(0, Series(group.control.label, 0, [group.control] * len(values)))
-        yield from _split(Sweep(key, group.title, values, series))
+        yield from _split(Variation(key, group.title, values, series))
 
 
-def _condition_sweeps(groups: Sequence[Group], key: str) -> Iterator[Sweep]:
+def _condition_variations(groups: Sequence[Group], key: str) -> Iterator[Variation]:
     for row in gather(groups, lambda group: _without(group.condition, key)):
         by_arm = zip(*(group.arms for group in row), strict=True)
         series = [Series(arms[0].label, style, list(arms)) for style, arms in enumerate(by_arm)]
         title = write_settings(_without(row[0].condition, key))
-        yield from _split(Sweep(key, title, [group.condition[key] for group in row], series))
+        yield from _split(Variation(key, title, [group.condition[key] for group in row], series))
 
 
-def _split(sweep: Sweep) -> Iterator[Sweep]:
-    if len(sweep.values) < 2:
+def _split(variation: Variation) -> Iterator[Variation]:
+    if len(variation.values) < 2:
         return
-    first, *rest = sweep.series
+    first, *rest = variation.series
     for start in range(0, max(1, len(rest)), _LINES - 1):
-        yield replace(sweep, series=[first, *rest[start : start + _LINES - 1]])
+        yield replace(variation, series=[first, *rest[start : start + _LINES - 1]])
 
 
 def _points(trial: TrialRecord, metric: Metric, clock: str) -> list[tuple[float, float]]:
@@ -197,6 +204,14 @@ def band(label: str, x: Sequence[float], seeds: Sequence[list[float]], style: in
     return Line(label, x, means, list(map(min, filled)), list(map(max, filled)), style)
 
 
+def band_through(label: str, points: list[tuple[float, float]], style: int) -> Line:
+    """From every seed's points."""
+    seeds: dict[float, list[float]] = {}
+    for x, y in sorted(points, key=lambda point: point[0]):
+        seeds.setdefault(x, []).append(y)
+    return band(label, list(seeds), list(seeds.values()), style)
+
+
 def _cut_off(line: Line, ceiling: float) -> Line:
     """End a diverging curve before it flattens all the others."""
     assert line.low is not None
@@ -210,8 +225,8 @@ def finish(axes: Axes, lines: list[Line], metric: Metric, title: str) -> Figure:
     log = not metric.percent and min(ends) > 0 and max(ends) > 10 * min(ends)
     charts.draw_lines(axes, lines, log=log)
     axes.set_ylabel("logarithmic scale" * log)
-    caption = _join(metric.title, title)
-    return Figure(caption, charts.to_svg(axes, f"{caption}, by {axes.get_xlabel()}"))
+    title = caption(metric.title, title)
+    return Figure(title, charts.to_svg(axes, f"{title}, by {axes.get_xlabel()}"))
 
 
 def _label(arm: Arm) -> str:
@@ -223,12 +238,8 @@ def _label(arm: Arm) -> str:
 
 def label_without(arm: Arm, key: str) -> str:
     """What the points of one line share, when it is drawn over that key."""
-    return f"{arm.first.arm} {write_settings(_without(arm.first.swept, key))}".strip()
+    return f"{arm.first.arm} {write_settings(_without(arm.first.varied, key))}".strip()
 
 
 def _without(settings: Json, key: str) -> Json:
     return {name: value for name, value in settings.items() if name != key}
-
-
-def _join(*parts: str) -> str:
-    return " · ".join(filter(None, parts))

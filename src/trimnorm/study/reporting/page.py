@@ -8,8 +8,7 @@ from trimnorm.common.tables import Table
 from trimnorm.report.page import Figure, render_page
 from trimnorm.study.reporting import figures, prediction, rankings, tables, verdict
 from trimnorm.study.reporting.diagnostics import diagnostic_charts
-from trimnorm.study.reporting.metrics import count
-from trimnorm.study.reporting.results import Summary, gather
+from trimnorm.study.reporting.results import Summary, count, gather
 
 # Past these a page is too long to read and too slow to draw. summary.csv has every trial.
 MAX_GROUPS = 50
@@ -22,7 +21,7 @@ def render_report(summary: Summary) -> str:
     study, groups = summary.study, summary.groups[:MAX_GROUPS]
     compared = groups if groups[0].others else []
     all_panels = [panel for group in summary.groups for panel in figures.panels(group)]
-    all_sweeps = list(islice(figures.sweeps(summary), MAX_PANELS + 1))
+    all_variations = list(islice(figures.variations(summary), MAX_PANELS + 1))
     detailed = groups if len(groups[0].arms) <= MAX_ARMS else []
     columns = [groups[start : start + _COLUMNS] for start in range(0, len(groups), _COLUMNS)]
     troubled = [trial for trial in study.trials if trial.status in ("diverged", "failed")]
@@ -31,14 +30,16 @@ def render_report(summary: Summary) -> str:
         for metric in summary.metrics
         for panel in all_panels[:MAX_PANELS]
     )
-    swept = {
+    varied = {
         alike[0].key: _drawn(
-            figures.against_value(sweep, metric) for metric in summary.metrics for sweep in alike
+            figures.against_value(variation, metric)
+            for metric in summary.metrics
+            for variation in alike
         )
-        for alike in gather(all_sweeps[:MAX_PANELS], lambda sweep: sweep.key)
+        for alike in gather(all_variations[:MAX_PANELS], lambda variation: variation.key)
     }
     paired = (chart for group in detailed for chart in prediction.paired_charts(summary, group))
-    stepwise = summary.detection or any(t.config["train"].get("eval_at") for t in study.trials)
+    stepwise = summary.task.by_step or any(t.config.train.eval_at for t in study.trials)
     return render_page(
         Path(__file__).with_name("templates") / "study.html",
         title=study.name,
@@ -46,7 +47,7 @@ def render_report(summary: Summary) -> str:
         size=describe_size(summary),
         progress=verdict.progress(summary),
         abridged=len(groups) < len(summary.groups)
-        or max(len(all_panels), len(all_sweeps)) > MAX_PANELS
+        or max(len(all_panels), len(all_variations)) > MAX_PANELS
         or len(groups[0].arms) > MAX_ARMS,
         verdicts=[(group.title, verdict.findings(summary, group)) for group in groups],
         obstacle=verdict.obstacle(summary),
@@ -56,11 +57,11 @@ def render_report(summary: Summary) -> str:
         comparisons=len(groups[0].others),
         deciding=summary.deciding.name,
         one_seed=len(summary.seeds) == 1,
-        corrupted=any(trial.config["data"].get("corrupt_fraction") for trial in study.trials),
+        corrupted=any(trial.config.data.corrupt_fraction for trial in study.trials),
         intervals=_drawn(figures.intervals(summary, group) for group in detailed[:MAX_PANELS]),
         differences=[tables.differences(summary, group) for group in compared],
         curves=_drawn(curves),
-        swept={key: charts for key, charts in swept.items() if charts},
+        varied={key: charts for key, charts in varied.items() if charts},
         predictions=_filled(prediction.beside_results(summary, group) for group in detailed),
         predicted=list(islice(paired, 2 * MAX_PANELS)),
         diagnostics=_drawn(diagnostic_charts(all_panels[:MAX_PANELS])),

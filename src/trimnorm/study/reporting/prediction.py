@@ -8,10 +8,9 @@ from trimnorm.formats.analysis import fit_gaussian
 from trimnorm.report import charts
 from trimnorm.report.formats import SNR, against_std, std_axis
 from trimnorm.report.page import Figure
-from trimnorm.study.arms.gains import Scaling
+from trimnorm.study.arms.norms import NORMS, scaling_of
 from trimnorm.study.reporting.figures import band, finish, label_without
-from trimnorm.study.reporting.results import Arm, Group, Summary, gather
-from trimnorm.study.spec.schema import UNROUNDED, NormConfig
+from trimnorm.study.reporting.results import Arm, Group, Summary, caption, gather
 
 
 @dataclass(frozen=True)
@@ -35,12 +34,10 @@ class Rounded:
 def rounded_arms(group: Group) -> list[Rounded]:
     found = []
     for arm in group.arms:
-        train, norm = arm.first.config["train"], NormConfig(**arm.first.config["norm"])
-        name = train.get("activation_format", UNROUNDED)
-        # Without a norm, nothing says how the activations are spread.
-        if name != UNROUNDED and norm.norm != "none":
-            layer = Scaling.of(norm)
-            gamma = 1.0 if train["round_before_affine"] else layer.gain
+        train, norm = arm.first.config.train, arm.first.config.norm
+        if train.rounds and NORMS[norm.norm].standardises:
+            layer, name = scaling_of(norm), train.activation_format
+            gamma = 1.0 if train.round_before_affine else layer.gain
             found.append(Rounded(arm, name, gamma * layer.mean, gamma * layer.std))
     return found
 
@@ -73,7 +70,7 @@ def paired_charts(summary: Summary, group: Group) -> Iterator[Figure]:
         span = min(stds), max(stds)
         if span[0] == span[1]:
             continue
-        title = " · ".join(filter(None, [name * (name not in group.title), group.title]))
+        title = caption(name * (name not in group.title), group.title)
         curve = against_std(SNR, [name], alike[0].mean, span)
         yield Figure(f"Predicted signal-to-noise ratio (dB) · {title}", curve.svg)
         lines = []

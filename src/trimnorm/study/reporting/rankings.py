@@ -5,12 +5,13 @@ import statistics
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from trimnorm.common.tables import Cell, Table
-from trimnorm.report.page import MISSING, number
+from trimnorm.common.tables import MISSING, Cell, Table
+from trimnorm.report.page import number
 from trimnorm.study.reporting.comparison import paired_difference
-from trimnorm.study.reporting.metrics import Metric, write_settings
-from trimnorm.study.reporting.results import Arm, Group, Summary
+from trimnorm.study.reporting.results import Arm, Group, Summary, caption
+from trimnorm.study.schema import write_settings
 from trimnorm.study.store.records import Json
+from trimnorm.tasks.metrics import Metric
 
 
 def rankings(summary: Summary, group: Group) -> Table:
@@ -21,13 +22,13 @@ def rankings(summary: Summary, group: Group) -> Table:
 
 def rankings_beside_the_paper(summary: Summary, group: Group) -> Iterator[Table]:
     """For each metric that the paper ranks by, our order of the same arms beside its own."""
-    metrics = {metric.key: metric for metric in summary.task_metrics}
+    metrics = {metric.key: metric for metric in summary.task.reported()}
     for ranking in (summary.study.paper or {}).get("rankings", []):
         metric = metrics.get(ranking["metric"])
         arms = [arm for entry in ranking["order"] for arm in _matching(group, entry)]
         if metric and arms:
             theirs = [Cell(_name(group, entry)) for entry in ranking["order"]]
-            title = " · ".join(filter(None, (f"Ranking by {metric.name}", group.title)))
+            title = caption(f"Ranking by {metric.name}", group.title)
             headings = [Cell("Ours"), Cell("The paper's", "shaded")]
             yield _places(title, headings, [_ranked(arms, metric), theirs])
 
@@ -36,7 +37,7 @@ def figures_beside_the_paper(summary: Summary, group: Group) -> Table:
     figures = (summary.study.paper or {}).get("figures", [])
     metrics = [
         metric
-        for metric in summary.task_metrics
+        for metric in summary.task.reported()
         if any(metric.key in entry["metrics"] for entry in figures)
     ]
     headings = [Cell("Arm")]

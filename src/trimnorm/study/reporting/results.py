@@ -7,17 +7,10 @@ from functools import cached_property
 from typing import Any, TypeGuard, TypeVar
 
 from trimnorm.study.reporting.comparison import Curve, Difference, paired_difference, steps_to_reach
-from trimnorm.study.reporting.metrics import (
-    BOX_AP,
-    CLASSIFICATION,
-    DECIDING,
-    DETECTION,
-    Metric,
-    write_settings,
-)
+from trimnorm.study.schema import write_settings
 from trimnorm.study.store.records import Json, StudyRecord, TrialRecord
-
-ENDED = ("finished", "diverged", "failed")
+from trimnorm.tasks import Task, task_of_results
+from trimnorm.tasks.metrics import TRAIN_LOSS, VAL_LOSS, Metric
 
 Item = TypeVar("Item")
 
@@ -118,29 +111,21 @@ class Summary:
         return [row for trial in trials for row in (trial.metrics, *lines_of(trial, "eval"))]
 
     @cached_property
-    def detection(self) -> bool:
-        # The name tells even where every trial failed before its first evaluation.
-        names = {str(trial.config["model"].get("name")) for trial in self.study.trials}
-        named = any(name.startswith("mask-rcnn") for name in names)
-        return named or any(BOX_AP.key in row for row in self._results)
-
-    @property
-    def task_metrics(self) -> tuple[Metric, ...]:
-        return DETECTION if self.detection else CLASSIFICATION
+    def task(self) -> type[Task]:
+        keys = {key for row in self._results for key in row}
+        return task_of_results(keys, {trial.config.model.name for trial in self.study.trials})
 
     @cached_property
     def metrics(self) -> list[Metric]:
         """Those that some trial has a value for; a regression has no top-1, a detector no loss."""
-        measured = [
-            metric
-            for metric in self.task_metrics
-            if any(is_number(row.get(metric.key)) for row in self._results)
-        ]
-        return measured or list(self.task_metrics)
+        keys = {key for row in self._results for key, value in row.items() if is_number(value)}
+        reported = self.task.reported()
+        return [metric for metric in reported if metric.key in keys] or reported
 
     @cached_property
     def deciding(self) -> Metric:
-        return next(metric for metric in DECIDING if metric in self.metrics)
+        candidates = *self.task.deciding, VAL_LOSS, TRAIN_LOSS
+        return next(metric for metric in candidates if metric in self.metrics)
 
 
 def gather(items: Iterable[Item], key: Callable[[Item], object]) -> list[list[Item]]:
@@ -153,6 +138,14 @@ def gather(items: Iterable[Item], key: Callable[[Item], object]) -> list[list[It
 
 def is_number(value: Any) -> TypeGuard[float]:
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def caption(*parts: str) -> str:
+    return " · ".join(filter(None, parts))
 
 
 def lines_of(trial: TrialRecord, kind: str) -> list[Json]:

@@ -7,13 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from trimnorm.study.reporting.page import render_report
-from trimnorm.study.reporting.results import ENDED, Arm, Group, Summary, is_number
-from trimnorm.study.reporting.terminal import print_results
+from trimnorm.study.reporting.results import Arm, Group, Summary, is_number
 from trimnorm.study.reporting.verdict import judge
 from trimnorm.study.store.folder import study_lock, write_atomically
-from trimnorm.study.store.records import Json, TrialRecord, load_study
-
-__all__ = ["REPORT_FILE", "Summary", "print_results", "refresh", "write_outputs"]
+from trimnorm.study.store.records import ENDED, Json, TrialRecord, load_study
 
 FORMAT_VERSION = 1
 
@@ -57,7 +54,7 @@ def as_csv(summary: Summary) -> str:
     """The trials of summary.json, one a row, with a column for each setting and metric."""
     trials = [_trial(summary, trial) for trial in summary.study.trials if trial.status in ENDED]
     settings = dict.fromkeys(key for trial in summary.study.trials for key in trial.settings)
-    metrics = [metric.key for metric in summary.task_metrics]
+    metrics = [metric.key for metric in summary.task.reported()]
     columns = ["arm", *settings, "seed", "status", *metrics]
     columns += ["backend", "weights_sha256", "folder", "error"]
     text = io.StringIO()
@@ -75,7 +72,7 @@ def _write_text(path: Path, text: str) -> None:
 
 
 def _trial(summary: Summary, trial: TrialRecord) -> Json:
-    values = {metric.key: trial.metrics.get(metric.key) for metric in summary.task_metrics}
+    values = {metric.key: trial.metrics.get(metric.key) for metric in summary.task.reported()}
     return {
         "arm": trial.arm,
         "settings": trial.settings,

@@ -4,12 +4,12 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from trimnorm.common.tables import Cell, Table, numeric
-from trimnorm.report.page import MISSING
-from trimnorm.study.reporting.metrics import Metric, count, write_settings, write_value
-from trimnorm.study.reporting.results import Arm, Group, Summary, is_number, lines_of
+from trimnorm.common.tables import MISSING, Cell, Table, numeric
+from trimnorm.study.reporting.results import Arm, Group, Summary, count, is_number, lines_of
 from trimnorm.study.reporting.verdict import Outcome, judge
+from trimnorm.study.schema import SHARED, write_settings, write_value
 from trimnorm.study.store.records import TrialRecord
+from trimnorm.tasks.metrics import Metric
 
 _STATUS_TONES = {"finished": "good", "diverged": "warn", "failed": "bad"}
 
@@ -117,7 +117,7 @@ def setup(summary: Summary) -> Table:
     """Every setting and version, with all the values that it took."""
     parts: dict[str, dict[str, dict[str, None]]] = {}
     for trial in summary.study.trials:
-        tables = {f"[{name}]": trial.config[name] for name in ("data", "model", "train")}
+        tables = {f"[{name}]": vars(getattr(trial.config, name)) for name in SHARED}
         tables["Ran on"] = trial.environment | {"backend": trial.backend}
         for name, table in tables.items():
             for key, value in table.items():
@@ -175,5 +175,5 @@ def _shares(arm: Arm) -> dict[str, float]:
 
 
 def _gaussian(arm: Arm) -> float | None:
-    threshold = arm.first.config["norm"].get("threshold")
+    threshold = arm.first.config.norm.threshold
     return math.erfc(threshold / math.sqrt(2)) if is_number(threshold) else None

@@ -5,8 +5,8 @@ from rich.padding import Padding
 
 from trimnorm.common.tables import Cell, Table, numeric, print_table, styled
 from trimnorm.study.reporting import tables, verdict
-from trimnorm.study.reporting.metrics import VAL_LOSS, count
-from trimnorm.study.reporting.results import Group, Summary
+from trimnorm.study.reporting.results import Group, Summary, count
+from trimnorm.tasks.metrics import VAL_LOSS
 
 _GROUPS = 12
 _FAILURES = 3

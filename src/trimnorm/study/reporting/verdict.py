@@ -4,8 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 from enum import Enum
 
-from trimnorm.study.reporting.metrics import Metric, count
-from trimnorm.study.reporting.results import ENDED, Arm, Group, Summary, gather
+from trimnorm.study.reporting.results import Arm, Group, Summary, count, gather
+from trimnorm.study.store.records import ENDED
+from trimnorm.tasks.metrics import Metric
 
 _SENTENCES = 4  # with more arms than this, those with the same outcome share a sentence
 _NAMES = 6  # arms named in one sentence

@@ -8,47 +8,36 @@ from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 
-from trimnorm.datasets import DataConfig, check_data, data_task, fingerprint_data
+from trimnorm.datasets import DataConfig, data_task, fingerprint_data
 from trimnorm.models import ModelConfig, check_model, fingerprint_model
+from trimnorm.study.schema import NormConfig, TrainConfig, TrialConfig
 from trimnorm.study.spec.plan import Study
-from trimnorm.study.spec.schema import NormConfig, TrainConfig
 from trimnorm.study.store.records import Json, Trial
 
-_DEFAULTS = {
-    "data": asdict(DataConfig()),
-    "model": asdict(ModelConfig()),
-    "train": asdict(TrainConfig()),
-    "norm": asdict(NormConfig(norm="")),
-}
+_DEFAULTS = asdict(TrialConfig(DataConfig(), ModelConfig(), TrainConfig(), NormConfig(norm="")))
 # The data's fingerprint stands for its path, so that data can move; the others change no result.
 _NOT_IDENTITY = {("data", "path"), ("data", "workers"), ("data", "download")}
 
 
 def assign_folders(study: Study, world_size: int = 1) -> Study:
     """Check the data and the models against what is on disk, and name every trial's folder."""
+    data_contents = cache(fingerprint_data)
 
     @cache
-    def data_contents(table: str) -> str:
-        config = DataConfig(**json.loads(table))
-        check_data(config, study.base)
-        return fingerprint_data(config, study.base)
-
-    @cache
-    def contents(data_table: str, model_table: str) -> list[str]:
-        data = data_contents(data_table)
-        model = ModelConfig(**json.loads(model_table))
-        check_model(model, study.base, data_task(DataConfig(**json.loads(data_table)), study.base))
-        return [data, fingerprint_model(model, study.base)]
+    def contents(data: DataConfig, model: ModelConfig) -> list[str]:
+        digest = data_contents(data, study.base)
+        check_model(model, study.base, data_task(data, study.base))
+        return [digest, fingerprint_model(model, study.base)]
 
     def with_folder(trial: Trial) -> Trial:
-        files = contents(json.dumps(trial.config["data"]), json.dumps(trial.config["model"]))
+        files = contents(trial.config.data, trial.config.model)
         return replace(trial, folder=folder_name(trial, files, world_size))
 
     return replace(study, trials=[with_folder(trial) for trial in study.trials])
 
 
 def folder_name(trial: Trial, fingerprints: list[str], world_size: int) -> str:
-    chosen = _chosen(trial.config)
+    chosen = _chosen(trial.to_json()["config"])
     identity = json.dumps([trial.arm, trial.seed, chosen, fingerprints, world_size], sort_keys=True)
     digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
     own = [f"{key}{value:g}" for key, value in sorted(chosen["norm"].items()) if key != "norm"]

@@ -3,24 +3,30 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from trimnorm.common.names import nearest
 from trimnorm.errors import UserError
 from trimnorm.study.arms.norms import NORMS
-from trimnorm.study.reporting.metrics import write_value
-from trimnorm.study.spec.schema import Header, NormConfig, TrainConfig
+from trimnorm.study.schema import (
+    SHARED,
+    TABLES,
+    Header,
+    NormConfig,
+    TrainConfig,
+    TrialConfig,
+    write_value,
+)
 from trimnorm.study.spec.source import Source
 from trimnorm.study.spec.validation import (
-    TABLES,
     check_controls,
     check_distinct,
     check_key,
     check_paper,
     check_value,
-    is_sweep,
+    is_varied,
     keys_of,
 )
 from trimnorm.study.store.records import Json, Trial, check_version
@@ -46,7 +52,7 @@ class _Setting:
     name: str  # the key as reports show it
     written: Any
     value: Any
-    swept: bool
+    varied: bool
 
 
 # The values that one key takes: a single one, unless the file gives a list.
@@ -57,8 +63,8 @@ def plan_study(source: Source) -> Study:
     header = _read_header(source.tables)
     shared = [
         _read_axis(table, key, written, f"{table}.{key}")
-        for table in TABLES
-        for key, written in _checked_items(getattr(header, table), TABLES[table], table)
+        for table in SHARED
+        for key, written in getattr(header, table).items()
     ]
     arms = {name: _read_arm(name, table) for name, table in header.arms.items()}
     written = {key for table in (header.train, *header.arms.values()) for key in table}
@@ -97,12 +103,6 @@ def _read_header(tables: Json) -> Header:
     return header
 
 
-def _checked_items(table: Json, schema: type, where: str) -> Iterator[tuple[str, Any]]:
-    for key, written in table.items():
-        check_key(key, list(keys_of(schema)), f"{where}.{key}")
-        yield key, written
-
-
 def _read_arm(name: str, table: Json) -> list[_Axis]:
     where = f"arms.{name}"
     axes = {}
@@ -129,17 +129,18 @@ def _read_arm(name: str, table: Json) -> list[_Axis]:
 
 
 def _read_axis(table: str, key: str, written: Any, where: str) -> _Axis:
-    schema = TABLES.get(table, NormConfig)
-    swept = is_sweep(schema, key, written)
-    items = written if swept else [written]
+    schema = TABLES[table]
+    check_key(key, list(keys_of(schema)), where)
+    varied = is_varied(schema, key, written)
+    items = written if varied else [written]
     if not items:
         raise UserError(f"{where} is an empty list; give at least one value")
     values = [check_value(schema, key, item, where) for item in items]
     check_distinct(values, where)
-    ambiguous = sum(key in keys_of(other) for other in TABLES.values()) > 1
+    ambiguous = sum(key in keys_of(TABLES[other]) for other in SHARED) > 1
     name = f"{table}.{key}" if ambiguous else key
     return [
-        _Setting(table, key, name, item, value, swept)
+        _Setting(table, key, name, item, value, varied)
         for item, value in zip(items, values, strict=True)
     ]
 
@@ -151,16 +152,18 @@ def _count(axes: list[_Axis]) -> int:
 def _trials(
     arm: str, own: tuple[_Setting, ...], shared: tuple[_Setting, ...], seeds: list[int], base: Path
 ) -> Iterator[Trial]:
-    config = {
-        table: asdict(schema(**{s.key: s.value for s in (*shared, *own) if s.table == table}))
-        for table, schema in (TABLES | {"norm": NormConfig}).items()
+    tables = {
+        table: schema(**{s.key: s.value for s in (*shared, *own) if s.table == table})
+        for table, schema in TABLES.items()
     }
-    swept = {s.name: s.written for s in own if s.swept}
-    condition = {s.name: s.written for s in shared if s.swept}
+    varied = {s.name: s.written for s in own if s.varied}
+    condition = {s.name: s.written for s in shared if s.varied}
     settings = condition | {s.name: s.written for s in own}
-    label = " ".join([arm, *(f"{key}={write_value(value)}" for key, value in swept.items())])
+    label = " ".join([arm, *(f"{key}={write_value(value)}" for key, value in varied.items())])
     for seed in seeds:
-        yield Trial("", arm, label, swept, condition, settings, seed, config, str(base))
+        yield Trial(
+            "", arm, label, varied, condition, settings, seed, TrialConfig(**tables), str(base)
+        )
 
 
 def _read_paper(table: Json, overridden: tuple[str, ...]) -> Json:

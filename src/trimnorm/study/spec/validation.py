@@ -1,6 +1,5 @@
 """Checks values against the schema, and words what is wrong for the file's author."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from difflib import get_close_matches
@@ -9,20 +8,35 @@ from typing import Any, get_origin, get_type_hints
 
 from pydantic import ConfigDict, JsonValue, TypeAdapter, ValidationError
 
-from trimnorm.common.names import nearest
-from trimnorm.datasets import DataConfig
+from trimnorm.common.names import nearest, suggestion
 from trimnorm.errors import UserError
 from trimnorm.formats import FORMATS, get_format
-from trimnorm.models import ModelConfig
-from trimnorm.study.spec.schema import UNROUNDED, Header, NormConfig, Paper, TrainConfig
+from trimnorm.study.arms.norms import scaling_of
+from trimnorm.study.schema import SHARED, TABLES, UNROUNDED, Header, NormConfig, Paper
 from trimnorm.study.store.records import Json, Trial
-
-TABLES: dict[str, type] = {"data": DataConfig, "model": ModelConfig, "train": TrainConfig}
 
 _HOMES: dict[str, type] = {
     "at the top of the file, above every table": Header,
-    **{f"in [{name}]": table for name, table in TABLES.items()},
+    **{f"in [{name}]": TABLES[name] for name in SHARED},
     "in an arm's table": NormConfig,
+}
+# What a value must be, by pydantic's type of error. The braces are filled from the error's ctx.
+_EXPECTED = {
+    **dict.fromkeys(("int_type", "int_parsing", "int_from_float"), "be of type integer"),
+    **dict.fromkeys(("float_type", "float_parsing"), "be of type number"),
+    **dict.fromkeys(("dict_type", "dataclass_type"), "be a table"),
+    **dict.fromkeys(("too_short", "string_too_short"), "not be empty"),
+    "bool_type": "be of type boolean",
+    "string_type": "be of type string",
+    "list_type": "be of type list",
+    "finite_number": "be a finite number",
+    "greater_than": "be greater than {gt:.10g}",
+    "greater_than_equal": "be greater than or equal to {ge:.10g}",
+    "less_than": "be less than {lt:.10g}",
+    "less_than_equal": "be less than or equal to {le:.10g}",
+    "literal_error": "be {expected}",
+    "invalid-json-value": "be a value that JSON can hold",
+    "missing": "be given",
 }
 
 
@@ -48,8 +62,8 @@ def check_value(table: type, key: str, value: Any, where: str) -> Any:
         raise UserError(_explain(error, where)) from None
 
 
-def is_sweep(table: type, key: str, value: Any) -> bool:
-    """A list sweeps its key, unless the key takes a list; then a list of lists does."""
+def is_varied(table: type, key: str, value: Any) -> bool:
+    """A list varies its key, unless the key takes a list; then a list of lists does."""
     if not isinstance(value, list):
         return False
     takes_list = get_origin(keys_of(table)[key]) is list
@@ -67,28 +81,26 @@ def check_distinct(values: list[Any], where: str) -> None:
 def check_controls(trials: Sequence[Trial]) -> None:
     """Refuse settings that are fine alone, but together defeat their purpose."""
     for trial in trials:
-        train, norm = trial.config["train"], trial.config["norm"]
-        if train["clip_norm"] and (norm["norm"] == "twin" or norm["compensate"]):
+        train = trial.config.train
+        if train.clip_norm and scaling_of(trial.config.norm).stands_in:
             raise UserError(
                 f"arms.{trial.arm} cannot use clip_norm: a twin or compensated arm rescales γ's "
                 "gradient, so clipping would make it another training; remove clip_norm"
             )
-        rounds = train["round_gradients"] and train["activation_format"] != UNROUNDED
-        if rounds and train["precision"] == "float16":
+        if train.rounds and train.round_gradients and train.precision == "float16":
             raise UserError(
                 f"arms.{trial.arm} cannot use round_gradients in float16: the loss scale would "
                 'saturate the rounded gradients; use precision = "bfloat16" or "float32"'
             )
-    for name in {trial.config["train"]["activation_format"] for trial in trials} - {UNROUNDED}:
+    for name in {trial.config.train.activation_format for trial in trials} - {UNROUNDED}:
         try:
             signed = get_format(name).signed
         except UserError as error:
-            hint = "".join(f'; did you mean "{x}"?' for x in get_close_matches(name, FORMATS, 1))
-            raise UserError(f"activation_format: {error}{hint}") from None
+            raise UserError(f"activation_format: {error}{suggestion(name, FORMATS)}") from None
         if not signed:
             raise UserError(f"activation_format {name} has no sign; choose a format with one")
     # Set for all arms, these are in use as long as one of them rounds.
-    in_use = {t.arm for t in trials if t.config["train"]["activation_format"] != UNROUNDED}
+    in_use = {t.arm for t in trials if t.config.train.rounds}
     for key in ("round_before_affine", "round_gradients"):
         for trial in trials:
             idle = (
@@ -96,7 +108,7 @@ def check_controls(trials: Sequence[Trial]) -> None:
                 if key in trial.settings.keys() - trial.condition
                 else not in_use
             )
-            if trial.config["train"][key] and idle:
+            if getattr(trial.config.train, key) and idle:
                 raise UserError(
                     f"{key} would be ignored in arms.{trial.arm}, which has no activation_format; "
                     'add one, such as "float8_e4m3fn"'
@@ -121,18 +133,12 @@ def _adapter(table: type, key: str) -> TypeAdapter[Any]:
 
 def _explain(error: ValidationError, where: str) -> str:
     problem = error.errors()[0]
-    given = problem["input"]
+    kind, given, ctx = problem["type"], problem["input"], problem.get("ctx", {})
     where = ".".join([where, *(part for part in problem["loc"] if isinstance(part, str))])
-    expected = re.sub(r"^\w+ should", "must", problem["msg"])
-    expected = expected.replace("a valid dictionary", "a table").replace("a valid", "of type")
-    # pydantic spells out 1e-18 in full.
-    expected = re.sub(r"[\d.]{13,}", lambda number: f"{float(number[0]):g}", expected)
-    message = f"{where} {expected}, got {given!r:.80}"
-    if problem["type"] == "literal_error" and isinstance(given, str):
-        choices = problem["ctx"]["expected"].split("'")[1::2]
-        return message + "".join(
-            f'; did you mean "{match}"?' for match in get_close_matches(given.lower(), choices, 1)
-        )
-    if isinstance(given, str) and problem["type"] in {"int_type", "float_type", "bool_type"}:
+    expected = _EXPECTED.get(kind, "be another value").format_map(ctx)
+    message = f"{where} must {expected}, got {given!r:.80}"
+    if kind == "literal_error" and isinstance(given, str):
+        return message + suggestion(given, ctx["expected"].split("'")[1::2])
+    if isinstance(given, str) and kind in {"int_type", "float_type", "bool_type"}:
         return f"{message}; numbers, true and false are written without quotes"
     return message

@@ -68,8 +68,7 @@ def trial_lock(folder: Path, trial: Trial, *, wait: bool = True) -> AbstractCont
 
 
 def record_trial(folder: Path, record: TrialRecord) -> None:
-    content = {key: value for key, value in vars(record).items() if key != "history"}
-    write_versioned(folder / record.folder / TRIAL_FILE, content)
+    write_versioned(folder / record.folder / TRIAL_FILE, record.to_json())
 
 
 def record_failure(folder: Path, trial: Trial, message: str) -> None:

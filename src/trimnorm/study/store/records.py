@@ -1,4 +1,4 @@
-"""A study's folder as plain records. Reading one needs neither torch nor pydantic."""
+"""A study's folder as plain records. Reading one loads no pydantic and builds nothing."""
 
 import json
 from dataclasses import dataclass, field, fields
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from trimnorm.errors import UserError
+from trimnorm.study.schema import TABLES, TrialConfig
 
 FORMAT_VERSION = 1
 
@@ -15,8 +16,11 @@ METRICS_FILE = "metrics.jsonl"
 CHECKPOINT_FILE = "checkpoint.pt"
 
 DONE = ("finished", "diverged")
+ENDED = (*DONE, "failed")
 
 Json = dict[str, Any]
+
+_STORED_AS = {"varied": "swept"}
 
 
 @dataclass(frozen=True)
@@ -26,12 +30,25 @@ class Trial:
     folder: str  # within the study's folder; ends in a hash of all that decides the result
     arm: str  # the name of the arm's table
     label: str  # the arm with the values of its own lists: "filtered threshold=2"
-    swept: Json  # the values of the arm's own lists
+    varied: Json  # the values of the arm's own lists
     condition: Json  # the values of the lists in [data], [model] and [train]
     settings: Json  # the arm's keys, and the condition
     seed: int
-    config: Json  # the tables "data", "model", "train" and "norm", with every default filled in
+    config: TrialConfig
     base: str = "."  # where the paths and modules in those tables are found
+
+    def to_json(self) -> Json:
+        tables = {name: vars(table) for name, table in vars(self.config).items()}
+        values = vars(self) | {"config": tables}
+        return {_STORED_AS.get(key, key): values[key] for key in values if key != "history"}
+
+    @staticmethod
+    def from_json(stored: Json) -> "Trial":
+        """A key of the config that is newer than the file takes its default."""
+        config = {
+            name: table(**_known(table, stored["config"][name])) for name, table in TABLES.items()
+        }
+        return Trial(**_known(Trial, stored | {"config": TrialConfig(**config)}))
 
 
 @dataclass(frozen=True)
@@ -65,7 +82,7 @@ def load_study(folder: Path) -> StudyRecord:
             f"{folder} holds no {STUDY_FILE}; give the folder that `trimnorm sweep` wrote"
         )
     stored = read_versioned(folder / STUDY_FILE)
-    trials = [load_trial(folder, Trial(**_known(Trial, trial))) for trial in stored["trials"]]
+    trials = [load_trial(folder, Trial.from_json(trial)) for trial in stored["trials"]]
     return StudyRecord(stored["name"], stored["description"], stored["paper"], trials)
 
 
@@ -73,7 +90,9 @@ def load_trial(study_folder: Path, trial: Trial) -> TrialRecord:
     folder = study_folder / trial.folder
     outcome = read_versioned(folder / TRIAL_FILE) if (folder / TRIAL_FILE).exists() else {}
     # The plan wins over the trial's copy of it: labels change when a study gains a list.
-    known = _known(TrialRecord, outcome) | _known(Trial, vars(trial))
+    known = _known(TrialRecord, outcome) | {
+        key.name: vars(trial)[key.name] for key in fields(Trial)
+    }
     history = _read_history(folder / METRICS_FILE)
     # The record is written only when the trial starts and when it ends.
     if history and known.get("status") not in DONE:
@@ -112,5 +131,6 @@ def _read_history(path: Path) -> list[Json]:
     raise UserError(f"{path} is damaged; delete it, and the next sweep restores it")
 
 
-def _known(record: type[Trial], stored: Json) -> Json:
-    return {key.name: stored[key.name] for key in fields(record) if key.name in stored}
+def _known(record: type, stored: Json) -> Json:
+    names = {key.name: _STORED_AS.get(key.name, key.name) for key in fields(record)}
+    return {name: stored[as_stored] for name, as_stored in names.items() if as_stored in stored}

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from trimnorm.datasets import Batch
-from trimnorm.study.arms.replacements import norm_places
+from trimnorm.study.arms.replacements import norm_layers
 from trimnorm.study.arms.rounding import gamma_of
 from trimnorm.study.store.records import Json
 from trimnorm.study.training.runtime import reseed
-from trimnorm.study.training.trainer import Learner
+from trimnorm.study.training.trainer import Trainer
 
 MEASUREMENTS = 10  # in a trial, after the one at initialisation
 STEP_LENGTHS = (0.5, 1.0, 2.0, 4.0)  # as multiples of the optimizer's step at the peak rate
@@ -25,9 +25,9 @@ def is_due(step: int, total_steps: int) -> bool:
     return any(step == last * index // MEASUREMENTS for index in range(MEASUREMENTS + 1))
 
 
-def diagnose(learner: Learner, batch: Batch, step: int) -> Json:
+def diagnose(trainer: Trainer, batch: Batch, step: int) -> Json:
     """The diagnostics that the study asks for, each as a table of names and numbers."""
-    probe = _Probe(learner, batch, step)
+    probe = _Probe(trainer, batch, step)
     measures: dict[str, Callable[[], dict[str, float]]] = {
         "gamma": probe.gammas,
         "activations": lambda: probe.activations,
@@ -37,16 +37,16 @@ def diagnose(learner: Learner, batch: Batch, step: int) -> Json:
     return {
         name: {key: value if math.isfinite(value) else None for key, value in measure().items()}
         for name, measure in measures.items()
-        if name in learner.train.diagnostics
+        if name in trainer.train.diagnostics
     }
 
 
 class _Probe:
     """A copy of the model and its optimizer, after one forward and backward pass."""
 
-    def __init__(self, learner: Learner, batch: Batch, step: int) -> None:
-        self.learner, self.batch, self.step = learner, learner.prepared(batch), step
-        self.model, self.optimizer = _copied(learner)
+    def __init__(self, trainer: Trainer, batch: Batch, step: int) -> None:
+        self.trainer, self.batch, self.step = trainer, trainer.prepared(batch), step
+        self.model, self.optimizer = _copied(trainer)
         self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         # Both in the order in which the layers run.
         self.activations: dict[str, float] = {}
@@ -63,7 +63,7 @@ class _Probe:
 
         weighted = [layer for layer in names if isinstance(layer, _WEIGHTED)]
         hooks = [one.register_forward_pre_hook(measure_input, with_kwargs=True) for one in weighted]
-        hooks += [n.register_forward_pre_hook(note_norm) for n in norm_places(self.model).values()]
+        hooks += [n.register_forward_pre_hook(note_norm) for n in norm_layers(self.model).values()]
         self.loss, self.gradient = self._loss_and_gradient()
         for hook in hooks:
             hook.remove()
@@ -88,7 +88,7 @@ class _Probe:
     def smoothness(self) -> dict[str, float]:
         """Along the optimizer's next step, on the same batch (Santurkar et al.)."""
         start = [weight.clone() for weight in self.weights]
-        if limit := self.learner.train.clip_norm:
+        if limit := self.trainer.train.clip_norm:
             nn.utils.clip_grad_norm_(self.weights, limit)
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"]
@@ -112,27 +112,27 @@ class _Probe:
     def _gains(self) -> Tensor:
         """For each weight, its size over that of the weight it stands for (see `Scaling`)."""
         gammas = {id(gamma) for own in self.optimizer.param_groups[1:] for gamma in own["params"]}
-        gain = self.learner.gain
+        gain = self.trainer.gain
         return _joined([torch.full_like(w, gain if id(w) in gammas else 1) for w in self.weights])
 
     @torch.enable_grad()
     def _loss_and_gradient(self) -> tuple[Tensor, Tensor]:
         """Over all ranks, without autocast, and with the same dropout and noise every time."""
-        learner, place = self.learner, self.learner.place
-        reseed(place.device, learner.seed, "step", self.step, place.rank)
-        loss, _ = learner.loss(self.model, copy.deepcopy(self.batch))  # a model may write to it
+        trainer, replica = self.trainer, self.trainer.replica
+        reseed(replica.device, trainer.seed, "step", self.step, replica.rank)
+        loss = trainer.task.loss(self.model, copy.deepcopy(self.batch))  # a model may alter it
         gradients = torch.autograd.grad(loss, self.weights, materialize_grads=True)
         for weight, gradient in zip(self.weights, gradients, strict=True):
-            weight.grad = place.total(gradient.contiguous()) / place.world_size
-        mean_loss = place.total(loss.detach().double()) / place.world_size
+            weight.grad = replica.total(gradient.contiguous()) / replica.world_size
+        mean_loss = replica.total(loss.detach().double()) / replica.world_size
         return mean_loss, _joined([w.grad for w in self.weights if w.grad is not None])
 
 
-def _copied(learner: Learner) -> tuple[nn.Module, torch.optim.Optimizer]:
+def _copied(trainer: Trainer) -> tuple[nn.Module, torch.optim.Optimizer]:
     # deepcopy refuses a tensor inside a graph, such as the weight that weight_norm computes.
-    held = (value for module in learner.model.modules() for value in vars(module).values())
+    held = (value for module in trainer.model.modules() for value in vars(module).values())
     detached = {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and not x.is_leaf}
-    return copy.deepcopy((learner.model, learner.optimizer), detached)
+    return copy.deepcopy((trainer.model, trainer.optimizer), detached)
 
 
 def _rms(x: Tensor) -> Tensor:

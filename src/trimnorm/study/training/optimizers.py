@@ -8,7 +8,7 @@ from torch import nn
 from trimnorm.layers.base import FilteredNorm
 from trimnorm.study.arms.gains import gamma_options
 from trimnorm.study.arms.rounding import gamma_of
-from trimnorm.study.spec.schema import TrainConfig
+from trimnorm.study.schema import TrainConfig
 from trimnorm.study.store.records import Json
 
 STEP_DECAY = 0.1

@@ -1,44 +1,17 @@
-"""Where a trial runs, and the process-wide settings that make it repeat bit for bit."""
+"""The process-wide settings that make a trial repeat bit for bit, and a record of the rest."""
 
 import hashlib
 import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from importlib.metadata import version
 
 import torch
-import torch.distributed as dist
 
+from trimnorm.common.replica import Replica
 from trimnorm.common.state import seed_generators
 from trimnorm.study.store.records import Json
-
-
-@dataclass(frozen=True)
-class Place:
-    """This process's device, and its rank among the processes that share the trial."""
-
-    device: torch.device
-    rank: int = 0
-    world_size: int = 1
-
-    @property
-    def leads(self) -> bool:
-        """Only the leader writes to the folder."""
-        return self.rank == 0
-
-    def total(self, values: torch.Tensor) -> torch.Tensor:
-        """The sum over all ranks, in place."""
-        if self.world_size > 1:
-            dist.all_reduce(values)
-        return values
-
-    def anywhere(self, *flags: bool) -> list[bool]:
-        """For each flag, whether any rank has raised it. Never waits for the GPU."""
-        if self.world_size == 1:
-            return list(flags)
-        return self.total(torch.tensor(flags, dtype=torch.int32)).bool().tolist()
 
 
 @contextmanager
@@ -83,16 +56,16 @@ def reseed(device: torch.device, *purpose: int | str) -> None:
         torch.cuda.manual_seed(seed)
 
 
-def describe_environment(place: Place) -> Json:
-    on_gpu = place.device.type == "cuda"
+def describe_environment(replica: Replica) -> Json:
+    on_gpu = replica.device.type == "cuda"
     return {
         **{name: version(name) for name in ("trimnorm", "torchvision", "numba")},
         "torch": str(torch.__version__),
         "python": platform.python_version(),
         "platform": platform.platform(),
         "cuda": torch.version.cuda if on_gpu else None,
-        "device": torch.cuda.get_device_name(place.device) if on_gpu else "cpu",
+        "device": torch.cuda.get_device_name(replica.device) if on_gpu else "cpu",
         "cpu_capability": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
-        "world_size": place.world_size,
+        "world_size": replica.world_size,
     }

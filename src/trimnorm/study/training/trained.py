@@ -9,17 +9,16 @@ from trimnorm.common.state import random_state_kept
 from trimnorm.datasets import DataInfo, Preprocessing
 from trimnorm.datasets.transforms import Preprocess
 from trimnorm.errors import UserError
-from trimnorm.models import ModelConfig, build_model, load_pretrained
+from trimnorm.models import build_model, load_pretrained
 from trimnorm.models.config import RANDOM_WEIGHTS
 from trimnorm.study.arms.variant import make_variant
 from trimnorm.study.store.checkpoint import load_checkpoint
-from trimnorm.study.store.records import TRIAL_FILE, Json, read_versioned
+from trimnorm.study.store.records import TRIAL_FILE, Trial, read_versioned
 
 
 @dataclass(frozen=True)
 class Trained:
     model: nn.Module  # on the CPU, in eval mode
-    config: Json
     preprocess: Preprocessing | None  # None for a user's own data, and for detection
 
 
@@ -31,17 +30,16 @@ def load_trained(trial_folder: Path) -> Trained:
             f"{trial_folder} holds no trained trial; give a folder within a study's folder, "
             "once its trial has saved a checkpoint"
         )
-    trial = read_versioned(trial_folder / TRIAL_FILE)
-    config = trial["config"]
+    trial = Trial.from_json(read_versioned(trial_folder / TRIAL_FILE))
     untrained = replace(
-        ModelConfig(**config["model"]), weights=RANDOM_WEIGHTS, backbone_weights=None, loss=None
+        trial.config.model, weights=RANDOM_WEIGHTS, backbone_weights=None, loss=None
     )
     with random_state_kept():
-        model = build_model(untrained, DataInfo(**checkpoint["data_info"]), Path(trial["base"]))
-    make_variant(model, config)
+        model = build_model(untrained, DataInfo(**checkpoint["data_info"]), Path(trial.base))
+    make_variant(model, trial.config)
     model.load_state_dict(checkpoint["model"])
     preprocessing = checkpoint["preprocessing"]
-    return Trained(model.eval(), config, Preprocessing(**preprocessing) if preprocessing else None)
+    return Trained(model.eval(), Preprocessing(**preprocessing) if preprocessing else None)
 
 
 def load_model(model: str, weights: str | None) -> tuple[nn.Module, Preprocess]:

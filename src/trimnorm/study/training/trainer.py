@@ -10,50 +10,46 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trimnorm.datasets import Batch, DataConfig, load_data
-from trimnorm.models import ModelConfig, build_model
-from trimnorm.study.arms.gains import Scaling
+from trimnorm.common.replica import Replica
+from trimnorm.datasets import Batch, load_data
+from trimnorm.models import build_model
+from trimnorm.study.arms.norms import scaling_of
 from trimnorm.study.arms.variant import make_variant, widened
-from trimnorm.study.spec.schema import NormConfig, TrainConfig
 from trimnorm.study.store.records import Json, Trial
 from trimnorm.study.training.optimizers import build_optimizer, lr_factor
-from trimnorm.study.training.runtime import Place, reseed
+from trimnorm.study.training.runtime import reseed
 from trimnorm.surgery import calibrate, status
-from trimnorm.tasks.losses import build_loss
-
-CLASSIFICATION_METRICS = ("val_loss", "top1", "top5")
-DETECTION_METRICS = ("box_ap", "box_ap50", "seg_ap", "seg_ap50")
+from trimnorm.tasks import build_task
 
 
-class Learner:
+class Trainer:
     """Built the same way whether a trial starts or resumes; `load_state` then moves it on."""
 
-    def __init__(self, trial: Trial, place: Place) -> None:
-        self.seed, self.place = trial.seed, place
-        self.train = train = TrainConfig(**trial.config["train"])
-        base, device = Path(trial.base), place.device
+    def __init__(self, trial: Trial, replica: Replica) -> None:
+        self.seed, self.replica = trial.seed, replica
+        self.train = train = trial.config.train
+        base, device = Path(trial.base), replica.device
 
         # A user's function may draw its data at random; every trial must get the same.
         reseed(device, "data")
-        self.data = load_data(DataConfig(**trial.config["data"]), base, device)
-        self.steps_per_epoch = self.data.steps_per_epoch(train.batch_size, place.world_size)
+        self.data = load_data(trial.config.data, base, device)
+        self.steps_per_epoch = self.data.steps_per_epoch(train.batch_size, replica.world_size)
         self.total_steps = train.total_steps(self.steps_per_epoch)
 
-        model_config = ModelConfig(**trial.config["model"])
-        self.loss = build_loss(model_config, self.data.info, base)
+        self.task = build_task(trial.config.model, self.data, base)
         reseed(device, self.seed, "weights")
-        self.model = build_model(model_config, self.data.info, base).to(device)
+        self.model = build_model(trial.config.model, self.data.info, base).to(device)
         make_variant(
             self.model,
             trial.config,
-            sync=train.sync_norm and place.world_size > 1,
-            calibrate=self._calibrate if model_config.pretrained else None,
+            sync=train.sync_norm and replica.world_size > 1,
+            calibrate=self._calibrate if trial.config.model.pretrained else None,
         )
         self.model.to(device).train()
         if train.channels_last:
             self.model.to(memory_format=torch.channels_last)
 
-        self.gain = Scaling.of(NormConfig(**trial.config["norm"])).gain
+        self.gain = scaling_of(trial.config.norm).gain
         self.optimizer = build_optimizer(self.model, train, self.gain)
         self.scaler = torch.amp.GradScaler(device.type, enabled=train.precision == "float16")
         self._wrapped = self._wrap(self.model)
@@ -67,18 +63,18 @@ class Learner:
                 seed=self.seed,
                 epoch=epoch,
                 start=start if epoch == first_epoch else 0,
-                rank=self.place.rank,
-                world_size=self.place.world_size,
+                rank=self.replica.rank,
+                world_size=self.replica.world_size,
             )
 
     def take_step(self, batch: Batch, step: int) -> Tensor:
         """One update. Returns the loss on the device, so as not to wait for a GPU."""
-        reseed(self.place.device, self.seed, "step", step, self.place.rank)
+        reseed(self.replica.device, self.seed, "step", step, self.replica.rank)
         factor = lr_factor(self.train, step, self.total_steps)
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * factor
         with self._autocast():
-            loss, _ = self.loss(self._wrapped, self.prepared(batch))
+            loss = self.task.loss(self._wrapped, self.prepared(batch))
         self.optimizer.zero_grad()
         self.scaler.scale(loss).backward()
         if self.train.clip_norm:
@@ -91,18 +87,20 @@ class Learner:
     @torch.no_grad()
     def evaluate(self) -> Json:
         """Metrics over every validation sample exactly once, the same on all ranks."""
-        if self.place.world_size > 1:
+        if self.replica.world_size > 1:
             # Unsynchronised norms have drifted apart; the leader's are those that get saved.
             for buffer in self.model.buffers():
                 dist.broadcast(buffer, 0)
-        reseed(self.place.device, self.seed, "evaluation")
+        reseed(self.replica.device, self.seed, "evaluation")
         self.model.eval()
+        batches = self.data.val_batches(
+            self.train.batch_size, rank=self.replica.rank, world_size=self.replica.world_size
+        )
         with self._autocast():
-            detects = self.data.info.task == "detection"
-            metrics = self._evaluate_detector() if detects else self._evaluate_classifier()
+            metrics = self.task.evaluate(self.model, map(self.prepared, batches), self.replica)
         self.model.train()
         status(self.model, reset=True)  # a filtered group norm has counted these batches too
-        return metrics
+        return {metric.key: value for metric, value in metrics.items()}
 
     def prepared(self, batch: Batch) -> Batch:
         """In the trial's memory format and precision; the model widens its own inputs."""
@@ -112,10 +110,6 @@ class Learner:
         if self.train.precision == "float64":
             batch = batch._replace(targets=widened(batch.targets))
         return batch
-
-    def no_metrics(self) -> Json:
-        detects = self.data.info.task == "detection"
-        return dict.fromkeys(DETECTION_METRICS if detects else CLASSIFICATION_METRICS)
 
     def weights_are_finite(self) -> bool:
         return bool(torch.stack([p.isfinite().all() for p in self.model.parameters()]).all())
@@ -131,7 +125,7 @@ class Learner:
         return {"model": self.model, "optimizer": self.optimizer, "scaler": self.scaler}
 
     def _wrap(self, model: Any) -> nn.Module:
-        if self.place.world_size > 1:
+        if self.replica.world_size > 1:
             # Looking for unused parameters also stops DDP from regrouping its gradients after the
             # first step, which would sum them in another order after a resume.
             model = DistributedDataParallel(model, find_unused_parameters=True)
@@ -153,38 +147,4 @@ class Learner:
     def _autocast(self) -> torch.autocast:
         mixed = self.train.precision in ("bfloat16", "float16")
         dtype = getattr(torch, self.train.precision) if mixed else None
-        return torch.autocast(self.place.device.type, dtype, enabled=mixed)
-
-    def _evaluate_detector(self) -> Json:
-        from trimnorm.tasks.detection import evaluate_detection
-
-        place = self.place
-        return evaluate_detection(
-            self.model,
-            self.data,
-            self.train.batch_size,
-            rank=place.rank,
-            world_size=place.world_size,
-        )
-
-    def _evaluate_classifier(self) -> Json:
-        place = self.place
-        sums = torch.zeros(5, dtype=torch.float64, device=place.device)
-        samples, summed_loss, ranked, top1, top5 = sums
-        for batch in self.data.val_batches(
-            self.train.batch_size, rank=place.rank, world_size=place.world_size
-        ):
-            loss, logits = self.loss(self.model, self.prepared(batch))
-            samples += batch.size
-            summed_loss += loss.double() * batch.size
-            if logits is not None:
-                best = logits.topk(min(5, logits.shape[1])).indices
-                hits = (best == batch.targets[:, None]) & ~logits.isnan().any(1, keepdim=True)
-                ranked += batch.size
-                top1 += hits[:, 0].sum()
-                top5 += hits.sum()
-        place.total(sums)
-        metrics = {"val_loss": summed_loss / samples}
-        if ranked:
-            metrics |= {"top1": 100 * top1 / ranked, "top5": 100 * top5 / ranked}
-        return {name: value.item() for name, value in metrics.items()}
+        return torch.autocast(self.replica.device.type, dtype, enabled=mixed)

@@ -7,14 +7,15 @@ from pathlib import Path
 from filelock import Timeout
 
 from trimnorm.common.devices import choose_device
+from trimnorm.common.replica import Replica
 from trimnorm.errors import UserError
 from trimnorm.study.store.checkpoint import load_checkpoint, weights_sha256
 from trimnorm.study.store.folder import record_trial, trial_lock, write_atomically
 from trimnorm.study.store.journal import rewrite_lines
 from trimnorm.study.store.records import DONE, Trial, TrialRecord, load_trial
 from trimnorm.study.training.loop import Loop
-from trimnorm.study.training.runtime import Place, describe_environment, repeatable
-from trimnorm.study.training.trainer import Learner
+from trimnorm.study.training.runtime import describe_environment, repeatable
+from trimnorm.study.training.trainer import Trainer
 
 TRACEBACK_FILE = "traceback.txt"
 
@@ -41,7 +42,7 @@ def run_trial(
         if record.status in DONE:
             return record.status
         try:
-            return train(folder, record, Place(choose_device(device)), threads)
+            return train(folder, record, Replica(choose_device(device)), threads)
         except UserError:
             raise
         except Exception as error:
@@ -49,29 +50,29 @@ def run_trial(
             return "failed"
 
 
-def train(folder: Path, record: TrialRecord, place: Place, threads: int | None) -> str:
+def train(folder: Path, record: TrialRecord, replica: Replica, threads: int | None) -> str:
     """The trial itself, on every rank. The leader holds its lock."""
 
     def note(record: TrialRecord) -> TrialRecord:
-        if place.leads:
+        if replica.leads:
             record_trial(folder, record)
         return record
 
-    with repeatable(place.device, threads=threads, tf32=record.config["train"]["tf32"]):
-        record = replace(record, environment=describe_environment(place), error=None)
+    with repeatable(replica.device, threads=threads, tf32=record.config.train.tf32):
+        record = replace(record, environment=describe_environment(replica), error=None)
         record = note(replace(record, status="running"))
-        if place.leads:
+        if replica.leads:
             (folder / record.folder / TRACEBACK_FILE).unlink(missing_ok=True)  # an earlier run's
-        learner = Learner(record, place)
-        loop = Loop(learner, folder / record.folder)
+        trainer = Trainer(record, replica)
+        loop = Loop(trainer, folder / record.folder)
         journal = loop.journal
-        record = note(replace(record, steps=journal.step, total_steps=learner.total_steps))
+        record = note(replace(record, steps=journal.step, total_steps=trainer.total_steps))
         loop.run()
     outcome = replace(
         record,
         status="diverged" if journal.diverged else "finished",
         backend=journal.backend,
-        weights_sha256=weights_sha256(learner.model),
+        weights_sha256=weights_sha256(trainer.model),
         metrics=journal.final_metrics(),
         steps=journal.step,
         seconds=round(journal.seconds, 3),

@@ -5,17 +5,21 @@ is what lets a later release add keys and still recognise old results.
 """
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_type_hints
 
-from pydantic import Field
+# Not pydantic's own constraints: reading a study's folder should not have to load it.
+from annotated_types import Interval, MinLen
+
+from trimnorm.datasets import DataConfig
+from trimnorm.models import ModelConfig
 
 _LARGEST = 3.4e38  # that float32 holds
 UNROUNDED = "none"
 
-Count = Annotated[int, Field(ge=0, le=10**9)]
-PositiveCount = Annotated[int, Field(gt=0, le=10**9)]
-NonNegative = Annotated[float, Field(ge=0, le=_LARGEST)]
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Count = Annotated[int, Interval(ge=0, le=10**9)]
+PositiveCount = Annotated[int, Interval(gt=0, le=10**9)]
+NonNegative = Annotated[float, Interval(ge=0, le=_LARGEST)]
+Seed = Annotated[int, Interval(ge=0, lt=2**32)]
 Diagnostic = Literal["gamma", "activations", "gradients", "smoothness"]
 
 
@@ -23,10 +27,10 @@ Diagnostic = Literal["gamma", "activations", "gradients", "smoothness"]
 class Header:
     """The keys outside any table, and the tables themselves."""
 
-    name: Annotated[str, Field(min_length=1)] | None = None
+    name: Annotated[str, MinLen(1)] | None = None
     description: str = ""
     format_version: PositiveCount = 1
-    seeds: Annotated[list[Seed], Field(min_length=1)] = field(default_factory=lambda: [0])
+    seeds: Annotated[list[Seed], MinLen(1)] = field(default_factory=lambda: [0])
     data: dict[str, Any] = field(default_factory=dict)
     model: dict[str, Any] = field(default_factory=dict)
     train: dict[str, Any] = field(default_factory=dict)
@@ -41,11 +45,13 @@ class TrainConfig:
     batch_size: PositiveCount = 64
     optimizer: Literal["sgd", "adamw"] = "sgd"
     lr: NonNegative = 0.05
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    momentum: Annotated[float, Interval(ge=0, lt=1)] = 0.9
     weight_decay: NonNegative = 0.0
     schedule: Literal["cosine", "constant", "linear", "step"] = "cosine"
     warmup_steps: Count = 0
-    decay_at: list[Annotated[float, Field(gt=0, lt=1)]] = field(default_factory=lambda: [0.5, 0.75])
+    decay_at: list[Annotated[float, Interval(gt=0, lt=1)]] = field(
+        default_factory=lambda: [0.5, 0.75]
+    )
     clip_norm: NonNegative = 0.0
     precision: Literal["float32", "float64", "bfloat16", "float16"] = "float32"
     activation_format: str = UNROUNDED
@@ -60,6 +66,10 @@ class TrainConfig:
     calibration_batches: PositiveCount = 16
     diagnostics: list[Diagnostic] = field(default_factory=list)
 
+    @property
+    def rounds(self) -> bool:
+        return self.activation_format != UNROUNDED
+
     def total_steps(self, steps_per_epoch: int) -> int:
         """Training ends at whichever limit comes first; with none, after one epoch."""
         limits = (self.steps, self.epochs and self.epochs * steps_per_epoch)
@@ -71,13 +81,27 @@ class NormConfig:
     """An arm's own keys. `norms.NORMS` says which of them each norm reads."""
 
     norm: str
-    threshold: Annotated[float, Field(gt=1)] = 4.0
-    target_mean: Annotated[float, Field(ge=-_LARGEST, le=_LARGEST)] = 0.0
+    threshold: Annotated[float, Interval(gt=1)] = 4.0
+    target_mean: Annotated[float, Interval(ge=-_LARGEST, le=_LARGEST)] = 0.0
     # The layer stores a variance divided by its square.
-    target_std: Annotated[float, Field(ge=1e-18, le=_LARGEST)] = 1.0
-    variance_floor: Annotated[float, Field(ge=0, le=1)] = 0.0
+    target_std: Annotated[float, Interval(ge=1e-18, le=_LARGEST)] = 1.0
+    variance_floor: Annotated[float, Interval(ge=0, le=1)] = 0.0
     groups: PositiveCount = 32
     compensate: bool = False
+
+
+@dataclass(frozen=True)
+class TrialConfig:
+    """All that a trial is run with, table by table, with every default filled in."""
+
+    data: DataConfig
+    model: ModelConfig
+    train: TrainConfig
+    norm: NormConfig
+
+
+TABLES: dict[str, type] = get_type_hints(TrialConfig)
+SHARED = ("data", "model", "train")  # the tables of a study file that hold for every arm
 
 
 @dataclass(frozen=True)
@@ -108,3 +132,14 @@ class Paper:
     note: str = ""
     figures: list[PaperFigure] = field(default_factory=list)
     rankings: list[PaperRanking] = field(default_factory=list)
+
+
+def write_value(value: Any) -> str:
+    """A setting, as a study file spells it."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value:.10g}" if isinstance(value, float) else str(value)
+
+
+def write_settings(settings: dict[str, Any]) -> str:
+    return ", ".join(f"{key}={write_value(value)}" for key, value in settings.items())

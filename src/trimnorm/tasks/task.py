@@ -1,0 +1,42 @@
+"""What every task has. The class tells a report what to show; an instance serves one trial."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from trimnorm.common.replica import Replica
+from trimnorm.datasets import Batch, Data
+from trimnorm.models import ModelConfig
+from trimnorm.tasks.metrics import TRAIN_LOSS, VAL_LOSS, Metric
+
+
+class Task(ABC):
+    metrics: tuple[Metric, ...]  # those that `evaluate` can give
+    # The verdict rests on the first of these that a study has, or else on a loss. Fixing it
+    # beforehand keeps a report from picking whichever metric happens to look good.
+    deciding: tuple[Metric, ...]
+    models: tuple[str, ...] = ()  # how the names of the models that serve no other task begin
+    by_step = False  # whether its results are told in steps rather than epochs
+
+    def __init__(self, model: ModelConfig, data: Data, base: Path) -> None:
+        self.data = data
+
+    @classmethod
+    def reported(cls) -> list[Metric]:
+        return list(dict.fromkeys([TRAIN_LOSS, VAL_LOSS, *cls.metrics]))
+
+    @staticmethod
+    @abstractmethod
+    def suits(data: Data) -> bool: ...
+
+    @abstractmethod
+    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        """The forward pass, to the batch's mean loss."""
+
+    @abstractmethod
+    def evaluate(
+        self, model: nn.Module, batches: Iterable[Batch], replica: Replica
+    ) -> dict[Metric, float]:
+        """From this replica's batches to the whole set's metrics. The caller sets eval mode."""
