@@ -5,11 +5,9 @@ import sys
 from collections.abc import Iterator
 
 import torch
-import torch.nn.functional as F
-import torchvision
-from torch import Tensor, nn
 
 from trimnorm.bench import timing
+from trimnorm.bench.models import network, random_batch, training_step
 from trimnorm.bench.records import Row, Setup, Table
 from trimnorm.bench.timing import OURS
 from trimnorm.inspection import inspect, watch
@@ -40,8 +38,8 @@ def overhead(setup: Setup) -> Iterator[Table]:
 
 def inspection_row(name: str, setup: Setup, size: int = 224) -> Row:
     """The findings and `to_dict` count; drawing the page does not."""
-    model = torchvision.models.get_model(name).to(setup.device).eval()
-    batches = [_batch(setup, size) for _ in range(BATCHES)]
+    model = network(name).to(setup.device).eval()
+    batches = [random_batch(setup, size) for _ in range(BATCHES)]
 
     @torch.no_grad()
     def forward() -> None:
@@ -60,28 +58,13 @@ def watching_row(name: str, setup: Setup, size: int, every: int = EVERY) -> Row:
 
     The timer's warm-up takes step 0, which has full statistics whatever `every` is.
     """
-    plain = torchvision.models.get_model(name).to(setup.device)
+    plain = network(name).to(setup.device)
     usual, full = copy.deepcopy(plain), copy.deepcopy(plain)
-    batch = _batch(setup, size)
+    batch = random_batch(setup, size)
     models = {"usual": usual, "full": full, "plain": plain}
     with watch(usual, every=sys.maxsize), watch(full, every=1):
-        times = timing.interleaved({run: _step(models[run], *batch) for run in models}, setup)
+        runs = {run: training_step(models[run], *batch, autocast=False) for run in models}
+        times = timing.interleaved(runs, setup)
     pairs = zip(times["usual"], times["full"], strict=True)
     watched = [((every - 1) * light + heavy) / every for light, heavy in pairs]
     return timing.row_of(name, {OURS: watched, "plain training": times["plain"]})
-
-
-def _batch(setup: Setup, size: int) -> tuple[Tensor, Tensor]:
-    images = torch.randn(setup.batch, 3, size, size, device=setup.device)
-    return images, torch.randint(1000, (setup.batch,), device=setup.device)
-
-
-def _step(model: nn.Module, images: Tensor, labels: Tensor) -> timing.Work:
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
-
-    def step() -> None:
-        F.cross_entropy(model(images), labels).backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return step

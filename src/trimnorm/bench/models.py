@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from trimnorm.bench import cases, memory, timing
 from trimnorm.bench.peers import STOCK
@@ -18,7 +18,7 @@ def steps(setup: Setup) -> Iterator[Table]:
     for layout in cases.LAYOUTS:
         rows = []
         for name in "resnet18", "resnet50":
-            stock = _network(name)
+            stock = network(name)
             ours = convert(copy.deepcopy(stock), fuse=True)
             runs = {OURS: _step(ours, layout, setup), STOCK: _step(stock, layout, setup)}
             row = timing.row_of(name, timing.interleaved(runs, setup))
@@ -31,7 +31,7 @@ def steps(setup: Setup) -> Iterator[Table]:
 def compiled_steps(setup: Setup) -> Iterator[Table]:
     for layout in cases.LAYOUTS:
         torch.compiler.reset()
-        eager = convert(_network("resnet18"), fuse=True)
+        eager = convert(network("resnet18"), fuse=True)
         compiled = copy.deepcopy(eager)
         compiled.compile(fullgraph=True)
         runs = {OURS: _step(compiled, layout, setup), "eager": _step(eager, layout, setup)}
@@ -39,21 +39,30 @@ def compiled_steps(setup: Setup) -> Iterator[Table]:
         yield Table(f"Compiled training step with fuse=True: batch {setup.batch}, {layout}", [row])
 
 
-def _network(name: str) -> nn.Module:
+def network(name: str) -> nn.Module:
     import torchvision  # slow to import
 
     return torchvision.models.get_model(name)
 
 
+def random_batch(setup: Setup, size: int) -> tuple[Tensor, Tensor]:
+    images = torch.randn(setup.batch, 3, size, size, device=setup.device)
+    return images, torch.randint(1000, (setup.batch,), device=setup.device)
+
+
 def _step(model: nn.Module, layout: str, setup: Setup) -> timing.Work:
     device, memory_format = setup.device, cases.LAYOUTS[layout]
     model.to(device, memory_format=memory_format)  # type: ignore[call-overload]
-    images = torch.randn(setup.batch, 3, 224, 224, device=device).to(memory_format=memory_format)
-    labels = torch.randint(1000, (setup.batch,), device=device)
+    images, labels = random_batch(setup, 224)
+    images = images.to(memory_format=memory_format)
+    return training_step(model, images, labels, autocast=device.type == "cuda")
+
+
+def training_step(model: nn.Module, images: Tensor, labels: Tensor, autocast: bool) -> timing.Work:
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
 
     def step() -> None:
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        with torch.autocast(images.device.type, torch.bfloat16, enabled=autocast):
             loss = F.cross_entropy(model(images), labels)
         loss.backward()
         optimizer.step()

@@ -41,10 +41,10 @@ def run(
         if part != "all" and part not in PARTS:
             raise UserError(f"there is no part {part!r}; choose from all, {', '.join(PARTS)}")
     chosen = list(PARTS) if "all" in parts else list(parts or ["layers"])
-    place = choose_device(device or "auto")
-    if place.index is not None:
-        torch.cuda.set_device(place)
-    setup = Setup(place, rounds, batch or (256 if place.type == "cuda" else 32))
+    timed_on = choose_device(device or "auto")
+    if timed_on.index is not None:
+        torch.cuda.set_device(timed_on)
+    setup = Setup(timed_on, rounds, batch or (256 if timed_on.type == "cuda" else 32))
     if out is not None and (out.is_dir() or not os.access(out.parent, os.W_OK)):
         raise UserError(f"cannot write {out}; name a file in a folder that exists and is writable")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or each measure of memory logs two lines
@@ -56,10 +56,9 @@ def run(
     tables.introduce(console, machine)
     for part in chosen:
         module, function = PARTS[part].split(".")
+        measure = getattr(importlib.import_module(f"{__package__}.{module}"), function)
         with console.status(f"Timing {part} ..."):
-            for table in getattr(importlib.import_module(f"{__package__}.{module}"), function)(
-                setup
-            ):
+            for table in measure(setup):
                 tables.show(console, table)
                 results["tables"].append(_plain(part, table))
                 if out is not None:

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from rich import box
 from rich.console import Console
-from rich.table import Table as RichTable
 
-from trimnorm.bench.records import Spread, Table
+from trimnorm.bench import records
+from trimnorm.common.tables import Cell, Table, numeric, print_table
 
 
 def introduce(console: Console, machine: dict[str, Any]) -> None:
@@ -21,33 +20,19 @@ def introduce(console: Console, machine: dict[str, Any]) -> None:
     )
 
 
-def show(console: Console, table: Table) -> None:
-    peers, figures = list(table.rows[0].ratios), list(table.rows[0].figures)
-    grid = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    grid.add_column("", no_wrap=True)
-    for heading in ["ms", *(f"÷ {peer}" for peer in peers)]:
-        grid.add_column(heading, justify="right", no_wrap=True)
-    for heading in figures:
-        grid.add_column(heading.replace(" ", "\n"), justify="right", no_wrap=True)
+def show(console: Console, table: records.Table) -> None:
+    peers, figures = table.rows[0].ratios, table.rows[0].figures
+    rows = []
     for row in table.rows:
-        grid.add_row(
-            row.case,
-            f"{row.ms.median:.2f}",
-            *(_with_spread(row.ratios[peer]) for peer in peers),
-            *(
-                format(row.figures[name], ".0%" if name == "bandwidth" else ".2f")
-                for name in figures
-            ),
-        )
-    if peers and len(table.rows) > 2:
-        means = (f"{mean:.2f}      " for mean in table.geometric_means().values())
-        grid.add_row(
-            "geometric mean", "", *(mean.replace(" ", "\u00a0") for mean in means), style="bold"
-        )
-    console.print(table.title, style="bold")
-    console.print(grid)
-    console.print()
+        ratios = (_with_spread(row.ratios[peer]) for peer in peers)
+        rest = (format(row.figures[x], ".0%" if x == "bandwidth" else ".2f") for x in figures)
+        rows.append([Cell(text) for text in (row.case, f"{row.ms.median:.2f}", *ratios, *rest)])
+    if peers and len(rows) > 2:
+        means = (f"{mean:.2f}" for mean in table.geometric_means().values())
+        rows.append([Cell(text, "best") for text in ("geometric mean", "", *means)])
+    headings = map(numeric, ("ms", *(f"÷ {peer}" for peer in peers), *figures))
+    print_table(Table(table.title, [Cell(""), *headings], rows), console)
 
 
-def _with_spread(ratio: Spread) -> str:
+def _with_spread(ratio: records.Spread) -> str:
     return f"{ratio.median:.2f} ±{(ratio.high - ratio.low) / 2:.2f}"

@@ -5,12 +5,6 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from trimnorm.errors import UserError
-
-_FORMATS = ["float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
-_FORMATS += ["float6_e2m3fn", "float6_e3m2fn", "float4_e2m1fn"]
-_STDS = [0.0625, 0.25, 1, 1.5, 2, 4, 16]
-
 
 def formats(
     names: Annotated[
@@ -28,18 +22,6 @@ def formats(
     out: Annotated[Path, Option(help="The page with the plots.")] = Path("formats.html"),
 ) -> None:
     """Show how well number formats hold a Gaussian, and at which deviation best."""
-    from rich.console import Console
+    from trimnorm.formats.reporting import report_formats
 
-    from trimnorm.common.tables import print_table
-    from trimnorm.report.formats import NOTE, format_tables, render_formats
-    from trimnorm.report.page import save_text
-
-    if out.suffix.lower() not in (".html", ".htm"):
-        raise UserError(f"--out must name an .html file, got {out}")
-    names, stds = list(dict.fromkeys(names or _FORMATS)), std or _STDS
-    tables, console = format_tables(names, mean, stds), Console(highlight=False)
-    console.print(f"Mean {mean:g}. {NOTE}\n")
-    for table in tables:
-        print_table(table, console)
-    save_text(out, render_formats(names, mean, stds, tables))
-    print(f"Plots: {out}")
+    report_formats(names or [], mean, std or [], out)

@@ -1,6 +1,5 @@
 """`trimnorm inspect`."""
 
-from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -35,37 +34,18 @@ def inspect(
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
 ) -> None:
     """Show a model's outliers, their causes, and which number formats fit."""
-    from rich.console import Console
-    from rich.progress import track
-
-    from trimnorm.common.devices import choose_device
-    from trimnorm.datasets import list_images
-    from trimnorm.inspection.folder import inspect_folder
-    from trimnorm.inspection.result import checked_destination
+    from trimnorm.inspection.folder import report_on_folder
     from trimnorm.study.training.trained import load_model
 
-    destinations = [checked_destination(path) for path in out or [Path("inspection.html")]]
-    files = list_images(data)  # before the model, which may be a download
-    console = Console(stderr=True)
-    found = inspect_folder(
-        *load_model(model, weights),
-        files,
+    report_on_folder(
+        lambda: load_model(model, weights),
+        data,
+        out or [Path("inspection.html")],
         title=model + (" (random weights)" if weights == "none" else ""),
         batch_size=batch_size,
         limit=limit,
-        device=choose_device(device),
-        progress=partial(
-            track,
-            description="Inspecting",
-            console=console,
-            transient=True,
-            disable=not console.is_terminal,
-        ),
+        device_name=device,
         threshold=threshold,
         layers=layers or None,
         train=train,
     )
-    print(found, end="\n\n", flush=True)
-    for path in destinations:
-        found.save(path)
-        print(f"Wrote {path}")

@@ -26,3 +26,9 @@ def cached(compiler: Any, *signature: Any, **options: Any) -> Callable[[Any], An
             return compiler(*signature, **options)(function)
 
     return decorate
+
+
+# Python calls it on threads of its own. It may reorder its sums, but keeps infs and NaNs.
+serial_kernel = cached(
+    numba.njit, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"}
+)

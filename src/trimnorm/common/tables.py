@@ -15,6 +15,7 @@ if TYPE_CHECKING:  # rich loads on use, since `import trimnorm` comes here for `
 MISSING = "–"  # stands for a figure that there is not
 _STYLES = {"good": "green", "bad": "red", "warn": "yellow", "best": "bold"}
 _FIGURE_WIDTH = 30  # a difference with its interval; longer headings take two lines
+_UNLIMITED = 10_000  # columns
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,9 @@ def numeric(heading: str) -> Cell:
     return Cell(heading, "num")
 
 
-def printable(text: str) -> str:
+def printable(text: str, replacement: str = " ") -> str:
     """Names come from users and their files, and must not steer the terminal."""
-    return "".join(character if character.isprintable() else " " for character in text)
+    return "".join(character if character.isprintable() else replacement for character in text)
 
 
 def styled(text: str, classes: str = "") -> "Text":
@@ -60,7 +61,15 @@ def print_table(table: Table, console: "Console") -> None:
 
     if table.title:
         console.print(styled(table.title, "best"))
-    console.print(_grid(table, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True), "")
+    grid = _grid(table, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    unlimited = console.options.update_width(_UNLIMITED)
+    if console.measure(grid, options=unlimited).maximum > console.width:
+        # Headings break first. Left alone, rich folds the widest column, which holds the names.
+        for column, heading in zip(grid.columns, table.headings, strict=True):
+            parts = [*map(styled, heading.text.split()), *column.cells]
+            needed = max((console.measure(part).maximum for part in parts), default=1)
+            column.max_width = min(needed, column.max_width or needed)
+    console.print(grid, "")
 
 
 def table_lines(table: Table) -> list[str]:
@@ -68,7 +77,7 @@ def table_lines(table: Table) -> list[str]:
     from rich.console import Console
 
     text = io.StringIO()
-    plain = Console(file=text, width=10_000, color_system=None, force_jupyter=False)
+    plain = Console(file=text, width=_UNLIMITED, color_system=None, force_jupyter=False)
     plain.print(_grid(table, box=None))
     return [line.rstrip() for line in text.getvalue().splitlines()]
 

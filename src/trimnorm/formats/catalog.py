@@ -82,6 +82,16 @@ FORMATS: Mapping[str, Format] = MappingProxyType(
         )
     }
 )
+# What the inspector and `trimnorm formats` try, unless they are given others.
+USUAL_FORMATS = (
+    "float16",
+    "bfloat16",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float6_e2m3fn",
+    "float6_e3m2fn",
+    "float4_e2m1fn",
+)
 # Made for scales. It has no sign, so it is not among the formats to try on activations.
 _UNSIGNED = Format("float8_e5m3fnu", 5, 3, 15, "fn", signed=False)
 _WIDE = Format("float32", 8, 23, 127), Format("float64", 11, 52, 1023)

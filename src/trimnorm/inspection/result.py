@@ -6,26 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from trimnorm.errors import UserError
-from trimnorm.inspection.findings import judge
+from trimnorm.inspection.record import FORMAT_VERSION, Record
 from trimnorm.inspection.reporting.text import summarise
 from trimnorm.report.page import save_text
-
-FORMAT_VERSION = 1
 
 
 class Inspection:
     """`print` it for a summary, `save` it for the page, or show it in a notebook."""
 
-    def __init__(self, record: dict[str, Any]) -> None:
+    def __init__(self, record: Record) -> None:
         self._record = record
         self._file: str | PathLike[str] | None = None
-
-    @classmethod
-    def from_measurements(cls, measurements: dict[str, Any]) -> Self:
-        return cls({"format_version": FORMAT_VERSION, **judge(measurements)})
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
@@ -44,10 +38,10 @@ class Inspection:
             )
         if not fields <= record.keys():
             raise UserError(f"{path} is not an inspection; give a .json file that save() wrote")
-        found = cls(record)
+        found = cls(cast(Record, record))
         found._file = path
         with found._blaming_the_file():
-            summarise(record)
+            summarise(found._record)
             json.dumps(record, allow_nan=False)
         return found
 

@@ -14,12 +14,14 @@ from trimnorm._torch import buffer_slots
 from trimnorm.common.layer_patterns import Layers
 from trimnorm.common.state import random_state_kept
 from trimnorm.errors import UserError
+from trimnorm.formats.catalog import USUAL_FORMATS
+from trimnorm.inspection.findings import judge
 from trimnorm.inspection.measure import hooks
 from trimnorm.inspection.measure.collector import Collector
-from trimnorm.inspection.measure.fit import DEFAULT_FORMATS
 from trimnorm.inspection.measure.passes import extremes
 from trimnorm.inspection.measure.samples import file_names, inputs_of, labels_of, listed_ids
 from trimnorm.inspection.measure.selection import float_tensors
+from trimnorm.inspection.record import FirstNonFinite
 from trimnorm.inspection.result import Inspection
 from trimnorm.layers.base import FilteredNorm
 from trimnorm.surgery.batches import Forward, check_batches, run_batches
@@ -34,7 +36,7 @@ def inspect(
     forward: Forward | None = None,
     train: bool = False,
     ids: Sequence[Any] | None = None,
-    formats: Iterable[str] = DEFAULT_FORMATS,
+    formats: Iterable[str] = USUAL_FORMATS,
 ) -> Inspection:
     """Find a model's outliers, the inputs behind them, and the number formats that fit it.
 
@@ -78,14 +80,13 @@ def inspect(
                 hooks.after(stack, module, partial(origin.check_layer, name))
         run_batches(model, collected(), forward, train=train)
 
-    record = collector.record()
+    record = collector.record("train" if train else "eval")
     if not record["layers"]:
         raise UserError(
             f"none of the {len(collector.layers)} chosen layers was called with a floating-point "
             "tensor; choose layers that the forward pass calls as modules"
         )
-    mode = "train" if train else "eval"
-    return Inspection.from_measurements({**record, "mode": mode, "first_nonfinite": origin.found})
+    return Inspection(judge({**record, "first_nonfinite": origin.found}))
 
 
 class _NonFiniteOrigin:
@@ -93,7 +94,7 @@ class _NonFiniteOrigin:
 
     def __init__(self, collector: Collector) -> None:
         self.collector = collector
-        self.found: dict[str, Any] | None = None
+        self.found: FirstNonFinite | None = None
 
     def check_batch(self, inputs: Any) -> None:
         if self.found is None and _any_nonfinite(inputs):

@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from trimnorm._torch import tree_map_only
 from trimnorm.common.layer_patterns import Layers
 from trimnorm.errors import UserError
+from trimnorm.formats.catalog import USUAL_FORMATS
+from trimnorm.inspection.findings import judge
 from trimnorm.inspection.measure import hooks
 from trimnorm.inspection.measure.collector import Collector
-from trimnorm.inspection.measure.fit import DEFAULT_FORMATS
 from trimnorm.inspection.measure.passes import extremes
 from trimnorm.inspection.measure.samples import labels_of, listed_ids
 from trimnorm.inspection.measure.spikes import History, Spike, Step
@@ -33,7 +34,7 @@ def watch(
     scaler: torch.amp.GradScaler | None = None,
     spike_factor: float = 5.0,
     history: int = 1000,
-    formats: Iterable[str] = DEFAULT_FORMATS,
+    formats: Iterable[str] = USUAL_FORMATS,
 ) -> "Watcher":
     """Watch training, as a context manager. A step is a call of `model` in train mode.
 
@@ -109,14 +110,14 @@ class Watcher:
         """What has been seen so far. Inside the loop, call it after the backward pass."""
         self._finish_step()
         self._collect(wait=True)
-        record = self._collector.record()
+        record = self._collector.record("training")
         if not record["layers"]:
             raise UserError(
                 "the watcher saw no training step; watch the module that the loop calls as "
                 "model(x), in train mode with gradients on, and before any compiled call"
             )
-        training = {"mode": "training", "steps": self._steps, "every": self._every}
-        return Inspection.from_measurements({**record, **training, **self._history.record()})
+        record["steps"], record["every"] = self._steps, self._every
+        return Inspection(judge({**record, **self._history.record()}))
 
     def _start_forward(self, args: tuple, kwargs: dict) -> None:
         self._training = self._in_forward = self._model.training and torch.is_grad_enabled()

@@ -10,7 +10,7 @@ from markupsafe import Markup
 from trimnorm.common.tables import MISSING
 from trimnorm.errors import UserError
 
-TEMPLATES = Path(__file__).with_name("templates")
+_TEMPLATES = Path(__file__).with_name("templates")
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ def number(value: float | None, spec: str = ".3g") -> str:
 def render_page(template: Path, *, title: str, **context: object) -> str:
     """Return the page as text. Strings are escaped; charts arrive as `Markup`."""
     environment = Environment(
-        loader=FileSystemLoader([template.parent, TEMPLATES]),
+        loader=FileSystemLoader([template.parent, _TEMPLATES]),
         autoescape=True,
         undefined=StrictUndefined,
         trim_blocks=True,

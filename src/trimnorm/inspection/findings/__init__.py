@@ -1,10 +1,9 @@
 """From figures to findings in plain words, each with what to do about it."""
 
-from dataclasses import asdict
-
 from trimnorm.inspection.findings import formats, stability, tails
-from trimnorm.inspection.findings.finding import Record
+from trimnorm.inspection.record import FORMAT_VERSION, Record
 
+# Each takes the record and yields its findings, which are shown in this order.
 _RULES = (
     stability.nonfinite,
     stability.spikes,
@@ -19,6 +18,7 @@ _RULES = (
 
 def judge(record: Record) -> Record:
     """The record with a verdict for each layer, and the findings."""
-    layers = [{**layer, "verdict": tails.verdict(layer)} for layer in record["layers"]]
-    record = {**record, "layers": layers}
-    return {"findings": [asdict(found) for rule in _RULES for found in rule(record)], **record}
+    record = record.copy()
+    record["layers"] = [{**layer, "verdict": tails.verdict(layer)} for layer in record["layers"]]
+    findings = [found for rule in _RULES for found in rule(record)]
+    return {"format_version": FORMAT_VERSION, "findings": findings, **record}

@@ -1,17 +1,14 @@
 """One thing that the user should know."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from collections.abc import Iterable
 
-Record = dict[str, Any]
+from trimnorm.inspection.record import Finding, Level
 
 
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    level: Literal["good", "note", "warn", "bad"]
-    title: str
-    text: str
-    action: str
-    layers: list[str] = field(default_factory=list)
-    code: str | None = None
+def finding(
+    kind: str, level: Level, title: str, text: str, action: str = "", layers: Iterable[str] = ()
+) -> Finding:
+    names = list(layers)
+    return Finding(
+        kind=kind, level=level, title=title, text=text, action=action, layers=names, code=None
+    )

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
-from trimnorm.inspection.findings.finding import Finding, Record
+from trimnorm.common.words import counted
+from trimnorm.inspection.findings.finding import finding
 from trimnorm.inspection.measure.spikes import FEWEST_STEPS
-from trimnorm.inspection.reporting.words import counted, named
+from trimnorm.inspection.record import Finding, Record
+from trimnorm.inspection.words import named
 
 
 def nonfinite(record: Record) -> Iterator[Finding]:
@@ -23,13 +25,13 @@ def nonfinite(record: Record) -> Iterator[Finding]:
         }.get(first["tensor"], "Check that layer's weights, and run it in float32 or bfloat16.")
     text += " The other figures leave such values out."
     layers = [] if first["layer"] is None else [first["layer"]]
-    yield Finding("nonfinite", "bad", "An inf or NaN appears", text, action, layers)
+    yield finding("nonfinite", "bad", "An inf or NaN appears", text, action, layers)
 
 
 def spikes(record: Record) -> Iterator[Finding]:
     if record["mode"] != "training":
         return
-    skipped = record["scaler_overflows"]
+    steps, skipped = counted(record["steps"], "step"), record["scaler_overflows"]
     routine = (
         f" The GradScaler overflowed in {counted(skipped, 'step')}; those are not counted."
         if skipped
@@ -40,9 +42,7 @@ def spikes(record: Record) -> Iterator[Finding]:
             "No maximum jumped far above its usual level. The first "
             f"{FEWEST_STEPS} steps only set that level.{routine}"
         )
-        yield Finding(
-            "no_spikes", "good", f"No spike in {counted(record['steps'], 'step')}", text, ""
-        )
+        yield finding("no_spikes", "good", f"No spike in {steps}", text)
         return
     first = record["spikes"][0]
     height = (
@@ -50,10 +50,10 @@ def spikes(record: Record) -> Iterator[Finding]:
         if first["nonfinite"]
         else f"reached {first['peak']:.3g}, against a usual {first['usual']:.3g}"
     )
-    yield Finding(
+    yield finding(
         "spikes",
         "bad",
-        f"{counted(record['spike_count'], 'spike')} in {counted(record['steps'], 'step')}",
+        f"{counted(record['spike_count'], 'spike')} in {steps}",
         f"At step {first['step']}, the {first['tensor']} of {named([first['layer']])} "
         f"{height}.{routine}",
         "Look at that step's batch, which is in watcher.spikes[0].args. If it is ordinary, "

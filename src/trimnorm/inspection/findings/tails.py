@@ -5,9 +5,20 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
-from trimnorm.inspection.findings.finding import Finding, Record
+from trimnorm.common.words import counted
+from trimnorm.inspection.findings.finding import finding
 from trimnorm.inspection.measure.tails import FLOOR, gaussian_tail
-from trimnorm.inspection.reporting.words import at_threshold, counted, named, percent
+from trimnorm.inspection.record import (
+    Finding,
+    Layer,
+    LayerWithInput,
+    Record,
+    Verdict,
+    at_threshold,
+    has_input,
+    layers_with_input,
+)
+from trimnorm.inspection.words import named, percent
 
 JUDGED_AT = 4.0  # the advice does not move with the threshold that the user chose to look at
 SWAY = 0.05  # of a channel's deviation, in its worst batch
@@ -15,9 +26,11 @@ SPECIFIC = 0.5  # of a channel's outliers, from its top inputs or from one class
 _CHANCE = 1e-4
 
 
-def verdict(layer: Record) -> str:
+def verdict(layer: Layer) -> Verdict:
     """One of swayed (by outliers), mild (outliers), gaussian (or lighter tails) and unknown."""
-    if layer["max_z"] is None or layer["values_per_batch"] - 1 <= JUDGED_AT**2:
+    if not has_input(layer) or layer["max_z"] is None:
+        return "unknown"
+    if layer["values_per_batch"] - 1 <= JUDGED_AT**2:
         return "unknown"
     judged = at_threshold(layer, JUDGED_AT)
     expected = layer["values"] * gaussian_tail(JUDGED_AT)
@@ -28,16 +41,16 @@ def verdict(layer: Record) -> str:
     return "swayed" if judged["worst_std_ratio"] <= 1 - SWAY else "mild"
 
 
-def _names(layers: Sequence[Record]) -> list[str]:
+def _names(layers: Sequence[Layer]) -> list[str]:
     return [layer["name"] for layer in layers]
 
 
 def outliers(record: Record) -> Iterator[Finding]:
-    judged = [layer for layer in record["layers"] if layer["verdict"] != "unknown"]
+    judged = [layer for layer in layers_with_input(record) if layer["verdict"] != "unknown"]
     swayed = [layer for layer in judged if layer["verdict"] == "swayed"]
     mild = [layer for layer in judged if layer["verdict"] == "mild"]
     if judged and not swayed:
-        worst = max(mild or judged, key=lambda layer: layer["max_z"])
+        worst = max(mild or judged, key=lambda layer: layer["max_z"] or 0)
         largest = f"The largest |z| is {worst['max_z']:.1f}, in {named([worst['name']])}."
         if mild:
             text = (
@@ -48,10 +61,10 @@ def outliers(record: Record) -> Iterator[Finding]:
             text = f"No layer's input has more outliers than a Gaussian would. {largest}"
         kind = "mild_outliers" if mild else "gaussian"
         title = "Nothing needs filtering"
-        if record.get("spikes"):
+        if record["mode"] == "training" and record["spikes"]:
             title += " in the sampled steps"
             text += " A spike between those steps is not in these figures."
-        yield Finding(kind, "good", title, text, "", _names(mild))
+        yield finding(kind, "good", title, text, "", _names(mild))
 
     swayed.sort(key=lambda layer: at_threshold(layer, JUDGED_AT)["worst_std_ratio"])
     for kind in ("convert", "already_filtered", "other_outliers"):
@@ -59,13 +72,13 @@ def outliers(record: Record) -> Iterator[Finding]:
             yield _swayed(kind, layers, record)
 
 
-def _remedy(layer: Record) -> str:
+def _remedy(layer: Layer) -> str:
     if layer["filtering"]:
         return "already_filtered"
     return "convert" if layer["batch_norm"] else "other_outliers"
 
 
-def _swayed(kind: str, layers: list[Record], record: Record) -> Finding:
+def _swayed(kind: str, layers: list[LayerWithInput], record: Record) -> Finding:
     worst, names = at_threshold(layers[0], JUDGED_AT), _names(layers)
     share = f"{len(layers)} of {counted(len(record['layers']), 'layer')}"
     text = (
@@ -78,13 +91,13 @@ def _swayed(kind: str, layers: list[Record], record: Record) -> Finding:
     )
     if kind == "already_filtered":
         action = "Keep filtering these layers."
-        return Finding(kind, "good", f"Filtering is at work in {share}", text, action, names)
+        return finding(kind, "good", f"Filtering is at work in {share}", text, action, names)
     if kind == "other_outliers":
         action = (
             "These are not trainable batch norms, so there is nothing to convert as they stand. "
             "Keep them in a wide format, or scale them per channel when you quantise."
         )
-        return Finding(kind, "warn", f"Outliers dominate channels in {share}", text, action, names)
+        return finding(kind, "warn", f"Outliers dominate channels in {share}", text, action, names)
     action = (
         "Convert these layers if you train further, and compare with a control: steadier "
         "statistics do not always mean better accuracy."
@@ -97,38 +110,33 @@ def _swayed(kind: str, layers: list[Record], record: Record) -> Finding:
         f"{listing}trimnorm.convert(model, threshold={JUDGED_AT}{floor}{chosen})\n"
         "trimnorm.calibrate(model, batches)  # if the model is trained"
     )
-    return Finding(
-        kind, "warn", f"Outliers sway the statistics of {share}", text, action, names, code
-    )
+    title = f"Outliers sway the statistics of {share}"
+    return {**finding(kind, "warn", title, text, action, names), "code": code}
 
 
 def flat_channels(record: Record) -> Iterator[Finding]:
-    def where(key: str) -> tuple[list[str], str]:
-        layers = [layer for layer in record["layers"] if layer.get(key)]
-        return _names(layers), counted(sum(len(layer[key]) for layer in layers), "channel")
-
-    names, channels = where("nearly_constant")
-    if names:
+    layers = layers_with_input(record)
+    if names := _names([layer for layer in layers if layer["nearly_constant"]]):
+        channels = counted(sum(len(layer["nearly_constant"]) for layer in layers), "channel")
         text = (
             f"In {named(names)}, a few values hold over {1 - FLOOR:.0%} of some channel's "
             "variance. A filter would divide by the little that is left."
         )
         action = f"If you filter these layers, set variance_floor={FLOOR}."
-        yield Finding(
-            "nearly_constant", "warn", f"Nearly constant: {channels}", text, action, names
-        )
-    names, channels = where("dead")
-    if names:
+        title = f"Nearly constant: {channels}"
+        yield finding("nearly_constant", "warn", title, text, action, names)
+    if names := _names([layer for layer in layers if layer["dead"]]):
+        channels = counted(sum(len(layer["dead"]) for layer in layers), "channel")
         text = f"In {named(names)}, some channels vary by less than eps over all the inputs."
         action = "Filtering leaves them alone. If more data does not wake them, prune them."
-        yield Finding("dead", "note", f"Dead: {channels}", text, action, names)
+        yield finding("dead", "note", f"Dead: {channels}", text, action, names)
 
 
 def causes(record: Record) -> Iterator[Finding]:
     channels = [
         (layer["name"], channel)
-        for layer in record["layers"]
-        for channel in layer.get("worst_channels", [])
+        for layer in layers_with_input(record)
+        for channel in layer["worst_channels"]
         if layer["verdict"] in ("swayed", "mild") and channel["outliers"]
     ]
     if not channels:
@@ -147,11 +155,11 @@ def causes(record: Record) -> Iterator[Finding]:
             f"{percent(best['share'])}."
         )
     if len(channels) > 1:
-        median = statistics.median(channel["top_inputs_share"] for _, channel in channels)
+        median = statistics.median(channel["top_inputs_share"] or 0 for _, channel in channels)
         text += f" Over the {len(channels)} worst channels, the top inputs' median share is "
         text += f"{percent(median)}."
     one_input = _specific(top["outliers"] / worst["outliers"], worst["even_share"] / count)
-    if one_input or _specific(worst["top_inputs_share"], worst["even_share"]):
+    if one_input or _specific(worst["top_inputs_share"] or 0, worst["even_share"]):
         title = "The largest outliers come from a few inputs"
         action = "Look at those inputs. If they are damaged or wrongly scaled, mend the data first."
     elif best and _specific(best["share"], best["even_share"]):
@@ -163,7 +171,7 @@ def causes(record: Record) -> Iterator[Finding]:
     else:
         title = "The largest outliers are spread over many inputs"
         action = "Removing a few inputs would not remove them."
-    yield Finding("causes", "note", title, text, action, [name])
+    yield finding("causes", "note", title, text, action, [name])
 
 
 def _specific(share: float, even_share: float) -> bool:
@@ -171,19 +179,16 @@ def _specific(share: float, even_share: float) -> bool:
 
 
 def unjudged(record: Record) -> Iterator[Finding]:
-    small = [x for x in record["layers"] if x["verdict"] == "unknown" and x.get("values")]
+    small = [x for x in layers_with_input(record) if x["verdict"] == "unknown" and x["values"]]
     if names := _names(small):
         fewest = int(JUDGED_AT**2) + 1
         text = (
             f"In {named(names)}, a channel has at most {fewest} values a batch, so none can lie "
             f"beyond {JUDGED_AT:g} deviations."
         )
-        action = "Inspect with larger batches."
-        yield Finding(
-            "small_batches", "warn", "Batches too small to show outliers", text, action, names
-        )
+        title = "Batches too small to show outliers"
+        yield finding("small_batches", "warn", title, text, "Inspect with larger batches.", names)
     if names := record["layers_not_run"]:
         text = f"The model never called {named(names)} on a floating-point tensor."
-        yield Finding(
-            "not_run", "note", f"{counted(len(names), 'layer')} not seen", text, "", names
-        )
+        title = f"{counted(len(names), 'layer')} not seen"
+        yield finding("not_run", "note", title, text, "", names)

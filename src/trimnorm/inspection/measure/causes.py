@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from trimnorm.inspection.measure.passes import BatchTails
-from trimnorm.inspection.measure.samples import Label, Sample
+from trimnorm.inspection.measure.samples import Sample
+from trimnorm.inspection.record import CauseFigures, Label, TopClass, TopInput, WorstChannel
 
 INPUTS_PER_CHANNEL = 5
 INPUTS_PER_LAYER = 10
@@ -26,7 +27,7 @@ _FIELDS = {
 }
 
 
-class Leaders:
+class TopHits:
     """For each column, the hits of largest |z| so far, best first. Earlier ones win ties."""
 
     def __init__(self, size: int, columns: int) -> None:
@@ -51,8 +52,8 @@ class Leaders:
 
 class Causes:
     def __init__(self, channels: int) -> None:
-        self.by_channel = Leaders(INPUTS_PER_CHANNEL, channels)
-        self.overall = Leaders(INPUTS_PER_LAYER, 1)
+        self.by_channel = TopHits(INPUTS_PER_CHANNEL, channels)
+        self.overall = TopHits(INPUTS_PER_LAYER, 1)
         self.outliers = np.zeros(channels, np.int64)
         self.inputs = 0
         self.class_sizes: Counter[Label] = Counter()
@@ -107,16 +108,16 @@ class Causes:
         """The inputs that the summary names, as things stand."""
         return self.overall.samples(0) + self.by_channel.samples(self.worst_channels())
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> CauseFigures:
         return {
             "top_inputs": [_describe(hit) for hit in self.overall.column(0)],
             "worst_channels": [self._channel(int(each)) for each in self.worst_channels()],
         }
 
-    def _channel(self, channel: int) -> dict[str, Any]:
+    def _channel(self, channel: int) -> WorstChannel:
         top = [_describe(hit) for hit in self.by_channel.column(channel)]
-        outliers = int(self.outliers[channel])
-        top_class = None
+        outliers, from_top = int(self.outliers[channel]), sum(hit["outliers"] for hit in top)
+        top_class: TopClass | None = None
         if outliers and self.by_class and len(self.by_class) > 1:
             label, counts = max(self.by_class.items(), key=lambda item: item[1][channel])
             top_class = {
@@ -129,15 +130,13 @@ class Causes:
             "max_z": abs(top[0]["z"]),
             "outliers": outliers,
             "top_inputs": top,
-            "top_inputs_share": sum(hit["outliers"] for hit in top) / outliers
-            if outliers
-            else None,
+            "top_inputs_share": from_top / outliers if outliers else None,
             "even_share": len(top) / self.inputs,
             "top_class": top_class,
         }
 
 
-def _describe(hit: dict[str, Any]) -> dict[str, Any]:
+def _describe(hit: dict[str, Any]) -> TopInput:
     sample, height, width = hit["sample"], int(hit["height"]), int(hit["width"])
     return {
         "index": sample.index,

@@ -13,10 +13,11 @@ from trimnorm.common.layer_patterns import Layers
 from trimnorm.errors import UserError
 from trimnorm.inspection.measure.causes import Causes
 from trimnorm.inspection.measure.fit import checked_formats, summarise_fit
-from trimnorm.inspection.measure.passes import BitCounts, sweep
-from trimnorm.inspection.measure.samples import Label, Sample, data_uri, make_samples, thumbnails
+from trimnorm.inspection.measure.passes import BitCounts, measure_tensor
+from trimnorm.inspection.measure.samples import Sample, data_uri, make_samples, thumbnails
 from trimnorm.inspection.measure.selection import channel_axis, select_layers
 from trimnorm.inspection.measure.tails import Tails
+from trimnorm.inspection.record import Label, Layer, Mode, Record
 from trimnorm.layers.base import FilteredNorm
 
 THRESHOLDS = (2.0, 3.0, 4.0, 6.0)  # compared for each layer's input, beside the user's own
@@ -78,7 +79,7 @@ class Collector:
         if probe is None:
             return
         tails = probe.tails
-        batch = sweep(x.reshape(*x.shape[:2], -1), tails.thresholds, tails.eps, probe.bits)
+        batch = measure_tensor(x.reshape(*x.shape[:2], -1), tails.thresholds, tails.eps, probe.bits)
         tails.add(batch, x.numel())
         # Rows of another kind (regions, windows) cannot be traced back to inputs.
         if probe.causes is not None and len(x) == self._size:
@@ -130,7 +131,7 @@ class Collector:
         inputs = (roles.get("input", {}).values() for roles in self._probes.values())
         return [probe.causes for probes in inputs for probe in probes if probe.causes]
 
-    def record(self) -> dict[str, Any]:
+    def record(self, mode: Mode) -> Record:
         shown = {sample for causes in self._causes() for sample in causes.shown()}
         return {
             "model": self.model_name,
@@ -145,12 +146,13 @@ class Collector:
                 for sample in sorted(shown, key=lambda sample: sample.index)
                 if sample.thumbnail is not None
             },
+            "mode": mode,
         }
 
-    def _layer(self, name: str) -> dict[str, Any]:
+    def _layer(self, name: str) -> Layer:
         """The input's figures stand at the top level, and other tensors' under `tensors`."""
         module = self.layers[name]
-        tensors = {}
+        tensors: dict[str, Any] = {}
         for role, widths in self._probes[name].items():
             for order, (channels, probe) in enumerate(widths.items()):
                 tensors[f"{role} ({channels} channels)" if order else role] = {
@@ -158,12 +160,7 @@ class Collector:
                     **summarise_fit(probe.bits, self.formats),
                     **(probe.causes.summary() if probe.causes else {}),
                 }
-        no_input: dict[str, Any] = {
-            "max_z": None,
-            "tail_fraction": None,
-            "kurtosis": [],
-            "top_inputs": [],
-        }
+        no_input: Any = {"max_z": None, "tail_fraction": None, "kurtosis": [], "top_inputs": []}
         return {
             "name": name,
             "type": type(module).__name__,

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -12,16 +11,8 @@ from trimnorm.errors import UserError
 from trimnorm.formats import Format, get_format, round_to
 from trimnorm.inspection.measure.passes import BitCounts
 from trimnorm.inspection.measure.passes.definition import WIDE_FORMATS
+from trimnorm.inspection.record import FormatFigures, FormatFit
 
-DEFAULT_FORMATS = (
-    "float16",
-    "bfloat16",
-    "float8_e4m3fn",
-    "float8_e5m2",
-    "float6_e2m3fn",
-    "float6_e3m2fn",
-    "float4_e2m1fn",
-)
 _PER_BINADE = 128  # patterns
 _FINITE = 255 * _PER_BINADE  # patterns of one sign
 _REACH = 330  # exponents that a scaled float32 can have, either side of zero
@@ -44,7 +35,7 @@ def checked_formats(names: Iterable[str]) -> tuple[Format, ...]:
     return formats
 
 
-def summarise_fit(counts: BitCounts, formats: Iterable[Format]) -> dict[str, Any]:
+def summarise_fit(counts: BitCounts, formats: Iterable[Format]) -> FormatFigures:
     signed = counts.patterns.reshape(2, -1)[:, :_FINITE]
     sizes = signed.sum(0)
     total, zeros = max(int(sizes.sum()), 1), int(sizes[0])
@@ -56,7 +47,7 @@ def summarise_fit(counts: BitCounts, formats: Iterable[Format]) -> dict[str, Any
     weights, values = sizes[present], _SIZES[present]
     signal = float(weights @ values**2)
 
-    fits = {}
+    fits: dict[str, FormatFit] = {}
     for each in formats:
         codes, overflows = _codes(each)
         vanishes = values <= each.smallest_subnormal / 2

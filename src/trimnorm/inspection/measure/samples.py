@@ -14,10 +14,9 @@ from PIL import Image
 from torch import Tensor
 
 from trimnorm.errors import UserError
+from trimnorm.inspection.record import Label
 
 THUMBNAIL_SIDE = 80
-
-Label = int | str
 
 
 @dataclass(eq=False)

@@ -10,8 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trimnorm.inspection.measure.json_numbers import listed, number
 from trimnorm.inspection.measure.samples import data_uri, inputs_of, listed_ids, thumbnails
+from trimnorm.inspection.record import (
+    FirstNonFinite,
+    HistoryFigures,
+    SpikeInput,
+    Timeline,
+    json_number,
+    json_numbers,
+)
 
 STEPS_BEFORE = 32  # judge what is usual, and are kept with a spike
 FEWEST_STEPS = 5  # before anything but an inf or NaN can be a spike
@@ -72,7 +79,7 @@ class History:
         self.columns: dict[Key, int] = {}
         self.rows: deque[_Row] = deque(maxlen=length)
         self.spike_count = self.scaler_overflows = 0
-        self.first_nonfinite: dict[str, Any] | None = None
+        self.first_nonfinite: FirstNonFinite | None = None
         self._recent: deque[_Row] = deque(maxlen=STEPS_BEFORE)
         self._kept: list[tuple[Spike, Step, list[_Row]]] = []
 
@@ -113,7 +120,7 @@ class History:
         self.rows.append(row)
         self._recent.append(row)
 
-    def _table(self, rows: Any, which: str = "peaks") -> np.ndarray:
+    def _table(self, rows: Sequence[_Row], which: str = "peaks") -> np.ndarray:
         table = np.full((len(rows), len(self.columns)), np.nan)
         for target, row in zip(table, rows, strict=True):
             values = getattr(row, which)
@@ -139,7 +146,7 @@ class History:
             heights = [math.inf if s.nonfinite else s.peak / s.usual for s in self.spikes]
             del self._kept[min(range(1, len(heights)), key=lambda i: (heights[i], -i))]
 
-    def record(self) -> dict[str, Any]:
+    def record(self) -> HistoryFigures:
         return {
             "first_nonfinite": self.first_nonfinite,
             "scaler_overflows": self.scaler_overflows,
@@ -150,8 +157,8 @@ class History:
                     "step": spike.step,
                     "layer": spike.layer,
                     "tensor": spike.tensor,
-                    "peak": number(spike.peak),
-                    "usual": number(spike.usual),
+                    "peak": json_number(spike.peak),
+                    "usual": json_number(spike.usual),
                     "nonfinite": spike.nonfinite,
                     "timeline": self._timeline(rows),
                     "inputs": _largest_inputs(step),
@@ -160,7 +167,7 @@ class History:
             ],
         }
 
-    def _timeline(self, rows: Any) -> dict[str, Any]:
+    def _timeline(self, rows: Sequence[_Row]) -> Timeline:
         peaks = self._table(rows)
         nonfinite = np.nan_to_num(self._table(rows, "nonfinite")).astype(np.int64)
         return {
@@ -169,7 +176,7 @@ class History:
                 {
                     "layer": layer,
                     "tensor": role,
-                    "peak": listed(peaks[:, column]),
+                    "peak": json_numbers(peaks[:, column]),
                     "nonfinite": nonfinite[:, column].tolist(),
                 }
                 for (layer, role), column in self.columns.items()
@@ -177,21 +184,19 @@ class History:
         }
 
 
-def _largest_inputs(step: Step) -> list[dict[str, Any]]:
+def _largest_inputs(step: Step) -> list[SpikeInput]:
     """The inputs of a spike's batch that hold the largest values."""
     inputs = step.inputs
     if inputs is None or not all(x.is_floating_point() and x.numel() for x in inputs):
         return []
     peaks = torch.tensor([x.abs().max().item() for x in inputs], dtype=torch.float64, device="cpu")
-    shown = []
     rows = peaks.argsort(descending=True, stable=True)[:INPUTS_SHOWN].tolist()
-    for row, pixels in zip(rows, thumbnails(inputs, rows), strict=True):
-        shown.append(
-            {
-                "row": row,
-                "id": None if step.ids is None else str(listed_ids(step.ids)[row]),
-                "peak": number(peaks[row]),
-                "thumbnail": None if pixels is None else data_uri(pixels),
-            }
-        )
-    return shown
+    return [
+        {
+            "row": row,
+            "id": None if step.ids is None else str(listed_ids(step.ids)[row]),
+            "peak": json_number(peaks[row]),
+            "thumbnail": None if pixels is None else data_uri(pixels),
+        }
+        for row, pixels in zip(rows, thumbnails(inputs, rows), strict=True)
+    ]

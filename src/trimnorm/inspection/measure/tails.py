@@ -1,13 +1,12 @@
 """Per-channel tails, merged over batches in constant memory."""
 
 import math
-from typing import Any
 
 import numpy as np
 
-from trimnorm.inspection.measure.json_numbers import listed, number
 from trimnorm.inspection.measure.passes import BatchTails
 from trimnorm.inspection.measure.passes.definition import Z_BINS, Z_BINS_PER_UNIT, Z_LIMIT
+from trimnorm.inspection.record import TailFigures, json_number, json_numbers
 
 FLOOR = 0.01  # the `variance_floor` that the advice suggests
 
@@ -58,7 +57,7 @@ class Tails:
             self.collapsed_var, np.where(collapsed, kept_var[0], np.inf)
         )
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> TailFigures:
         count, mean, squares, cubes, fourths = self.moments
         total = max(count.sum(), 1)
         with np.errstate(all="ignore"):
@@ -75,27 +74,27 @@ class Tails:
             "values": int(count.sum()),
             "values_per_batch": self.largest_batch,
             "nonfinite": self.nonfinite,
-            "max_z": number(self.max_z.max()),
-            "tail_fraction": number(self.beyond[0].sum() / total),
-            "mean": listed(np.where(count > 0, mean, np.nan)),
-            "std": listed(np.sqrt(var)),
-            "skew": listed(skew),
-            "kurtosis": listed(kurtosis),
-            "channel_max_z": listed(self.max_z),
-            "channel_tail_fraction": listed(share[0]),
-            "mean_shift": listed(shift[0]),
-            "std_ratio": listed(ratio[0]),
-            "worst_std_ratio": listed(self.worst_std_ratio[0]),
+            "max_z": json_number(self.max_z.max()),
+            "tail_fraction": json_number(self.beyond[0].sum() / total),
+            "mean": json_numbers(np.where(count > 0, mean, np.nan)),
+            "std": json_numbers(np.sqrt(var)),
+            "skew": json_numbers(skew),
+            "kurtosis": json_numbers(kurtosis),
+            "channel_max_z": json_numbers(self.max_z),
+            "channel_tail_fraction": json_numbers(share[0]),
+            "mean_shift": json_numbers(shift[0]),
+            "std_ratio": json_numbers(ratio[0]),
+            "worst_std_ratio": json_numbers(self.worst_std_ratio[0]),
             "dead": np.flatnonzero(dead).tolist(),
             "nearly_constant": self._nearly_constant(var * ratio[0] ** 2, live),
             "thresholds": [
                 {
                     "threshold": threshold,
-                    "tail_fraction": number(self.beyond[row].sum() / total),
+                    "tail_fraction": json_number(self.beyond[row].sum() / total),
                     "gaussian_tail_fraction": gaussian_tail(threshold),
-                    "mean_shift": number(np.abs(shift[row, live]).max(initial=0)),
-                    "std_ratio": number(np.median(ratio[row, live]) if live.any() else 1),
-                    "worst_std_ratio": number(self.worst_std_ratio[row].min()),
+                    "mean_shift": json_number(np.abs(shift[row, live]).max(initial=0)),
+                    "std_ratio": json_number(np.median(ratio[row, live]) if live.any() else 1),
+                    "worst_std_ratio": json_number(self.worst_std_ratio[row].min()),
                 }
                 for row, threshold in sorted(enumerate(self.thresholds), key=lambda pair: pair[1])
             ],

@@ -7,18 +7,10 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 
 from trimnorm.formats import get_format
-from trimnorm.inspection.reporting.words import Record, layer_name, tensors_of
-from trimnorm.report.charts import (
-    COLOURS,
-    DASHES,
-    INK,
-    MUTED,
-    Line,
-    chart,
-    draw_lines,
-    log_axis,
-    to_svg,
-)
+from trimnorm.inspection.record import Histogram, Layer, SpikeFigures, Timeline, kind_of, tensors_of
+from trimnorm.inspection.words import layer_name
+from trimnorm.report import charts
+from trimnorm.report.charts import COLOURS, DASHES, INK, MUTED, Line, chart, to_svg
 
 _MOST_TENSORS = 4
 _MOST_SERIES = 4
@@ -26,11 +18,11 @@ _LINEAR_UP_TO = 8  # |z|; the axis is logarithmic beyond
 _SIZE = 5.6, 2.5
 
 
-def tails_chart(layer: Record, threshold: float) -> Markup:
+def tails_chart(layer: Layer, threshold: float) -> Markup:
     """The density of z, on a log scale, against the Gaussian's."""
     with chart(*_SIZE) as axes:
         reach, lowest = max(6.0, min(threshold, 64) + 1), 1e-3
-        for style, role, tensor in _drawn(layer):
+        for style, (role, tensor) in enumerate([*tensors_of(layer).items()][:_MOST_TENSORS]):
             counts, edges = _bins(tensor["z_histogram"])
             if counts.size:
                 unit = 1 / (counts.sum() * tensor["z_histogram"]["step"])
@@ -45,7 +37,7 @@ def tails_chart(layer: Record, threshold: float) -> Markup:
         ticks = [side * tick for tick in (4, 8, 16, 32, 64) for side in (-1, 1)]
         axes.set_xticks([0, *ticks], [str(tick).replace("-", "−") for tick in (0, *ticks)])
         axes.set(xlim=(-1.1 * reach, 1.1 * reach), ylim=(lowest / 3, 5), xlabel="z")
-        log_axis(axes)
+        charts.log_axis(axes)
         axes.minorticks_off()
         axes.locator_params("y", numticks=6)
         axes.set_ylabel("density")
@@ -53,14 +45,14 @@ def tails_chart(layer: Record, threshold: float) -> Markup:
         return to_svg(axes, f"Histogram of z in {layer_name(layer['name'])}, and a Gaussian")
 
 
-def exponents_chart(layer: Record) -> Markup:
+def exponents_chart(layer: Layer) -> Markup:
     """Where the values lie, above a bar for each format's range."""
     with chart(_SIZE[0] - 0.6, _SIZE[1] + 0.2) as axes:
         low, high = -26, 17
-        drawn = _drawn(layer)
-        formats = [get_format(name) for name in drawn[0][2]["formats"]]
+        drawn = [*tensors_of(layer).items()][:_MOST_TENSORS]
+        formats = [get_format(name) for name in drawn[0][1]["formats"]]
         height = max(len(formats), 4) * 0.8
-        for style, role, tensor in drawn:
+        for style, (role, tensor) in enumerate(drawn):
             counts, edges = _bins(tensor["exponent_histogram"])
             if counts.size:
                 _outline(axes, counts / counts.max() * height, edges, role, style)
@@ -77,14 +69,14 @@ def exponents_chart(layer: Record) -> Markup:
         return to_svg(axes, f"Exponents in {layer_name(layer['name'])}, and each format's range")
 
 
-def timeline_chart(timeline: Record, spikes: list[Record], gradients: bool) -> Markup | None:
+def timeline_chart(timeline: Timeline, spikes: list[SpikeFigures], kind: str) -> Markup | None:
     """Maxima by step, for the tensors where spikes began and those that rose most."""
     began = {(spike["layer"], spike["tensor"]) for spike in spikes}
     ranked = []
     for series in timeline["series"]:
         peaks = np.array(series["peak"], np.float64)
         peaks[peaks == 0] = np.nan
-        if series["tensor"].startswith("gradient") == gradients and np.isfinite(peaks).any():
+        if kind_of(series["tensor"]) == kind and np.isfinite(peaks).any():
             rise = np.nanmax(peaks) / np.nanmedian(peaks)
             label = f"{layer_name(series['layer'])} {series['tensor']}"
             ranked.append((((series["layer"], series["tensor"]) in began, rise), label, peaks))
@@ -100,18 +92,13 @@ def timeline_chart(timeline: Record, spikes: list[Record], gradients: bool) -> M
             Line(label, steps, peaks.tolist(), style=style)
             for style, (_, label, peaks) in enumerate(ranked[:_MOST_SERIES])
         ]
-        draw_lines(axes, lines, log=True)
+        charts.draw_lines(axes, lines, log=True)
         axes.locator_params("x", integer=True)
         axes.set(xlabel="step", ylabel="largest |x|")
-        return to_svg(axes, f"Largest {'gradient' if gradients else 'activation'} by step")
+        return to_svg(axes, f"Largest {kind.removesuffix('s')} by step")
 
 
-def _drawn(layer: Record) -> list[tuple[int, str, Record]]:
-    tensors = list(tensors_of(layer).items())[:_MOST_TENSORS]
-    return [(style, role, tensor) for style, (role, tensor) in enumerate(tensors)]
-
-
-def _bins(histogram: Record) -> tuple[np.ndarray, np.ndarray]:
+def _bins(histogram: Histogram) -> tuple[np.ndarray, np.ndarray]:
     counts = np.array(histogram["counts"], np.float64)
     return counts, histogram["start"] + histogram["step"] * np.arange(len(counts) + 1)
 

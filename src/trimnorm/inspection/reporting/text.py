@@ -2,24 +2,26 @@
 
 import textwrap
 
-from trimnorm.inspection.reporting.words import Record, largest, layer_name, percent, scope
+from trimnorm.common.tables import printable, table_lines
+from trimnorm.inspection.record import Record, layers_with_input
+from trimnorm.inspection.reporting.tables import outliers_table
+from trimnorm.inspection.words import what_was_seen
 
 _WIDTH = 96
 _MOST_LAYERS = 8
-_MARKS = {"good": "ok", "note": "note", "warn": "warning", "bad": "problem"}
+_LEVELS = {"good": "ok", "note": "note", "warn": "warning", "bad": "problem"}
 
 
 def summarise(record: Record) -> str:
-    lines = [*_wrapped(f"{record['model']}: {scope(record)}", "")]
+    lines = [*_wrapped(f"{record['model']}: {what_was_seen(record)}", "")]
     for finding in record["findings"]:
-        lines += ["", f"{_MARKS[finding['level']]}: {finding['title']}", *_wrapped(finding["text"])]
-        lines += _wrapped(finding["action"])
+        lines += ["", f"{_LEVELS[finding['level']]}: {finding['title']}"]
+        lines += _wrapped(finding["text"]) + _wrapped(finding["action"])
         for line in (finding["code"] or "").splitlines():
             is_list = line.startswith("layers = ") and all(" " not in x for x in finding["layers"])
             lines += _wrapped(line, " " * 6) if is_list else [" " * 6 + line]
     lines += _worst_layers(record)
-    # Names come from users' files, and must not steer the terminal.
-    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+    return "\n".join(printable(line, "?") for line in lines)
 
 
 def _wrapped(text: str, indent: str = "  ") -> list[str]:
@@ -34,22 +36,9 @@ def _wrapped(text: str, indent: str = "  ") -> list[str]:
 
 
 def _worst_layers(record: Record) -> list[str]:
-    layers = [layer for layer in record["layers"] if layer["max_z"] is not None]
-    layers.sort(key=lambda layer: -layer["max_z"])
-    rows = [["layer's input", "largest |z|", "outliers", "top kurtosis", "verdict"]]
-    for layer in layers[:_MOST_LAYERS]:
-        kurtosis = largest(layer["kurtosis"])
-        rows.append(
-            [
-                layer_name(layer["name"]),
-                f"{layer['max_z']:.1f}",
-                percent(layer["tail_fraction"]),
-                "–" if kurtosis is None else f"{kurtosis:.1f}",
-                layer["verdict"],
-            ]
-        )
-    width = max(len(row[0]) for row in rows)
-    lines = [name.ljust(width) + "".join(x.rjust(14) for x in rest) for name, *rest in rows]
+    layers = [layer for layer in layers_with_input(record) if layer["max_z"] is not None]
+    layers.sort(key=lambda layer: layer["max_z"] or 0, reverse=True)
+    lines = table_lines(outliers_table(layers[:_MOST_LAYERS]))
     if len(layers) > _MOST_LAYERS:
         lines.append(f"and {len(layers) - _MOST_LAYERS} more, with smaller |z|")
     return ["", *lines] if layers else []

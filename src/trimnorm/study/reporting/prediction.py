@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from trimnorm.common.tables import Cell, Table, numeric
 from trimnorm.formats.analysis import fit_gaussian
+from trimnorm.formats.reporting import SNR, against_std, std_axis
 from trimnorm.report import charts
-from trimnorm.report.formats import SNR, against_std, std_axis
 from trimnorm.report.page import Figure
 from trimnorm.study.arms.norms import NORMS, scaling_of
 from trimnorm.study.reporting.figures import band, finish, label_without

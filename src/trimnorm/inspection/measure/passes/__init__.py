@@ -10,7 +10,9 @@ from trimnorm.inspection.measure.passes import cpu_bits, cpu_tails, definition
 from trimnorm.inspection.measure.passes.definition import BatchTails, BitCounts
 
 
-def sweep(x: Tensor, thresholds: Sequence[float], eps: float, counts: BitCounts) -> BatchTails:
+def measure_tensor(
+    x: Tensor, thresholds: Sequence[float], eps: float, counts: BitCounts
+) -> BatchTails:
     """Measure the tails of `x`, of shape (N, C, S), and add its bit patterns to `counts`."""
     eps = max(eps, 1e-200)  # a constant channel gets z = 0, not NaN
     if not x.is_cuda:

@@ -7,8 +7,9 @@ import numpy as np
 from numpy import float32, int32
 from torch import Tensor
 
+from trimnorm.common.jit import serial_kernel
 from trimnorm.inspection.measure.passes.definition import BitCounts
-from trimnorm.inspection.measure.passes.threads import kernel, share_out
+from trimnorm.inspection.measure.passes.threads import share_out
 
 _BLOCK = 1024  # values whose temporaries stay in L1
 _NOT_A_NUMBER = 0x7FFF  # in both wide formats
@@ -22,7 +23,7 @@ _BFLOAT16_LARGEST, _BFLOAT16_OVERFLOW = 0x7F7F0000, 0x7F7F8000
 def count_bits(x: Tensor, counts: BitCounts) -> None:
     bits = x.numpy().reshape(-1).view(np.int32)
 
-    def count(first: int, last: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def count(first: int, last: int) -> tuple[np.ndarray, ...]:
         patterns = counts.patterns if first == 0 else np.zeros_like(counts.patterns)
         return patterns, *_count(bits[first:last], patterns, counts.wide_seen)
 
@@ -39,7 +40,7 @@ def largest_size(x: Tensor) -> float:
     return float(int32(max(parts)).view(float32))
 
 
-@kernel
+@serial_kernel
 def _largest(bits: np.ndarray) -> int32:
     largest = int32(0)
     for i in range(bits.size):
@@ -47,7 +48,7 @@ def _largest(bits: np.ndarray) -> int32:
     return largest
 
 
-@kernel
+@serial_kernel
 def _count(
     bits: np.ndarray, patterns: np.ndarray, seen: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
@@ -74,12 +75,12 @@ def _count(
     return overflow, noise
 
 
-@kernel
+@serial_kernel
 def _as_float(bits: int32) -> float32:
     return int32(bits).view(float32)
 
 
-@kernel
+@serial_kernel
 def _sum_of_squares(values: np.ndarray, count: int) -> float:
     total = 0.0
     for i in range(count):
@@ -87,7 +88,7 @@ def _sum_of_squares(values: np.ndarray, count: int) -> float:
     return total
 
 
-@kernel
+@serial_kernel
 def _to_float16(block: np.ndarray, codes: np.ndarray, errors: np.ndarray) -> int32:
     """Round with saturation, and return how many values would have overflowed."""
     overflow = int32(0)
@@ -107,7 +108,7 @@ def _to_float16(block: np.ndarray, codes: np.ndarray, errors: np.ndarray) -> int
     return overflow
 
 
-@kernel
+@serial_kernel
 def _to_bfloat16(block: np.ndarray, codes: np.ndarray, errors: np.ndarray) -> int32:
     overflow = int32(0)
     for i in range(block.size):

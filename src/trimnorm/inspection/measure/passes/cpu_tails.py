@@ -6,13 +6,14 @@ import numpy as np
 from numpy import float32, int32, uint64
 from torch import Tensor
 
+from trimnorm.common.jit import serial_kernel
 from trimnorm.inspection.measure.passes.definition import (
     Z_BINS,
     Z_BINS_PER_UNIT,
     Z_LIMIT,
     BatchTails,
 )
-from trimnorm.inspection.measure.passes.threads import kernel, share_out
+from trimnorm.inspection.measure.passes.threads import share_out
 
 
 def measure_tails(x: Tensor, thresholds: Sequence[float], eps: float) -> BatchTails:
@@ -32,7 +33,7 @@ def measure_tails(x: Tensor, thresholds: Sequence[float], eps: float) -> BatchTa
     return BatchTails(*outputs, np.sum(share_out(measure, channels, values.size), 0))
 
 
-@kernel
+@serial_kernel
 def _tails(
     x: np.ndarray,
     first: int,
@@ -93,7 +94,7 @@ def _tails(
     return histogram.sum(0)
 
 
-@kernel
+@serial_kernel
 def _gather(x: np.ndarray, channel: int, gathered: np.ndarray) -> None:
     rows, _, width = x.shape
     if width == 1:
@@ -105,7 +106,7 @@ def _gather(x: np.ndarray, channel: int, gathered: np.ndarray) -> None:
             gathered[uint64(row * width + i)] = x[row, channel, i]
 
 
-@kernel
+@serial_kernel
 def _sum(values: np.ndarray) -> float:
     total = 0.0
     for i in range(values.size):
@@ -113,7 +114,7 @@ def _sum(values: np.ndarray) -> float:
     return total
 
 
-@kernel
+@serial_kernel
 def _central_sums(values: np.ndarray, mean: float) -> tuple[float, float, float]:
     squares = cubes = fourths = 0.0
     for i in range(values.size):
@@ -125,7 +126,7 @@ def _central_sums(values: np.ndarray, mean: float) -> tuple[float, float, float]
     return squares, cubes, fourths
 
 
-@kernel
+@serial_kernel
 def _kept_moments(values: np.ndarray, mean: float, limit: float) -> tuple[float, float, float]:
     # Sum around a kept value: a huge outlier drags the mean far from all of them.
     shift = 0.0
@@ -144,7 +145,7 @@ def _kept_moments(values: np.ndarray, mean: float, limit: float) -> tuple[float,
     return count, shift + offset, max(squares / count - offset * offset, 0.0)
 
 
-@kernel
+@serial_kernel
 def _sizes(values: np.ndarray, mean: float, sizes: np.ndarray) -> None:
     """Integers that sort as |value − mean| does, and −1 for a value that is not finite."""
     for i in range(values.size):
@@ -152,7 +153,7 @@ def _sizes(values: np.ndarray, mean: float, sizes: np.ndarray) -> None:
         sizes[i] = size if abs(values[i]) < np.inf else -1
 
 
-@kernel
+@serial_kernel
 def _largest(sizes: np.ndarray, start: int, width: int) -> int:
     """An argmax that vectorises: the position rides in the low half of a 64-bit maximum."""
     best = np.int64(-(1 << 62))
@@ -161,7 +162,7 @@ def _largest(sizes: np.ndarray, start: int, width: int) -> int:
     return width - int(best & 0xFFFFFFFF)
 
 
-@kernel
+@serial_kernel
 def _beyond(values: np.ndarray, mean: float, limit: float) -> int:
     count = 0
     for i in range(values.size):

@@ -1,4 +1,4 @@
-"""Serial kernels that release the GIL, and plain threads to share out their work.
+"""Plain threads, to share out the work of serial kernels that release the GIL.
 
 Unlike Numba's own pool, this leaves torch's thread count alone and survives a fork.
 """
@@ -11,19 +11,16 @@ from itertools import pairwise
 from typing import TypeVar
 
 import torch
-from numba import njit
 
 Result = TypeVar("Result")
 
 VALUES_PER_THREAD = 1 << 16
 
-kernel = njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract", "nsz"})
-
 
 def share_out(work: Callable[[int, int], Result], items: int, values: int) -> list[Result]:
     """Call `work(first, last)` on consecutive ranges of `items`, the first on this thread.
 
-    `values` sizes the job, in values of a tails sweep; small jobs are not worth a thread.
+    The job costs as much as the tails of `values` values; a small one is not worth a thread.
     """
     threads = max(1, min(torch.get_num_threads(), items, values // VALUES_PER_THREAD))
     if threads == 1:

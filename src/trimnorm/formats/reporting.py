@@ -2,16 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from matplotlib.axes import Axes
+from rich.console import Console
 
-from trimnorm.common.tables import Cell, Table
+from trimnorm.common.tables import Cell, Table, numeric, print_table
+from trimnorm.errors import UserError
 from trimnorm.formats.analysis import RANGE, SEARCHED, GaussianFit, best_std, fit_gaussian
+from trimnorm.formats.catalog import USUAL_FORMATS
 from trimnorm.report import charts
 from trimnorm.report.charts import Line
-from trimnorm.report.page import TEMPLATES, Figure, render_page
+from trimnorm.report.page import Figure, render_page, save_text
 
+_USUAL_STDS = 0.0625, 0.25, 1, 1.5, 2, 4, 16
 NOTE = (
     "Computed for a Gaussian that is rounded to the nearest value, saturating. The signal is its "
     "variance; 6 dB are worth one bit. Where the range of σ within 1 dB is wide, the best σ wins "
@@ -38,9 +43,22 @@ VALUES = Quantity(
 QUANTITIES = (SNR, ENTROPY, VALUES)
 
 
-def format_tables(formats: Sequence[str], mean: float, stds: Sequence[float]) -> list[Table]:
+def report_formats(formats: Sequence[str], mean: float, stds: Sequence[float], out: Path) -> None:
+    """Print the tables and write the page. Without formats or deviations, take the usual ones."""
+    if out.suffix.lower() not in (".html", ".htm"):
+        raise UserError(f"--out must name an .html file, got {out}")
+    formats, stds = list(dict.fromkeys(formats or ["float32", *USUAL_FORMATS])), stds or _USUAL_STDS
+    tables, console = _tables(formats, mean, stds), Console(highlight=False)
+    console.print(f"Mean {mean:g}. {NOTE}\n")
+    for table in tables:
+        print_table(table, console)
+    save_text(out, _page(formats, mean, stds, tables))
+    print(f"Plots: {out}")
+
+
+def _tables(formats: Sequence[str], mean: float, stds: Sequence[float]) -> list[Table]:
     fits = {name: [fit_gaussian(name, mean, std) for std in stds] for name in formats}
-    columns = [Cell("Format"), *(Cell(f"σ={std:.4g}", "num") for std in stds)]
+    columns = [Cell("Format"), *(numeric(f"σ={std:.4g}") for std in stds)]
     by_std = [
         Table(
             quantity.title,
@@ -52,17 +70,17 @@ def format_tables(formats: Sequence[str], mean: float, stds: Sequence[float]) ->
         )
         for quantity in QUANTITIES
     ]
-    headings = [Cell(text, "num") for text in ("Best σ", "dB there", "σ within 1 dB")]
+    headings = map(numeric, ("Best σ", "dB there", "σ within 1 dB"))
     rows = [_best_row(name, mean) for name in fits]
     return [Table("The best σ", [Cell("Format"), *headings], rows), *by_std]
 
 
-def render_formats(
+def _page(
     formats: Sequence[str], mean: float, stds: Sequence[float], tables: Sequence[Table]
 ) -> str:
     span = min(*stds, 2**-8), max(*stds, 2**8)
     return render_page(
-        TEMPLATES / "formats.html",
+        Path(__file__).with_name("templates") / "formats.html",
         title=f"A Gaussian of mean {mean:g}, rounded",
         note=NOTE,
         curves=[against_std(quantity, formats, mean, span) for quantity in QUANTITIES],

@@ -1,0 +1,234 @@
+"""An inspection's record, which is also its JSON format, and the ways to look things up in it.
+
+A number that is not finite is stored as None; the types say so where ordinary data gives one.
+Shares run from 0 to 1. Files of earlier releases must open, so a new key is `NotRequired`.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NotRequired, SupportsFloat, TypedDict, TypeGuard
+
+import numpy as np
+
+FORMAT_VERSION = 1
+
+Label = int | str  # an input's class
+Level = Literal["good", "note", "warn", "bad"]
+Mode = Literal["eval", "train", "training"]  # the last is a watcher's
+Verdict = Literal["unknown", "gaussian", "mild", "swayed"]  # by rising severity
+
+
+class Histogram(TypedDict):
+    start: float
+    step: float
+    counts: list[int]
+
+
+class ThresholdEffect(TypedDict):
+    threshold: float
+    tail_fraction: float  # the share that it drops
+    gaussian_tail_fraction: float
+    mean_shift: float  # of the channel that moves most, in deviations
+    std_ratio: float  # filtered over unfiltered, in the median channel
+    worst_std_ratio: float  # in the worst channel and batch
+
+
+class TailFigures(TypedDict):
+    channels: int
+    values: int  # finite ones, in all batches
+    values_per_batch: int  # of one channel, at most
+    nonfinite: int
+    max_z: float | None
+    tail_fraction: float
+    mean: list[float | None]  # this and the next eight are by channel
+    std: list[float | None]
+    skew: list[float | None]
+    kurtosis: list[float | None]
+    channel_max_z: list[float | None]
+    channel_tail_fraction: list[float | None]
+    mean_shift: list[float | None]
+    std_ratio: list[float | None]
+    worst_std_ratio: list[float | None]
+    dead: list[int]  # this and the next are channels' numbers
+    nearly_constant: list[int]
+    thresholds: list[ThresholdEffect]
+    z_histogram: Histogram
+
+
+class FormatFit(TypedDict):
+    overflow: float  # this and the next two are shares of the values
+    underflow: float
+    subnormal: float
+    snr_db: float | None  # None where rounding loses nothing
+    values_used: int
+    values_available: int
+    best_scale: float  # a power of two
+    best_snr_db: float | None
+
+
+class FormatFigures(TypedDict):
+    zero_fraction: float
+    exponent_histogram: Histogram
+    formats: dict[str, FormatFit]
+
+
+class TensorFigures(TailFigures, FormatFigures):
+    """Of one tensor of one layer."""
+
+
+class TopInput(TypedDict):
+    index: int  # in the order seen
+    id: str | None
+    label: Label | None
+    channel: int
+    z: float
+    outliers: int
+    position: list[int]  # in the feature map, whose shape is `grid`
+    grid: list[int]
+
+
+class TopClass(TypedDict):
+    label: Label
+    share: float  # of the channel's outliers
+    even_share: float  # what an even spread would give
+
+
+class WorstChannel(TypedDict):
+    channel: int
+    max_z: float
+    outliers: int
+    top_inputs: list[TopInput]
+    top_inputs_share: float | None  # None without outliers
+    even_share: float
+    top_class: TopClass | None
+
+
+class CauseFigures(TypedDict):
+    top_inputs: list[TopInput]
+    worst_channels: list[WorstChannel]
+
+
+class Layer(TypedDict):
+    name: str
+    type: str
+    batch_norm: bool
+    filtering: bool
+    tensors: dict[str, TensorFigures]  # by role: "output", "gradient", "output[0].logits"
+    verdict: NotRequired[Verdict]  # added by `judge`
+
+
+class LayerWithInput(Layer, TensorFigures, CauseFigures):
+    """A layer that got a floating-point input has that tensor's figures as its own."""
+
+
+class Series(TypedDict):
+    layer: str
+    tensor: str
+    peak: list[float | None]  # this and the next are by step
+    nonfinite: list[int]
+
+
+class Timeline(TypedDict):
+    steps: list[int]
+    series: list[Series]
+
+
+class SpikeInput(TypedDict):
+    row: int  # in its batch
+    id: str | None
+    peak: float | None
+    thumbnail: str | None  # a data URI
+
+
+class SpikeFigures(TypedDict):
+    step: int
+    layer: str
+    tensor: str
+    peak: float | None
+    usual: float | None
+    nonfinite: int
+    timeline: Timeline  # up to its step
+    inputs: list[SpikeInput]
+
+
+class FirstNonFinite(TypedDict):
+    layer: str | None  # None for the model's own input
+    tensor: str
+    batch: int  # or step
+
+
+class HistoryFigures(TypedDict, total=False):
+    first_nonfinite: FirstNonFinite | None
+    steps: int  # this and the rest come from a watcher only
+    every: int
+    scaler_overflows: int
+    spike_count: int
+    timeline: Timeline
+    spikes: list[SpikeFigures]
+
+
+class Finding(TypedDict):
+    kind: str  # for programs to tell findings apart
+    level: Level
+    title: str
+    text: str
+    action: str
+    layers: list[str]
+    code: str | None
+
+
+class Record(HistoryFigures):
+    format_version: NotRequired[int]  # this and the next are added by `judge`
+    findings: NotRequired[list[Finding]]
+    model: str
+    batch_norms: int  # in the whole model
+    threshold: float
+    batches: int
+    inputs: int
+    layers: list[Layer]
+    layers_not_run: list[str]
+    thumbnails: dict[str, str]  # data URIs, by the input's index
+    mode: Mode
+
+
+def json_number(value: SupportsFloat) -> Any:
+    return float(value) if math.isfinite(value) else None
+
+
+def json_numbers(values: np.ndarray) -> list[float | None]:
+    finite = np.isfinite(values)
+    return (values if finite.all() else np.where(finite, values, np.array(None))).tolist()
+
+
+def has_input(layer: Layer) -> TypeGuard[LayerWithInput]:
+    return "formats" in layer
+
+
+def layers_with_input(record: Record) -> list[LayerWithInput]:
+    return list(filter(has_input, record["layers"]))
+
+
+def tensors_of(layer: Layer) -> dict[str, TensorFigures]:
+    return {"input": layer, **layer["tensors"]} if has_input(layer) else layer["tensors"]
+
+
+def kind_of(role: str) -> str:
+    return "gradients" if role.startswith("gradient") else "activations"
+
+
+def fits_of(record: Record) -> dict[tuple[str, str], list[tuple[str, FormatFit]]]:
+    """By kind of tensor and format: each such tensor's fit, after its layer's name."""
+    fits: dict[tuple[str, str], list[tuple[str, FormatFit]]] = {}
+    for layer in record["layers"]:
+        for role, tensor in tensors_of(layer).items():
+            for format, fit in tensor["formats"].items():
+                fits.setdefault((kind_of(role), format), []).append((layer["name"], fit))
+    return fits
+
+
+def at_threshold(tensor: TailFigures, threshold: float) -> ThresholdEffect:
+    return next(row for row in tensor["thresholds"] if row["threshold"] == threshold)
+
+
+def largest(values: Sequence[float | None]) -> float | None:
+    return max((value for value in values if value is not None), default=None)

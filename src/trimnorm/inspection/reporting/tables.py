@@ -1,0 +1,106 @@
+"""An inspection's tables, for the summary and the page."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+
+from markupsafe import Markup
+
+from trimnorm.common.tables import Cell, Table, numeric
+from trimnorm.inspection.record import (
+    Layer,
+    LayerWithInput,
+    Record,
+    ThresholdEffect,
+    at_threshold,
+    fits_of,
+    largest,
+    layers_with_input,
+    tensors_of,
+)
+from trimnorm.inspection.words import change, layer_name, percent
+from trimnorm.report.page import number
+
+
+def outliers_table(layers: Sequence[LayerWithInput]) -> Table:
+    rows = []
+    for layer in layers:
+        z, kurtosis = number(layer["max_z"], ".1f"), number(largest(layer["kurtosis"]), ".1f")
+        texts = layer_name(layer["name"]), z, percent(layer["tail_fraction"]), kurtosis
+        rows.append([*map(Cell, texts), Cell(layer["verdict"])])
+    figures = ["largest |z|", "outliers", "top kurtosis", "verdict"]
+    return _table(["layer's input"], figures, rows)
+
+
+def thresholds_table(effects: Sequence[ThresholdEffect], chosen: float) -> Table:
+    rows = []
+    for effect in effects:
+        shares = map(percent, (effect["tail_fraction"], effect["gaussian_tail_fraction"]))
+        changes = map(change, (effect["std_ratio"], effect["worst_std_ratio"]))
+        texts = f"{effect['threshold']:g}", *shares, *changes
+        style = "shaded" * (effect["threshold"] == chosen)
+        rows.append([Cell(x, style) for x in (*texts, f"{number(effect['mean_shift'], '.3f')} σ")])
+    deviations = "Deviation, median channel", "Deviation, worst channel and batch"
+    figures = ["Dropped", "A Gaussian loses", *deviations, "Mean, largest move"]
+    return _table(["Threshold"], figures, rows)
+
+
+def pooled_thresholds(record: Record) -> list[ThresholdEffect]:
+    """What each threshold would do, over the inputs of all layers."""
+    layers = [layer for layer in layers_with_input(record) if layer["values"]]
+    sizes = [layer["values"] for layer in layers]
+
+    def pooled(threshold: float) -> ThresholdEffect:
+        rows = [at_threshold(layer, threshold) for layer in layers]
+        return {
+            **rows[0],
+            "tail_fraction": statistics.fmean([row["tail_fraction"] for row in rows], sizes),
+            "mean_shift": max(row["mean_shift"] for row in rows),
+            "std_ratio": statistics.median(row["std_ratio"] for row in rows),
+            "worst_std_ratio": min(row["worst_std_ratio"] for row in rows),
+        }
+
+    return [pooled(row["threshold"]) for row in layers[0]["thresholds"]] if layers else []
+
+
+def worst_fits_table(record: Record) -> Table:
+    """Each format at its worst, for activations and for gradients."""
+    rows, above = [], None
+    for (kind, format), named_fits in fits_of(record).items():
+        fits = [fit for _, fit in named_fits]
+        texts = (
+            f"{sum(fit['overflow'] > 0 for fit in fits)} of {len(fits)}",
+            percent(max(fit["underflow"] for fit in fits)),
+            _lowest_decibels(fit["snr_db"] for fit in fits),
+            _lowest_decibels(fit["best_snr_db"] for fit in fits),
+        )
+        rows.append([Cell("" if kind == above else kind), Cell(format), *map(Cell, texts)])
+        above = kind
+    figures = ["Overflow in", "Most underflow", "Lowest SNR, dB", "With best scales, dB"]
+    return _table(["Tensors", "Format"], figures, rows)
+
+
+def fits_table(layer: Layer) -> Table:
+    rows = []
+    for role, tensor in tensors_of(layer).items():
+        for index, (format, fit) in enumerate(tensor["formats"].items()):
+            overflow = Cell(percent(fit["overflow"]), "best" * bool(fit["overflow"]))
+            texts = (
+                *map(percent, (fit["underflow"], fit["subnormal"])),
+                _lowest_decibels([fit["snr_db"]]),
+                f"{fit['values_used']:,} of {fit['values_available']:,}",
+                Markup("2<sup>{}</sup>").format(round(math.log2(fit["best_scale"]))),
+                _lowest_decibels([fit["best_snr_db"]]),
+            )
+            rows.append([Cell("" if index else role), Cell(format), overflow, *map(Cell, texts)])
+    unscaled = "Overflow", "Underflow", "Subnormal", "SNR, dB", "Values used"
+    return _table(["Tensor", "Format"], [*unscaled, "Best scale", "SNR there, dB"], rows)
+
+
+def _table(names: list[str], figures: list[str], rows: list[list[Cell]]) -> Table:
+    return Table("", [*map(Cell, names), *map(numeric, figures)], rows)
+
+
+def _lowest_decibels(ratios: Iterable[float | None]) -> str:
+    lossy = [ratio for ratio in ratios if ratio is not None]
+    return number(min(lossy), ".1f") if lossy else "exact"

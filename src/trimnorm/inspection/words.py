@@ -1,0 +1,44 @@
+"""The inspector's names and figures in words, for the findings, the summary and the page."""
+
+from collections.abc import Sequence
+
+from trimnorm.common.tables import MISSING
+from trimnorm.common.words import counted, listed
+from trimnorm.inspection.record import Record
+
+_MOST_NAMED = 4
+
+
+def layer_name(name: str) -> str:
+    """A Sequential's "1" would read as a number."""
+    return f"layer {name}" if name[:1].isdigit() else name or "(the model)"
+
+
+def named(names: Sequence[str]) -> str:
+    return listed([layer_name(name) for name in names], _MOST_NAMED)
+
+
+def percent(share: float | None) -> str:
+    if share is None:
+        return MISSING
+    if 0 < share < 1e-6:
+        return "<0.0001%"
+    if 0.995 <= share < 1:
+        return ">99%"
+    return f"{share:.0%}" if share >= 0.1 else f"{100 * share:.2g}%"
+
+
+def change(ratio: float) -> str:
+    """A ratio as a signed percentage."""
+    return ("−" if ratio < 1 else "") + percent(abs(1 - ratio))
+
+
+def what_was_seen(record: Record) -> str:
+    layers, inputs = counted(len(record["layers"]), "layer"), counted(record["inputs"], "input")
+    if record["mode"] == "training":
+        steps = counted(record["steps"], "training step")
+        seen = f"{layers} over {steps}, with full statistics from {record['batches']:,} ({inputs})"
+    else:
+        batches = counted(record["batches"], "batch")
+        seen = f"{layers} in {record['mode']} mode, {inputs} in {batches}"
+    return f"{seen}. An outlier lies beyond {record['threshold']:g} deviations."
