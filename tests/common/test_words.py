@@ -1,6 +1,6 @@
 import pytest
 
-from trimnorm.common.words import counted, listed
+from trimnorm.common.words import count, listed
 
 
 @pytest.mark.parametrize(
@@ -12,5 +12,5 @@ def test_a_list_never_ends_in_one_more(names, text):
 
 
 def test_a_noun_agrees_with_its_count():
-    assert [counted(1, "batch"), counted(2, "batch")] == ["1 batch", "2 batches"]
-    assert counted(1200, "input") == "1,200 inputs"
+    assert [count(1, "batch"), count(2, "batch")] == ["1 batch", "2 batches"]
+    assert count(1200, "input") == "1,200 inputs"

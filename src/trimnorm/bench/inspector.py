@@ -5,9 +5,10 @@ import sys
 from collections.abc import Iterator
 
 import torch
+from torchvision.models import get_model
 
 from trimnorm.bench import timing
-from trimnorm.bench.models import network, random_batch, training_step
+from trimnorm.bench.models import random_batch, training_step
 from trimnorm.bench.records import Row, Setup, Table
 from trimnorm.bench.timing import OURS
 from trimnorm.inspection import inspect, watch
@@ -38,7 +39,7 @@ def overhead(setup: Setup) -> Iterator[Table]:
 
 def inspection_row(name: str, setup: Setup, size: int = 224) -> Row:
     """The findings and `to_dict` count; drawing the page does not."""
-    model = network(name).to(setup.device).eval()
+    model = get_model(name).to(setup.device).eval()
     batches = [random_batch(setup, size) for _ in range(BATCHES)]
 
     @torch.no_grad()
@@ -58,7 +59,7 @@ def watching_row(name: str, setup: Setup, size: int, every: int = EVERY) -> Row:
 
     The timer's warm-up takes step 0, which has full statistics whatever `every` is.
     """
-    plain = network(name).to(setup.device)
+    plain = get_model(name).to(setup.device)
     usual, full = copy.deepcopy(plain), copy.deepcopy(plain)
     batch = random_batch(setup, size)
     models = {"usual": usual, "full": full, "plain": plain}

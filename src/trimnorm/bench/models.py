@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torchvision.models import get_model
 
 from trimnorm.bench import cases, memory, timing
 from trimnorm.bench.peers import STOCK
@@ -18,7 +19,7 @@ def steps(setup: Setup) -> Iterator[Table]:
     for layout in cases.LAYOUTS:
         rows = []
         for name in "resnet18", "resnet50":
-            stock = network(name)
+            stock = get_model(name)
             ours = convert(copy.deepcopy(stock), fuse=True)
             runs = {OURS: _step(ours, layout, setup), STOCK: _step(stock, layout, setup)}
             row = timing.row_of(name, timing.interleaved(runs, setup))
@@ -31,18 +32,12 @@ def steps(setup: Setup) -> Iterator[Table]:
 def compiled_steps(setup: Setup) -> Iterator[Table]:
     for layout in cases.LAYOUTS:
         torch.compiler.reset()
-        eager = convert(network("resnet18"), fuse=True)
+        eager = convert(get_model("resnet18"), fuse=True)
         compiled = copy.deepcopy(eager)
         compiled.compile(fullgraph=True)
         runs = {OURS: _step(compiled, layout, setup), "eager": _step(eager, layout, setup)}
         row = timing.row_of("resnet18", timing.interleaved(runs, setup))
         yield Table(f"Compiled training step with fuse=True: batch {setup.batch}, {layout}", [row])
-
-
-def network(name: str) -> nn.Module:
-    import torchvision  # slow to import
-
-    return torchvision.models.get_model(name)
 
 
 def random_batch(setup: Setup, size: int) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trimnorm.common.tables import MISSING
-from trimnorm.common.words import counted, listed
+from trimnorm.common.words import count, listed
 from trimnorm.inspection.record import Record
 
 _MOST_NAMED = 4
@@ -34,11 +34,11 @@ def change(ratio: float) -> str:
 
 
 def what_was_seen(record: Record) -> str:
-    layers, inputs = counted(len(record["layers"]), "layer"), counted(record["inputs"], "input")
+    layers, inputs = count(len(record["layers"]), "layer"), count(record["inputs"], "input")
     if record["mode"] == "training":
-        steps = counted(record["steps"], "training step")
+        steps = count(record["steps"], "training step")
         seen = f"{layers} over {steps}, with full statistics from {record['batches']:,} ({inputs})"
     else:
-        batches = counted(record["batches"], "batch")
+        batches = count(record["batches"], "batch")
         seen = f"{layers} in {record['mode']} mode, {inputs} in {batches}"
     return f"{seen}. An outlier lies beyond {record['threshold']:g} deviations."

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from trimnorm.common.words import counted
+from trimnorm.common.words import count
 from trimnorm.inspection.findings.finding import finding
 from trimnorm.inspection.measure.spikes import FEWEST_STEPS
 from trimnorm.inspection.record import Finding, Record
@@ -31,9 +31,9 @@ def nonfinite(record: Record) -> Iterator[Finding]:
 def spikes(record: Record) -> Iterator[Finding]:
     if record["mode"] != "training":
         return
-    steps, skipped = counted(record["steps"], "step"), record["scaler_overflows"]
+    steps, skipped = count(record["steps"], "step"), record["scaler_overflows"]
     routine = (
-        f" The GradScaler overflowed in {counted(skipped, 'step')}; those are not counted."
+        f" The GradScaler overflowed in {count(skipped, 'step')}; those are not counted."
         if skipped
         else ""
     )
@@ -53,7 +53,7 @@ def spikes(record: Record) -> Iterator[Finding]:
     yield finding(
         "spikes",
         "bad",
-        f"{counted(record['spike_count'], 'spike')} in {steps}",
+        f"{count(record['spike_count'], 'spike')} in {steps}",
         f"At step {first['step']}, the {first['tensor']} of {named([first['layer']])} "
         f"{height}.{routine}",
         "Look at that step's batch, which is in watcher.spikes[0].args. If it is ordinary, "

@@ -5,7 +5,7 @@ import math
 import statistics
 from collections.abc import Iterator, Sequence
 
-from trimnorm.common.words import counted
+from trimnorm.common.words import count
 from trimnorm.inspection.findings.finding import finding
 from trimnorm.inspection.measure.tails import FLOOR, gaussian_tail
 from trimnorm.inspection.record import (
@@ -80,7 +80,7 @@ def _remedy(layer: Layer) -> str:
 
 def _swayed(kind: str, layers: list[LayerWithInput], record: Record) -> Finding:
     worst, names = at_threshold(layers[0], JUDGED_AT), _names(layers)
-    share = f"{len(layers)} of {counted(len(record['layers']), 'layer')}"
+    share = f"{len(layers)} of {count(len(record['layers']), 'layer')}"
     text = (
         f"In {named(names)}, values beyond {JUDGED_AT:g} deviations widen some channel by "
         f"{SWAY:.0%} or more. Worst is {named(names[:1])}: dropping "
@@ -117,7 +117,7 @@ def _swayed(kind: str, layers: list[LayerWithInput], record: Record) -> Finding:
 def flat_channels(record: Record) -> Iterator[Finding]:
     layers = layers_with_input(record)
     if names := _names([layer for layer in layers if layer["nearly_constant"]]):
-        channels = counted(sum(len(layer["nearly_constant"]) for layer in layers), "channel")
+        channels = count(sum(len(layer["nearly_constant"]) for layer in layers), "channel")
         text = (
             f"In {named(names)}, a few values hold over {1 - FLOOR:.0%} of some channel's "
             "variance. A filter would divide by the little that is left."
@@ -126,7 +126,7 @@ def flat_channels(record: Record) -> Iterator[Finding]:
         title = f"Nearly constant: {channels}"
         yield finding("nearly_constant", "warn", title, text, action, names)
     if names := _names([layer for layer in layers if layer["dead"]]):
-        channels = counted(sum(len(layer["dead"]) for layer in layers), "channel")
+        channels = count(sum(len(layer["dead"]) for layer in layers), "channel")
         text = f"In {named(names)}, some channels vary by less than eps over all the inputs."
         action = "Filtering leaves them alone. If more data does not wake them, prune them."
         yield finding("dead", "note", f"Dead: {channels}", text, action, names)
@@ -142,12 +142,12 @@ def causes(record: Record) -> Iterator[Finding]:
     if not channels:
         return
     name, worst = max(channels, key=lambda pair: pair[1]["max_z"])
-    top, count = worst["top_inputs"][0], len(worst["top_inputs"])
+    top, leading = worst["top_inputs"][0], len(worst["top_inputs"])
     text = (
         f"The largest, z = {top['z']:.1f}, is in channel {worst['channel']} of {named([name])}, on "
         f"{top['id'] or 'input ' + str(top['index'])}. That channel's top "
-        f"{counted(count, 'input')} ({percent(worst['even_share'])} of all) give "
-        f"{percent(worst['top_inputs_share'])} of its {counted(worst['outliers'], 'outlier')}."
+        f"{count(leading, 'input')} ({percent(worst['even_share'])} of all) give "
+        f"{percent(worst['top_inputs_share'])} of its {count(worst['outliers'], 'outlier')}."
     )
     if best := worst["top_class"]:
         text += (
@@ -158,7 +158,7 @@ def causes(record: Record) -> Iterator[Finding]:
         median = statistics.median(channel["top_inputs_share"] or 0 for _, channel in channels)
         text += f" Over the {len(channels)} worst channels, the top inputs' median share is "
         text += f"{percent(median)}."
-    one_input = _specific(top["outliers"] / worst["outliers"], worst["even_share"] / count)
+    one_input = _specific(top["outliers"] / worst["outliers"], worst["even_share"] / leading)
     if one_input or _specific(worst["top_inputs_share"] or 0, worst["even_share"]):
         title = "The largest outliers come from a few inputs"
         action = "Look at those inputs. If they are damaged or wrongly scaled, mend the data first."
@@ -190,5 +190,5 @@ def unjudged(record: Record) -> Iterator[Finding]:
         yield finding("small_batches", "warn", title, text, "Inspect with larger batches.", names)
     if names := record["layers_not_run"]:
         text = f"The model never called {named(names)} on a floating-point tensor."
-        title = f"{counted(len(names), 'layer')} not seen"
+        title = f"{count(len(names), 'layer')} not seen"
         yield finding("not_run", "note", title, text, "", names)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import get_args
 
 from trimnorm.common.tables import MISSING
-from trimnorm.common.words import counted
+from trimnorm.common.words import count
 from trimnorm.inspection import words
 from trimnorm.inspection.record import Layer, Record, Verdict, at_threshold, has_input, largest
 from trimnorm.inspection.reporting import charts, tables
@@ -28,7 +28,7 @@ def render_inspection(record: Record) -> str:
         title=record["model"],
         record=record,
         words=words,
-        counted=counted,
+        count=count,
         charts=charts,
         tables=tables,
         columns=_COLUMNS,

@@ -5,10 +5,11 @@ from itertools import islice
 from pathlib import Path
 
 from trimnorm.common.tables import Table
+from trimnorm.common.words import count
 from trimnorm.report.page import Figure, render_page
 from trimnorm.study.reporting import figures, prediction, rankings, tables, verdict
 from trimnorm.study.reporting.diagnostics import diagnostic_charts
-from trimnorm.study.reporting.results import Summary, count, gather
+from trimnorm.study.reporting.results import Summary, gather
 
 # Past these a page is too long to read and too slow to draw. summary.csv has every trial.
 MAX_GROUPS = 50

@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Sequence
 
 from trimnorm.common.tables import MISSING, Cell, Table, numeric
-from trimnorm.study.reporting.results import Arm, Group, Summary, count, is_number, lines_of
+from trimnorm.common.words import count
+from trimnorm.study.reporting.results import Arm, Group, Summary, is_number, lines_of
 from trimnorm.study.reporting.verdict import Outcome, judge
 from trimnorm.study.schema import SHARED, write_settings, write_value
 from trimnorm.study.store.records import TrialRecord

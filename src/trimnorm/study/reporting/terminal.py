@@ -4,8 +4,9 @@ from rich.console import Console
 from rich.padding import Padding
 
 from trimnorm.common.tables import Cell, Table, numeric, print_table, styled
+from trimnorm.common.words import count
 from trimnorm.study.reporting import tables, verdict
-from trimnorm.study.reporting.results import Group, Summary, count
+from trimnorm.study.reporting.results import Group, Summary
 from trimnorm.tasks.metrics import VAL_LOSS
 
 _GROUPS = 12

@@ -4,7 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from enum import Enum
 
-from trimnorm.study.reporting.results import Arm, Group, Summary, count, gather
+from trimnorm.common.words import count
+from trimnorm.study.reporting.results import Arm, Group, Summary, gather
 from trimnorm.study.store.records import ENDED
 from trimnorm.tasks.metrics import Metric
 
