@@ -3,7 +3,7 @@ import pytest
 from PIL import Image
 
 from tests.datasets.files import noise
-from trimnorm.datasets import ImageFiles, Preprocessing, list_images, read_image
+from trimnorm.datasets import Preprocessing, list_images, read_image
 from trimnorm.errors import UserError
 
 
@@ -49,7 +49,7 @@ def test_listing_finds_images_at_any_depth_and_nothing_else(tmp_path):
     files = list_images(tmp_path)
     found = [(file.name, file.label) for file in files]
     assert found == [("a/1.JPEG", "a"), ("b/c/é 2.jpeg", "c"), ("top.PNG", None)]
-    assert ImageFiles(files, Preprocessing(8, 8))[2].shape == (3, 8, 8)
+    assert Preprocessing(8, 8)(read_image(files[2].path)).shape == (3, 8, 8)
 
 
 def test_a_folder_without_images_is_refused(tmp_path):

@@ -100,10 +100,10 @@ def test_a_torchvision_name_brings_its_default_weights_and_preprocessing(monkeyp
     published = models.ShuffleNet_V2_X0_5_Weights.DEFAULT
     state = models.shufflenet_v2_x0_5().state_dict()
     monkeypatch.setattr(models.WeightsEnum, "get_state_dict", lambda *_, **__: state)
-    model, preprocess, weights = load_pretrained("shufflenet_v2_x0_5")
+    model, preprocess = load_pretrained("shufflenet_v2_x0_5")
     image = Image.fromarray(noise(40, 50, 3))
     assert same(model.state_dict(), state)
-    assert (model.training, weights) == (False, "DEFAULT")
+    assert not model.training
     assert torch.equal(preprocess(image), published.transforms()(image))
 
 
@@ -119,7 +119,7 @@ def test_a_failed_download_is_the_users_to_fix(monkeypatch):
 def test_a_timm_model_from_a_file_has_its_class_count_and_timms_preprocessing(tmp_path):
     stock = timm.create_model("test_resnet", num_classes=5).eval()
     torch.save(stock.state_dict(), tmp_path / "w.pt")
-    model, preprocess, _ = load_pretrained("timm/test_resnet", "w.pt", tmp_path)
+    model, preprocess = load_pretrained("timm/test_resnet", "w.pt", tmp_path)
     image = Image.fromarray(noise(40, 50, 3))
     expected = timm.data.create_transform(**timm.data.resolve_model_data_config(stock))(image)
     assert torch.equal(model(preprocess(image)[None]), stock(expected[None]))
@@ -133,5 +133,5 @@ def test_a_tagged_timm_name_is_pretrained_unless_told_otherwise():
 
 def test_a_users_function_may_return_its_preprocessing(tmp_path):
     (tmp_path / "net.py").write_text("import torch\ndef make(): return torch.nn.Dropout(), len")
-    model, preprocess, weights = load_pretrained("net:make", base=tmp_path)
-    assert (model.training, preprocess, weights) == (False, len, None)
+    model, preprocess = load_pretrained("net:make", base=tmp_path)
+    assert (model.training, preprocess) == (False, len)

@@ -2,7 +2,7 @@
 
 from trimnorm.datasets.batches import Batch, Data, DataInfo, Labelling
 from trimnorm.datasets.config import DataConfig
-from trimnorm.datasets.images import ImageFile, ImageFiles, list_images, read_image
+from trimnorm.datasets.images import ImageFile, list_images, read_image
 from trimnorm.datasets.loading import check_data, data_task, fingerprint_data, load_data
 from trimnorm.datasets.transforms import Preprocessing
 
@@ -12,7 +12,6 @@ __all__ = [
     "DataConfig",
     "DataInfo",
     "ImageFile",
-    "ImageFiles",
     "Labelling",
     "Preprocessing",
     "check_data",

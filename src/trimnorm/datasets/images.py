@@ -1,14 +1,12 @@
 """Finding and reading image files."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
-from torch import Tensor
-from torch.utils.data import Dataset
 
 from trimnorm.errors import UserError
 
@@ -82,19 +80,3 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
-
-
-class ImageFiles(Dataset[Tensor]):
-    """The files' preprocessed images, in order."""
-
-    def __init__(
-        self, files: Sequence[ImageFile], preprocess: Callable[[Image.Image], Tensor]
-    ) -> None:
-        self.files = files
-        self.preprocess = preprocess
-
-    def __len__(self) -> int:
-        return len(self.files)
-
-    def __getitem__(self, index: int) -> Tensor:
-        return self.preprocess(read_image(self.files[index].path))

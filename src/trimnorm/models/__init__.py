@@ -2,13 +2,6 @@
 
 from trimnorm.models.building import build_model, check_model, fingerprint_model
 from trimnorm.models.config import ModelConfig
-from trimnorm.models.pretrained import Pretrained, load_pretrained
+from trimnorm.models.pretrained import load_pretrained
 
-__all__ = [
-    "ModelConfig",
-    "Pretrained",
-    "build_model",
-    "check_model",
-    "fingerprint_model",
-    "load_pretrained",
-]
+__all__ = ["ModelConfig", "build_model", "check_model", "fingerprint_model", "load_pretrained"]

@@ -1,7 +1,6 @@
 """A model to look into, with the preprocessing that its weights were trained with."""
 
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -29,13 +28,9 @@ _SMALL_SIZE = 32
 _WHOLE_SMALL_IMAGE = Preprocessing(_SMALL_SIZE, _SMALL_SIZE, crop=False)
 
 
-class Pretrained(NamedTuple):
-    model: nn.Module
-    preprocess: Preprocess
-    weights: str | None  # None: random, or whatever the user's function loaded
-
-
-def load_pretrained(name: str, weights: str | None = None, base: Path = Path()) -> Pretrained:
+def load_pretrained(
+    name: str, weights: str | None = None, base: Path = Path()
+) -> tuple[nn.Module, Preprocess]:
     """In eval mode. Without `weights`, a published model downloads its default ones.
 
     `weights` is a file, a name, or "none" for random weights, which are the same every time.
@@ -60,7 +55,7 @@ def load_pretrained(name: str, weights: str | None = None, base: Path = Path()) 
             preprocess = _published_preprocess(config, base) if published else _WHOLE_SMALL_IMAGE
     if weights:
         apply_weights(model, state, weights)
-    return Pretrained(model.eval(), preprocess or Preprocessing(), weights)
+    return model.eval(), preprocess or Preprocessing()
 
 
 def _count_classes(state: State) -> int:

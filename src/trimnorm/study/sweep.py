@@ -1,7 +1,7 @@
 """`trimnorm sweep`: plan the trials, run those that are not done, and report."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -50,15 +50,15 @@ def run_sweep(study: Study, options: Options, console: Console) -> int:
     world_size = torchrun.launched_world_size()
     check_options(study, options, world_size)
     study = assign_folders(study, world_size)
-    options = replace(options, out=options.out or default_folder(study))
+    folder = options.out or default_folder(study)
     if world_size == 1:
-        return _lead(study, options, console, None)
+        return _lead(study, folder, options, console, None)
     with torchrun.joined(options.device) as replica:
         if replica.leads:
-            return _lead(study, options, console, replica)
+            return _lead(study, folder, options, console, replica)
         try:
             with stop_at_once():
-                _execute([], options, replica)
+                _execute(folder, [], options, replica)
         except Stopped as stop:
             return stop.exit_code
         return 0
@@ -93,9 +93,9 @@ def check_options(study: Study, options: Options, world_size: int) -> None:
         choose_device(options.device)
 
 
-def _lead(study: Study, options: Options, console: Console, replica: Replica | None) -> int:
-    folder = options.out
-    assert folder is not None
+def _lead(
+    study: Study, folder: Path, options: Options, console: Console, replica: Replica | None
+) -> int:
     index = options.trial_index
     # Arms that override a varied key can share a trial.
     mine = {t.folder: t for t in (study.trials if index is None else [study.trials[index]])}
@@ -114,7 +114,7 @@ def _lead(study: Study, options: Options, console: Console, replica: Replica | N
     exit_code = 0
     try:
         with stop_at_once(), show_progress(folder, to_run, console):
-            _execute(to_run, options, replica)
+            _execute(folder, to_run, options, replica)
     except Stopped as stop:
         print_line(console, "Stopped. The same command goes on from here.")
         exit_code = stop.exit_code
@@ -138,9 +138,9 @@ def _lead(study: Study, options: Options, console: Console, replica: Replica | N
     return exit_code or int(bool(failed))
 
 
-def _execute(trials: Sequence[Trial], options: Options, replica: Replica | None) -> None:
-    folder = options.out
-    assert folder is not None
+def _execute(
+    folder: Path, trials: Sequence[Trial], options: Options, replica: Replica | None
+) -> None:
     # The bits depend on the thread count, so every executor gets the same default.
     threads = options.threads or max(1, torch.get_num_threads() // (options.workers or 1))
     if replica is not None:

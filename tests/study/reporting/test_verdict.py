@@ -1,7 +1,8 @@
 import pytest
 
 from tests.study.reporting.samples import arm, detector, summary, trial
-from trimnorm.study.reporting.verdict import Outcome, caveat, findings, obstacle, progress
+from trimnorm.study.reporting.verdict import Outcome, caveat, findings, judge, obstacle, progress
+from trimnorm.tasks.metrics import Metric
 
 CONTROL = [80.0, 70.0, 60.0]
 
@@ -110,3 +111,9 @@ def test_an_arm_that_diverges_along_with_the_control_is_named_too():
     study = summary(arm("control", ["diverged"] * 2), arm("new", ["diverged"] * 2))
     assert "“control” (2 of 2 seeds) and “new” (2 of 2 seeds)" in told(study)[-1].text
     assert not caveat(study)
+
+
+def test_a_percentage_can_be_better_when_lower():
+    (group,) = summary(arm("control", [80.0, 70.0, 60.0]), arm("new", [85.0, 75.1, 64.9])).groups
+    missed = Metric("top1", "missed", higher_is_better=False, percent=True)
+    assert judge(group, group.others[0], missed) is Outcome.WORSE

@@ -29,7 +29,7 @@ class _Action(Enum):
     WAIT = auto()  # run it, or wait for the sweep that has it
 
 
-_Task = tuple[Trial, _Action]
+_Job = tuple[Trial, _Action]
 
 
 def worker_devices(device: str, workers: int | None) -> list[str]:
@@ -67,19 +67,19 @@ def check(folder: Path, trials: Sequence[Trial], *, threads: int) -> None:
 
 
 def _hand_out(workers: list["_Worker"], trials: Sequence[Trial], action: _Action) -> None:
-    tasks: deque[_Task] = deque((trial, action) for trial in trials)
+    jobs: deque[_Job] = deque((trial, action) for trial in trials)
     while True:
         for worker in workers:
-            if tasks and worker.task is None:
-                worker.give(tasks.popleft())
-        busy = [worker for worker in workers if worker.task is not None]
+            if jobs and worker.job is None:
+                worker.give(jobs.popleft())
+        busy = [worker for worker in workers if worker.job is not None]
         if not busy:
             return
         # The timeout finds a dead worker whose data loaders still hold its pipe open.
         wait([worker.connection for worker in busy], timeout=1)
         for worker in busy:
-            if (task := worker.task) and worker.poll() == "running":
-                tasks.append((task[0], _Action.WAIT))
+            if (job := worker.job) and worker.poll() == "running":
+                jobs.append((job[0], _Action.WAIT))
 
 
 @contextmanager
@@ -101,10 +101,10 @@ class _Worker:
 
     def __init__(self, folder: Path, device: str, threads: int) -> None:
         self.folder, self.device, self.threads = folder, device, threads
-        self.task: _Task | None = None
+        self.job: _Job | None = None
         self.process: multiprocessing.process.BaseProcess | None = None
 
-    def give(self, task: _Task) -> None:
+    def give(self, job: _Job) -> None:
         if self.process is None or not self.process.is_alive():
             # Not forked: neither CUDA nor a thread pool survives a fork.
             context = multiprocessing.get_context("spawn")
@@ -122,17 +122,17 @@ class _Worker:
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
             theirs.close()
-        self.task = task
+        self.job = job
         with suppress(ConnectionError):  # `poll` reports the death
-            self.connection.send(task)
+            self.connection.send(job)
 
     def poll(self) -> str | None:
         """The status of its trial, once there is one."""
         assert self.process is not None
-        assert self.task is not None
+        assert self.job is not None
         if self.process.is_alive() and not self.connection.poll():
             return None
-        (trial, action), self.task = self.task, None
+        (trial, action), self.job = self.job, None
         with suppress(EOFError, ConnectionError):
             if self.connection.poll():
                 outcome = self.connection.recv()
@@ -151,7 +151,7 @@ class _Worker:
     def stop(self) -> None:
         if self.process is not None:
             self.connection.close()
-            if self.task is not None:
+            if self.job is not None:
                 self.process.terminate()  # it saves a checkpoint first
 
     def join(self) -> None:
@@ -182,8 +182,8 @@ def _serve(connection: Connection, folder: Path, device: str, threads: int) -> N
                 connection.send(UserError(str(error)))
 
 
-def _carry_out(task: _Task, folder: Path, device: str, threads: int) -> str:
-    trial, action = task
+def _carry_out(job: _Job, folder: Path, device: str, threads: int) -> str:
+    trial, action = job
     if action is _Action.CHECK:
         check_trial(trial, choose_device(device), threads)
         return "checked"

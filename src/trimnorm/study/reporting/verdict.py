@@ -117,11 +117,8 @@ def _comparisons(group: Group, metric: Metric) -> list[Finding]:
 
 
 def _sentence(group: Group, arms: list[Arm], outcome: Outcome, metric: Metric) -> str:
-    names, control, single = (
-        _list([_name(arm) for arm in arms]),
-        _name(group.control),
-        len(arms) == 1,
-    )
+    names, control = _list([_name(arm) for arm in arms]), _name(group.control)
+    single = len(arms) == 1
     if outcome is Outcome.UNSTABLE:
         return _diverged(arms, metric)
     if outcome is Outcome.TOO_FEW:

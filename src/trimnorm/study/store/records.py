@@ -1,4 +1,4 @@
-"""A study's folder as plain records. Reading one loads no pydantic and builds nothing."""
+"""A study's folder as plain records. Reading one needs no pydantic."""
 
 import json
 from dataclasses import dataclass, field, fields
@@ -20,7 +20,7 @@ ENDED = (*DONE, "failed")
 
 Json = dict[str, Any]
 
-_STORED_AS = {"varied": "swept"}
+_VARIED_KEY = "swept"  # what the files call `Trial.varied`
 
 
 @dataclass(frozen=True)
@@ -40,15 +40,15 @@ class Trial:
     def to_json(self) -> Json:
         tables = {name: vars(table) for name, table in vars(self.config).items()}
         values = vars(self) | {"config": tables}
-        return {_STORED_AS.get(key, key): values[key] for key in values if key != "history"}
+        values.pop("history", None)  # it has a file of its own
+        return {_VARIED_KEY if key == "varied" else key: values[key] for key in values}
 
     @staticmethod
     def from_json(stored: Json) -> "Trial":
         """A key of the config that is newer than the file takes its default."""
-        config = {
-            name: table(**_known(table, stored["config"][name])) for name, table in TABLES.items()
-        }
-        return Trial(**_known(Trial, stored | {"config": TrialConfig(**config)}))
+        tables = (table(**_known(table, stored["config"][name])) for name, table in TABLES.items())
+        read = {"config": TrialConfig(*tables), "varied": stored[_VARIED_KEY]}
+        return Trial(**_known(Trial, stored | read))
 
 
 @dataclass(frozen=True)
@@ -90,9 +90,7 @@ def load_trial(study_folder: Path, trial: Trial) -> TrialRecord:
     folder = study_folder / trial.folder
     outcome = read_versioned(folder / TRIAL_FILE) if (folder / TRIAL_FILE).exists() else {}
     # The plan wins over the trial's copy of it: labels change when a study gains a list.
-    known = _known(TrialRecord, outcome) | {
-        key.name: vars(trial)[key.name] for key in fields(Trial)
-    }
+    known = _known(TrialRecord, outcome) | _known(Trial, vars(trial))
     history = _read_history(folder / METRICS_FILE)
     # The record is written only when the trial starts and when it ends.
     if history and known.get("status") not in DONE:
@@ -132,5 +130,4 @@ def _read_history(path: Path) -> list[Json]:
 
 
 def _known(record: type, stored: Json) -> Json:
-    names = {key.name: _STORED_AS.get(key.name, key.name) for key in fields(record)}
-    return {name: stored[as_stored] for name, as_stored in names.items() if as_stored in stored}
+    return {key.name: stored[key.name] for key in fields(record) if key.name in stored}

@@ -48,8 +48,7 @@ def load_model(model: str, weights: str | None) -> tuple[nn.Module, Preprocess]:
     if not (folder / TRIAL_FILE).exists():
         if trial := min(folder.glob(f"*/{TRIAL_FILE}"), default=None):
             raise UserError(f"{model} is a whole study; name one trial, such as {trial.parent}")
-        loaded = load_pretrained(model, weights)
-        return loaded.model, loaded.preprocess
+        return load_pretrained(model, weights)
     if weights is not None:
         raise UserError(f"the trial {model} has its own weights; leave out --weights")
     trained = load_trained(folder)
