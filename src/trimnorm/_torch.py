@@ -4,6 +4,7 @@ The exceptions are the methods that a norm's subclass has to override, in `layer
 """
 
 import sys
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -19,10 +20,8 @@ tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 has_storage = torch._C._has_storage
 is_lazy_zero = Tensor._is_zerotensor
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
-
-
-def base_of_view(tensor: Tensor) -> Tensor | None:
-    return tensor._base
+base_of_view = attrgetter("_base")
+buffer_slots, parameter_slots = attrgetter("_buffers"), attrgetter("_parameters")  # as child_slots
 
 
 def under_func_or_forward_mode() -> bool:
@@ -46,14 +45,6 @@ def process_group_named(name: Any) -> "dist.ProcessGroup | None":
 def child_slots(module: nn.Module) -> dict[str, Any]:
     """The module's own dict: unlike `named_children`, it has repeats and None, and is writable."""
     return module._modules
-
-
-def buffer_slots(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
-
-
-def parameter_slots(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
 
 
 def forward_pre_hooks(module: nn.Module) -> list[Any]:

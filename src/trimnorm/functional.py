@@ -5,8 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trimnorm.errors import UserError
-from trimnorm.kernels import checks, reference, route
-from trimnorm.kernels.contract import Running
+from trimnorm.kernels import checks, route
+from trimnorm.kernels.activations import activate
+from trimnorm.kernels.contract import Inputs, Running
 
 __all__ = ["filtered_batch_norm"]
 
@@ -48,11 +49,11 @@ def filtered_batch_norm(
     if not training:
         folded_eps = settings.eps / settings.target_std**2
         z = F.batch_norm(x, running_mean, running_var, weight, bias, False, 0.0, folded_eps)
-        return reference.activate(z, residual, activation)
+        return activate(z, residual, activation)
 
     if running is not None:
         checks.number("momentum", momentum)
     checks.check_batch(x, settings)
     if not torch.compiler.is_compiling() and x.numel():
         checks.warn_if_nothing_can_be_filtered(x.numel() // x.shape[1], settings.threshold)
-    return route.normalise(x, weight, bias, residual, settings, running, None, None)[0]
+    return route.normalise(Inputs(x, weight, bias, residual), settings, running)[0]

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from tests.kernels.harness import DENSE, STRIDED, assert_close, with_tails
+from trimnorm.kernels.activations import ACTIVATIONS
 
 SETTINGS = st.fixed_dictionaries(
     {
@@ -14,7 +15,7 @@ SETTINGS = st.fixed_dictionaries(
         "target_mean": st.sampled_from([0.0, 0.5, -2.0]),
         "target_std": st.sampled_from([1.0, 0.25, 3.0]),
         "variance_floor": st.sampled_from([0.0, 0.01, 0.6]),
-        "activation": st.sampled_from([None, "relu", "silu"]),
+        "activation": st.sampled_from([None, *ACTIVATIONS]),
         "affine": st.booleans(),
     }
 )
@@ -39,7 +40,7 @@ def test_any_shape_strides_and_outliers(on, data, shape, outliers, layout, add, 
 
 @pytest.mark.parametrize("layout", DENSE)
 @pytest.mark.parametrize("add", [False, True])
-@pytest.mark.parametrize("activation", [None, "relu", "silu"])
+@pytest.mark.parametrize("activation", [None, *ACTIVATIONS])
 def test_fused_activation_and_residual(on, activation, add, layout):
     x = with_tails(6, 5, 7, 7)
     residual = torch.randn_like(x) if add else None

@@ -105,7 +105,7 @@ def test_compiles_with_dynamic_shapes():
 def test_operator_passes_opcheck(layout, activation, affine):
     x, residual = (layout(with_tails(4, 3, 5, 2)).requires_grad_() for _ in range(2))
     weight, bias = (torch.randn(3, requires_grad=True) if affine else None for _ in range(2))
-    constants = 2.0, 1e-5, 0.5, 2.0, 0.01, activation, None, None
+    constants = [2.0, 1e-5, 0.5, 2.0, 0.01], activation, None, None
     torch.library.opcheck(op.filtered_norm, (x, weight, bias, residual, *constants))
 
 

@@ -1,5 +1,6 @@
 """Eager autograd over the backends."""
 
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -9,103 +10,79 @@ from torch import Tensor
 from trimnorm._torch import has_storage
 from trimnorm.errors import UserError
 from trimnorm.kernels import layout, reference
+from trimnorm.kernels.activations import ACTIVATIONS, saves_output
 from trimnorm.kernels.base import Backend
-from trimnorm.kernels.contract import HIGH, LOW, Gradients, Running, Saved, Settings
+from trimnorm.kernels.contract import HIGH, LOW, Gradients, Inputs, Running, Saved, Settings
 
 
+@dataclass(slots=True)
 class Call:
     """What a call needs beside the tensors that get gradients. Forward leaves `stats` here."""
 
-    __slots__ = ("backend", "group", "running", "settings", "stats", "tally")
-    stats: Tensor
+    backend: Backend
+    settings: Settings
+    running: Running | None
+    tally: Tensor | None
+    group: "dist.ProcessGroup | None"
+    stats: Tensor = field(init=False)
 
-    def __init__(
-        self,
-        backend: Backend,
-        settings: Settings,
-        running: Running | None,
-        tally: Tensor | None,
-        group: "dist.ProcessGroup | None",
-    ) -> None:
-        self.backend = backend
-        self.settings = settings
-        self.running = running
-        self.tally = tally
-        self.group = group
-
-    def forward(
-        self, x: Tensor, weight: Tensor | None, bias: Tensor | None, residual: Tensor | None
-    ) -> Tensor:
-        arguments = x, weight, bias, residual, self.settings, self.running, self.tally
+    def forward(self, inputs: Inputs) -> Tensor:
+        if self.settings.activation not in self.backend.activations:
+            raise UserError(
+                f"the {self.backend.name} backend has no {self.settings.activation!r}; apply it "
+                'after the norm, or use trimnorm.backend("reference")'
+            )
+        arguments = inputs, self.settings, self.running, self.tally
         if self.group is None:
             y, self.stats = self.backend.forward(*arguments)
         else:
             y, self.stats = self.backend.forward_in_steps(*arguments, self.group)
         return y
 
+    def backward(self, grad: Tensor, saved: Saved) -> Gradients:
+        # A saved-tensor hook may hand back another dtype or other strides than it was given.
+        x, weight, bias, extra, stats = saved
+        x = layout.dense(x)
+        if stats.dtype is not reference.stats_dtype(x.device) or not stats.is_contiguous():
+            stats = stats.to(reference.stats_dtype(x.device)).contiguous()
+        saved = Saved(x, weight, bias, None if extra is None else _readable_like(x, extra), stats)
+        grad = _readable_like(x, grad)
+        if self.group is None:
+            return self.backend.backward(grad, saved, self.settings)
+        return self.backend.backward_in_steps(grad, saved, self.settings, self.group)
+
 
 class Normalise(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        call: Call,
-    ) -> Tensor:
-        y = call.forward(x, weight, bias, residual)
-        ctx.how = call.backend, call.settings, call.group
-        ctx.stats = call.stats  # out of reach of saved-tensor hooks, which might round the bounds
-        ctx.save_for_backward(x, weight, bias, extra_for(y, residual, call.settings))
+    def forward(ctx: Any, call: Call, *tensors: Any) -> Tensor:
+        inputs = Inputs(*tensors)
+        y = call.forward(inputs)
+        ctx.call = call  # with `stats`, out of reach of saved-tensor hooks that might round them
+        ctx.save_for_backward(*inputs[:3], extra_for(y, inputs.residual, call.settings))
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        backend, settings, group = ctx.how
-        x, weight, bias, extra = ctx.saved_tensors
-        saved = Saved(x, weight, bias, ctx.stats, extra)
-        if torch.is_grad_enabled() or is_batched(grad):
-            found = differentiable_backward(grad, saved, settings, group is not None)
+        call = ctx.call
+        saved = Saved._make((*ctx.saved_tensors, call.stats))
+        # Under vmap, as for a vectorised Jacobian, grad has no memory.
+        if torch.is_grad_enabled() or not has_storage(grad):
+            found = differentiable_backward(grad, saved, call.settings, call.group is not None)
         else:
-            found = run_backward(backend, grad, saved, settings, group)
-        return *with_residual(found, grad, ctx.needs_input_grad[3]), None
+            found = call.backward(grad, saved)
+        return None, *with_residual(found, grad, ctx.needs_input_grad[4])
 
 
 def extra_for(y: Tensor, residual: Tensor | None, settings: Settings) -> Tensor | None:
-    """`Saved.extra`. ReLU takes the output since the next layer usually saves that anyway."""
+    """`Saved.extra`."""
     if residual is None or settings.activation is None:
         return None
-    return y if settings.activation == "relu" else residual
+    return y if saves_output(settings.activation) else residual
 
 
 def with_residual(found: Gradients, grad: Tensor, needed: bool) -> tuple[Tensor | None, ...]:
     residual = grad if found.residual is None else found.residual
     return found.x, found.weight, found.bias, residual if needed else None
-
-
-def is_batched(grad: Tensor) -> bool:
-    """Whether backward runs under vmap, as for a vectorised Jacobian: then grad has no memory."""
-    return not has_storage(grad)
-
-
-def run_backward(
-    backend: Backend,
-    grad: Tensor,
-    saved: Saved,
-    settings: Settings,
-    group: "dist.ProcessGroup | None",
-) -> Gradients:
-    # A saved-tensor hook may hand back another dtype or other strides than it was given.
-    x, weight, bias, stats, extra = saved
-    x = layout.dense(x)
-    if stats.dtype is not reference.stats_dtype(x.device) or not stats.is_contiguous():
-        stats = stats.to(reference.stats_dtype(x.device)).contiguous()
-    saved = Saved(x, weight, bias, stats, None if extra is None else _readable_like(x, extra))
-    grad = _readable_like(x, grad)
-    if group is None:
-        return backend.backward(grad, saved, settings)
-    return backend.backward_in_steps(grad, saved, settings, group)
 
 
 def _readable_like(x: Tensor, other: Tensor) -> Tensor:
@@ -124,16 +101,15 @@ def differentiable_backward(
             "for a gradient penalty"
         )
     residual, grad_residual = saved.extra, None
-    if saved.extra is not None and settings.activation == "relu":
-        grad = grad_residual = torch.where(saved.extra <= 0, 0.0, grad)
+    if saved.extra is not None and settings.activation and saves_output(settings.activation):
+        grad = grad_residual = ACTIVATIONS[settings.activation].backward(grad, saved.extra)
         residual, settings = None, settings._replace(activation=None)
     create_graph = torch.is_grad_enabled()
     with torch.enable_grad():
         # Views, so that each gradient is partial even where the residual depends on x.
-        inputs = [t if t is None else t.view_as(t) for t in (*saved[:3], residual)]
+        inputs = Inputs._make(t if t is None else t.view_as(t) for t in (*saved[:3], residual))
         x, weight, bias, residual = inputs
-        assert x is not None
-        y, _ = reference.formula(x, weight, bias, residual, settings, saved.stats[LOW : HIGH + 1])
+        y, _ = reference.formula(inputs, settings, saved.stats[LOW : HIGH + 1])
         wanted = [t for t in inputs if t is not None and t.requires_grad]
         grads = torch.autograd.grad(y, wanted, grad, create_graph=create_graph) if wanted else ()
     by_input = dict(zip(map(id, wanted), grads, strict=True))

@@ -2,13 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Container
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from trimnorm.kernels import channels
-from trimnorm.kernels.contract import Gradients, Running, Saved, Settings
+from trimnorm.kernels.contract import Gradients, Inputs, Running, Saved, Settings
 
 
 class Backend(ABC):
@@ -19,6 +20,7 @@ class Backend(ABC):
     """
 
     name: str
+    activations: Container[str | None]  # those that it has a form of
 
     def refusal(self, x: Tensor) -> str | None:
         """Why this backend cannot serve x, if it cannot."""
@@ -33,15 +35,7 @@ class Backend(ABC):
         """The same of the values within `bounds`, (2, C); all 0 where there are none."""
 
     @abstractmethod
-    def apply(
-        self,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        stats: Tensor,
-        settings: Settings,
-    ) -> Tensor:
+    def apply(self, inputs: Inputs, stats: Tensor, settings: Settings) -> Tensor:
         """activation(γ·(s·x̂ + m) + β + residual)."""
 
     @abstractmethod
@@ -60,40 +54,30 @@ class Backend(ABC):
         """∂L/∂x. Never needs `saved.extra`: it then gets g, and no activation."""
 
     def forward(
-        self,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        settings: Settings,
-        running: Running | None,
-        tally: Tensor | None,
+        self, inputs: Inputs, settings: Settings, running: Running | None, tally: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """The output and `stats`. A fast backend merges the steps."""
-        return self.forward_in_steps(x, weight, bias, residual, settings, running, tally, None)
+        return self.forward_in_steps(inputs, settings, running, tally, None)
 
     def backward(self, grad: Tensor, saved: Saved, settings: Settings) -> Gradients:
         return self.backward_in_steps(grad, saved, settings, None)
 
     def forward_in_steps(
         self,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        residual: Tensor | None,
+        inputs: Inputs,
         settings: Settings,
         running: Running | None,
         tally: Tensor | None,
         group: "dist.ProcessGroup | None",
     ) -> tuple[Tensor, Tensor]:
         """Forward over the joined batch of `group`: two collectives, or one without filtering."""
-        kept = everything = _joined(self.moments(x), group)
+        kept = everything = _joined(self.moments(inputs.x), group)
         bounds = channels.bounds(everything, settings)
         if settings.threshold != math.inf:
-            kept = _joined(self.kept_moments(x, bounds), group)
+            kept = _joined(self.kept_moments(inputs.x, bounds), group)
         stats = channels.settle(everything, kept, bounds, settings)
         channels.track(stats, settings, running and running.unversioned(), tally)
-        return self.apply(x, weight, bias, residual, stats, settings), stats
+        return self.apply(inputs, stats, settings), stats
 
     def backward_in_steps(
         self, grad: Tensor, saved: Saved, settings: Settings, group: "dist.ProcessGroup | None"

@@ -6,6 +6,7 @@ import warnings
 from torch import Tensor
 
 from trimnorm.errors import UserError
+from trimnorm.kernels.activations import ACTIVATIONS
 from trimnorm.kernels.contract import Settings
 
 
@@ -37,8 +38,9 @@ def checked_settings(
             f"variance_floor must be between 0 and 1, got {variance_floor}; it is a share of the "
             "unfiltered variance, such as 0.01, and 0 turns it off"
         )
-    if activation not in (None, "relu", "silu"):
-        raise UserError(f'activation must be "relu", "silu" or None, got {activation!r}')
+    if activation is not None and not (isinstance(activation, str) and activation in ACTIVATIONS):
+        names = ", ".join(f'"{name}"' for name in ACTIVATIONS)
+        raise UserError(f"activation must be {names} or None, got {activation!r}")
     return Settings(
         math.inf if threshold is None else float(threshold),
         float(eps),

@@ -21,14 +21,26 @@ COLLAPSE_RATIO = 0.01
 
 
 class Settings(NamedTuple):
-    """The method's constants, already checked."""
+    """The method's constants, already checked: floats, and last the activation's name."""
 
     threshold: float  # inf: no filtering
     eps: float  # as the user gave it, not folded
-    target_mean: float
-    target_std: float
-    variance_floor: float
-    activation: str | None
+    target_mean: float = 0.0
+    target_std: float = 1.0
+    variance_floor: float = 0.0
+    activation: str | None = None
+
+
+UNUSED = Settings(0.0, 0.0)  # for a step that reads none
+
+
+class Inputs(NamedTuple):
+    """The tensors that get gradients."""
+
+    x: Tensor
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    residual: Tensor | None = None
 
 
 class Running(NamedTuple):
@@ -52,9 +64,8 @@ class Saved(NamedTuple):
     x: Tensor
     weight: Tensor | None
     bias: Tensor | None
+    extra: Tensor | None  # only for an activation after a residual: that, or the output
     stats: Tensor
-    # Only for an activation after a residual: the output for ReLU, the residual for SiLU.
-    extra: Tensor | None
 
 
 class Gradients(NamedTuple):
@@ -62,3 +73,22 @@ class Gradients(NamedTuple):
     weight: Tensor | None
     bias: Tensor | None
     residual: Tensor | None  # only with `Saved.extra`; else it is the output's gradient
+
+
+class Tensors(NamedTuple):
+    """All that a launch on Numba or Triton touches. It starts as `Inputs` and `Saved` do."""
+
+    x: Tensor
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    added: Tensor | None = None  # the residual going forward, and `Saved.extra` going back
+    stats: Tensor | None = None
+    out: Tensor | None = None
+    grad_weight: Tensor | None = None
+    grad_bias: Tensor | None = None
+    grad_residual: Tensor | None = None
+    grad: Tensor | None = None
+    running_mean: Tensor | None = None
+    running_var: Tensor | None = None
+    tally: Tensor | None = None
+    sums: Tensor | None = None  # per-channel results that one launch leaves for the next

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trimnorm._torch import is_lazy_zero
+from trimnorm.kernels.contract import Inputs
 
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -34,6 +35,12 @@ def dense(x: Tensor) -> Tensor:
 def laid_out_like(x: Tensor, other: Tensor) -> Tensor:
     """`other`, of dense x's shape, with its values in the same order in memory."""
     return other.contiguous(memory_format=memory_format(x))
+
+
+def all_dense(inputs: Inputs) -> Inputs:
+    x, weight, bias, residual = inputs
+    x = dense(x)
+    return Inputs(x, weight, bias, None if residual is None else laid_out_like(x, residual))
 
 
 def extent(x: Tensor) -> tuple[int, int, int]:

@@ -2,7 +2,8 @@
 
 The operators mutate nothing, as torch requires of one with a gradient; their caller updates the
 running statistics in plain torch, which the compiler fuses. The backend is chosen at run time from
-x and `forced`, so backward comes to the same choice as forward.
+x and `forced`, so backward comes to the same choice as forward. A schema has no records, so
+`Settings` crosses as its `numbers` and its `activation`.
 """
 
 from typing import Any
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from trimnorm._torch import process_group_named
 from trimnorm.kernels import autograd, dispatch, layout, reference
-from trimnorm.kernels.contract import STAT_ROWS, Gradients, Saved, Settings
+from trimnorm.kernels.contract import STAT_ROWS, Gradients, Inputs, Saved, Settings
 
 # Inductor moves convolutions to channels-last. Unless told that any layout will do, it copies back
 # and forth around every norm.
@@ -25,23 +26,14 @@ def filtered_norm(
     weight: Tensor | None,
     bias: Tensor | None,
     residual: Tensor | None,
-    threshold: float,
-    eps: float,
-    target_mean: float,
-    target_std: float,
-    variance_floor: float,
+    numbers: list[float],
     activation: str | None,
     forced: str | None,
     group_name: str | None,
 ) -> tuple[Tensor, Tensor]:
-    settings = Settings(threshold, eps, target_mean, target_std, variance_floor, activation)
-    call = autograd.Call(
-        dispatch.choose(x, forced), settings, None, None, process_group_named(group_name)
-    )
-    x = layout.dense(x)
-    if residual is not None:
-        residual = layout.laid_out_like(x, residual)
-    return layout.laid_out_like(x, call.forward(x, weight, bias, residual)), call.stats
+    call = _call(x, numbers, activation, forced, group_name)
+    inputs = layout.all_dense(Inputs(x, weight, bias, residual))
+    return layout.laid_out_like(inputs.x, call.forward(inputs)), call.stats
 
 
 @torch.library.custom_op("trimnorm::filtered_norm_backward", mutates_args=(), tags=_TAGS)
@@ -50,22 +42,16 @@ def filtered_norm_backward(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
-    stats: Tensor,
     extra: Tensor | None,
-    threshold: float,
-    eps: float,
-    target_mean: float,
-    target_std: float,
-    variance_floor: float,
+    stats: Tensor,
+    numbers: list[float],
     activation: str | None,
     forced: str | None,
     group_name: str | None,
 ) -> list[Tensor]:
     """The gradients of x, and of those among weight, bias and extra that are there."""
-    settings = Settings(threshold, eps, target_mean, target_std, variance_floor, activation)
-    saved = Saved(x, weight, bias, stats, extra)
-    backend = dispatch.choose(x, forced)
-    found = autograd.run_backward(backend, grad, saved, settings, process_group_named(group_name))
+    call = _call(x, numbers, activation, forced, group_name)
+    found = call.backward(grad, Saved(x, weight, bias, extra, stats))
     return [gradient for gradient in found if gradient is not None]
 
 
@@ -76,25 +62,19 @@ def _(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 
 
 @filtered_norm_backward.register_fake
-def _(
-    grad: Tensor,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    stats: Tensor,
-    extra: Tensor | None,
-    *_: Any,
-) -> list[Tensor]:
+def _(grad: Tensor, x: Tensor, *rest: Any) -> list[Tensor]:
+    weight, bias, extra = rest[:3]
     parameters = [p.new_empty(p.shape) for p in (weight, bias) if p is not None]
     return [_empty_dense(x), *parameters, *([] if extra is None else [_empty_dense(x)])]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, weight, bias, residual, *constants, ctx.forced, ctx.group_name = inputs
+    x, weight, bias, residual, *ctx.constants = inputs
+    numbers, activation, _, ctx.group_name = ctx.constants
     y, stats = output
-    ctx.settings = Settings(*constants)
+    ctx.settings = Settings._make((*numbers, activation))
     ctx.mark_non_differentiable(stats)
-    ctx.save_for_backward(x, weight, bias, stats, autograd.extra_for(y, residual, ctx.settings))
+    ctx.save_for_backward(x, weight, bias, autograd.extra_for(y, residual, ctx.settings), stats)
 
 
 def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
@@ -103,16 +83,19 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         synchronised = ctx.group_name is not None
         found = autograd.differentiable_backward(grad, saved, ctx.settings, synchronised)
     else:
-        grad_x, *rest = filtered_norm_backward(
-            grad, *saved, *ctx.settings, ctx.forced, ctx.group_name
-        )
+        grad_x, *rest = filtered_norm_backward(grad, *saved, *ctx.constants)
         optional = saved.weight, saved.bias, saved.extra
         found = Gradients(grad_x, *(None if t is None else rest.pop(0) for t in optional))
-    constants = [None] * (len(Settings._fields) + 2)
+    constants = [None] * len(ctx.constants)
     return *autograd.with_residual(found, grad, ctx.needs_input_grad[3]), *constants
 
 
 filtered_norm.register_autograd(_backward, setup_context=_save)
+
+
+def _call(x: Tensor, numbers: Any, activation: Any, forced: Any, group: Any) -> autograd.Call:
+    backend, settings = dispatch.choose(x, forced), Settings._make((*numbers, activation))
+    return autograd.Call(backend, settings, None, None, process_group_named(group))
 
 
 def _empty_dense(x: Tensor) -> Tensor:

@@ -6,10 +6,10 @@ Every step is differentiable, so `formula` also serves double backward, torch.fu
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from trimnorm.kernels import channels, layout
+from trimnorm.kernels.activations import ACTIVATIONS, activate
 from trimnorm.kernels.base import Backend
 from trimnorm.kernels.contract import (
     ALL_MEAN,
@@ -20,6 +20,7 @@ from trimnorm.kernels.contract import (
     LOW,
     MEAN,
     VAR,
+    Inputs,
     Saved,
     Settings,
 )
@@ -27,6 +28,7 @@ from trimnorm.kernels.contract import (
 
 class Reference(Backend):
     name = "reference"
+    activations = frozenset([None, *ACTIVATIONS])
 
     def moments(self, x: Tensor) -> Tensor:
         return _moments_of(x, torch.ones_like(x, dtype=torch.bool))
@@ -34,15 +36,8 @@ class Reference(Backend):
     def kept_moments(self, x: Tensor, bounds: Tensor) -> Tensor:
         return _moments_of(x, _within(x, bounds[0], bounds[1]))
 
-    def apply(
-        self,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        stats: Tensor,
-        settings: Settings,
-    ) -> Tensor:
+    def apply(self, inputs: Inputs, stats: Tensor, settings: Settings) -> Tensor:
+        x, weight, bias, residual = inputs
         z = _affine(_normalised(x, stats, settings), weight, bias, settings)
         return activate(z, residual, settings.activation).to(x.dtype)
 
@@ -63,13 +58,13 @@ class Reference(Backend):
         x_hat = _normalised(x, saved.stats, settings)
         g = _below_activation(grad, x_hat, saved, settings)
         std = torch.sqrt(stats[VAR] + settings.eps)
-        say = _within(x, saved.stats[LOW], saved.stats[HIGH]) / stats[KEPT]
+        share = _within(x, saved.stats[LOW], saved.stats[HIGH]) / stats[KEPT]
         through_var = torch.where(
             stats[VAR] <= floor * stats[ALL_VAR],
             floor * (x - stats[ALL_MEAN]) / (stats[COUNT] * std),
-            say * x_hat,
+            share * x_hat,
         )
-        grad_x = settings.target_std / std * (g - say * sum_g - through_var * sum_g_x_hat)
+        grad_x = settings.target_std / std * (g - share * sum_g - through_var * sum_g_x_hat)
         return _like(x, grad_x if saved.weight is None else grad_x * _spread(saved.weight, x))
 
 
@@ -77,29 +72,16 @@ REFERENCE = Reference()
 
 
 def formula(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    settings: Settings,
-    bounds: Tensor | None = None,
+    inputs: Inputs, settings: Settings, bounds: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """The output and `stats`, under plain autograd. `bounds` repeats an earlier call's mask."""
-    kept = everything = REFERENCE.moments(x)
+    kept = everything = REFERENCE.moments(inputs.x)
     if bounds is None:
         bounds = channels.bounds(everything, settings)
     if settings.threshold != math.inf:
-        kept = REFERENCE.kept_moments(x, bounds)
+        kept = REFERENCE.kept_moments(inputs.x, bounds)
     stats = channels.settle(everything, kept, bounds, settings)
-    return REFERENCE.apply(x, weight, bias, residual, stats, settings), stats
-
-
-def activate(z: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
-    if residual is not None:
-        z = z + residual
-    if activation is None:
-        return z
-    return F.relu(z) if activation == "relu" else F.silu(z)
+    return REFERENCE.apply(inputs, stats, settings), stats
 
 
 def stats_dtype(device: torch.device) -> torch.dtype:
@@ -135,13 +117,11 @@ def _below_activation(grad: Tensor, x_hat: Tensor, saved: Saved, settings: Setti
     grad = grad.to(x_hat.dtype)
     if settings.activation is None:
         return grad
+    row = ACTIVATIONS[settings.activation]
+    if saved.extra is not None and row.from_output:
+        return row.backward(grad, saved.extra)
     z = _affine(x_hat, saved.weight, saved.bias, settings)
-    if settings.activation == "relu":
-        return torch.where((z if saved.extra is None else saved.extra) <= 0, 0.0, grad)
-    if saved.extra is not None:
-        z = z + saved.extra
-    gate = torch.sigmoid(z)
-    return grad * gate * (1 + z * (1 - gate))
+    return row.backward(grad, z if saved.extra is None else z + saved.extra)
 
 
 def _sum(values: Tensor) -> Tensor:

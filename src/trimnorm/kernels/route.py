@@ -7,25 +7,24 @@ from torch import Tensor
 from trimnorm._torch import count_dispatch_modes, under_func_or_forward_mode
 from trimnorm.errors import UserError
 from trimnorm.kernels import autograd, channels, dispatch, layout, op, reference
-from trimnorm.kernels.contract import Running, Settings
+from trimnorm.kernels.activations import activate
+from trimnorm.kernels.contract import Inputs, Running, Settings
 
 
 def normalise(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    residual: Tensor | None,
+    inputs: Inputs,
     settings: Settings,
-    running: Running | None,
-    tally: Tensor | None,
-    group: "dist.ProcessGroup | None",
+    running: Running | None = None,
+    tally: Tensor | None = None,
+    group: "dist.ProcessGroup | None" = None,
 ) -> tuple[Tensor, Tensor]:
     """Normalise checked arguments by the batch's statistics; return the output and `stats`."""
+    x, residual = inputs.x, inputs.residual
     if residual is not None and residual.dtype != x.dtype:
         # As under autocast. The sum takes the wider type, which the kernels do not write.
         bare = settings._replace(activation=None)
-        z, stats = normalise(x, weight, bias, None, bare, running, tally, group)
-        return reference.activate(z, residual, settings.activation), stats
+        z, stats = normalise(Inputs(*inputs[:3]), bare, running, tally, group)
+        return activate(z, residual, settings.activation), stats
 
     forced = dispatch.choice.forced
     if needs_plain_torch():
@@ -36,18 +35,16 @@ def normalise(
                 "a synchronised norm cannot be traced, exported or run under torch.func in "
                 "training mode; call model.eval() first, or use unsynchronised layers"
             )
-        y, stats = reference.formula(x, weight, bias, residual, settings)
-    elif _needs_operator(x, weight, bias, residual, *(running[:2] if running else ())):
+        y, stats = reference.formula(inputs, settings)
+    elif _needs_operator(*inputs, *(running[:2] if running else ())):
         group_name = None if group is None else group.group_name
-        y, stats = op.filtered_norm(x, weight, bias, residual, *settings, forced, group_name)
+        *numbers, activation = settings
+        y, stats = op.filtered_norm(*inputs, numbers, activation, forced, group_name)
     else:
         call = autograd.Call(dispatch.choose(x, forced), settings, running, tally, group)
-        x = layout.dense(x)
-        if residual is not None:
-            residual = layout.laid_out_like(x, residual)
         if torch.is_grad_enabled():
-            return autograd.Normalise.apply(x, weight, bias, residual, call), call.stats
-        return call.forward(x, weight, bias, residual), call.stats
+            return autograd.Normalise.apply(call, *layout.all_dense(inputs)), call.stats
+        return call.forward(layout.all_dense(inputs)), call.stats
     channels.track(stats, settings, running, tally)
     return y, stats
 

@@ -14,12 +14,6 @@ from trimnorm.kernels.contract import Settings
 from trimnorm.layers.tally import Tally
 
 TARGET_KEY = "target"
-_DEFAULTS = {
-    "target_mean": 0.0,
-    "target_std": 1.0,
-    "variance_floor": 0.0,
-    "activation": None,
-}
 
 
 class FilteredNorm(nn.Module):
@@ -34,7 +28,7 @@ class FilteredNorm(nn.Module):
     _warned: bool
 
     # All that `_configure` adds to a stock layer.
-    _ATTRIBUTES = ("threshold", "variance_floor", "activation", "_target", "_tally", "_warned")
+    _ATTRIBUTES = (*Settings._field_defaults, "threshold", "_target", "_tally", "_warned")
 
     # Read-only, since they are folded into eps and the buffers: `convert` changes them.
     @property
@@ -65,11 +59,7 @@ class FilteredNorm(nn.Module):
     def _settings(self) -> Settings:
         # Checked at each call, since people assign to these attributes.
         return checks.checked_settings(
-            self.threshold,
-            self._plain_eps(),
-            *self._target,
-            self.variance_floor,
-            self.activation,
+            self.threshold, self._plain_eps(), *self._target, self.variance_floor, self.activation
         )
 
     def _device(self) -> torch.device | None:
@@ -101,7 +91,7 @@ class FilteredNorm(nn.Module):
     def extra_repr(self) -> str:
         changed = [
             f"{name}={getattr(self, name)!r}"
-            for name, default in _DEFAULTS.items()
+            for name, default in Settings._field_defaults.items()
             if getattr(self, name) != default
         ]
         return ", ".join([super().extra_repr(), f"threshold={self.threshold}", *changed])

@@ -11,7 +11,8 @@ from torch import Tensor, fx, nn
 from trimnorm._torch import BatchNorm
 from trimnorm.errors import UserError
 from trimnorm.kernels import checks, reference, route
-from trimnorm.kernels.contract import Running, Settings
+from trimnorm.kernels.activations import activate
+from trimnorm.kernels.contract import Inputs, Running
 from trimnorm.layers.base import FilteredNorm
 
 
@@ -26,7 +27,7 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
         target_mean: m.
         target_std: s.
         variance_floor: the kept variance is at least this share of the unfiltered one.
-        activation: "relu" or "silu", fused. `layer(x, residual=r)` is activation(norm(x) + r).
+        activation: such as "relu", fused. `layer(x, residual=r)` is activation(norm(x) + r).
 
     m and s are folded into `running_mean`, `running_var` and `eps`, so that in eval mode this is
     the stock layer to any tool that reads those.
@@ -85,10 +86,12 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
             )
         if not self.training and mean is not None:
             z = F.batch_norm(input, mean, var, weight, bias, False, 0.0, self.eps)
-            return reference.activate(z, residual, settings.activation)
+            return activate(z, residual, settings.activation)
 
         group = self._group()
-        self._check_batch(input, settings, group is not None)
+        checks.check_batch(input, settings, synchronised=group is not None)
+        if group is None:
+            self._warn_once(input.numel(), self.num_features, settings)
         steps = self.num_batches_tracked if self.training and self.track_running_stats else None
         running = None
         if self.track_running_stats and mean is not None and var is not None:
@@ -96,10 +99,9 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
         tally = self._tally.open_for(input, self.num_features)
         if steps is not None:
             steps.add_(1)  # first, since a checkpoint's second run stops once x is saved
+        inputs = Inputs(input, weight, bias, residual)
         try:
-            return route.normalise(input, weight, bias, residual, settings, running, tally, group)[
-                0
-            ]
+            return route.normalise(inputs, settings, running, tally, group)[0]
         except UserError:
             if steps is not None:
                 steps.sub_(1)
@@ -110,11 +112,6 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
 
     def _group(self) -> "dist.ProcessGroup | None":
         return None
-
-    def _check_batch(self, x: Tensor, settings: Settings, synchronised: bool) -> None:
-        checks.check_batch(x, settings, synchronised)
-        if not synchronised:
-            self._warn_once(x.numel(), self.num_features, settings)
 
     def _momentum(self, steps: Tensor | None) -> float | Tensor:
         if self.momentum is not None:

@@ -6,7 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from trimnorm.kernels import channels, checks, layout, reference, route
+from trimnorm.kernels import channels, checks, layout, route
+from trimnorm.kernels.activations import activate
+from trimnorm.kernels.contract import Inputs
 from trimnorm.layers.base import FilteredNorm
 
 
@@ -59,8 +61,7 @@ class FilteredGroupNorm(FilteredNorm, nn.GroupNorm):
 
         # To the kernels, each sample's group is one channel of a batch of one.
         bare = settings._replace(activation=None)
-        grouped = input.reshape(1, sets, size)
-        z, stats = route.normalise(grouped, None, None, None, bare, None, None, None)
+        z, stats = route.normalise(Inputs(input.reshape(1, sets, size)), bare)
         tally = self._tally.open_for(input, 1)
         if tally is not None and sets:
             tally.add_(channels.tally_step(stats).mean(1, keepdim=True))
@@ -72,4 +73,4 @@ class FilteredGroupNorm(FilteredNorm, nn.GroupNorm):
         elif self.weight is not None:
             z = z * self.weight.view(per_channel)
         z = layout.laid_out_like(input, z.to(input.dtype))
-        return reference.activate(z, residual, settings.activation)
+        return activate(z, residual, settings.activation)

@@ -3,20 +3,18 @@
 import warnings
 from collections.abc import Iterable
 from contextlib import ExitStack
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trimnorm.errors import UserError
 from trimnorm.kernels import route
-from trimnorm.kernels.contract import COUNT, MEAN, VAR
+from trimnorm.kernels.contract import COUNT, MEAN, VAR, Inputs
 from trimnorm.layers.batch import FilteredBatchNorm
 from trimnorm.surgery import folding
 from trimnorm.surgery.batches import Forward, run_batches
-from trimnorm.surgery.selection import label, listed, named_norms
-
-Model = TypeVar("Model", bound=nn.Module)
+from trimnorm.surgery.selection import Model, label, listed, norms_of_type
 
 
 def calibrate(model: Model, batches: Iterable[Any], *, forward: Forward | None = None) -> Model:
@@ -30,11 +28,7 @@ def calibrate(model: Model, batches: Iterable[Any], *, forward: Forward | None =
             With synchronised layers, every rank must pass the same number of them.
         forward: `lambda model, batch: ...`, to run the model on any other sort of batch.
     """
-    layers = {
-        layer: name
-        for layer, name in named_norms(model).items()
-        if isinstance(layer, FilteredBatchNorm)
-    }
+    layers = norms_of_type(model, FilteredBatchNorm)
     _check_calibratable(layers)
     averages = {layer: _Average(layer) for layer in layers}
     with ExitStack() as hooks:
@@ -88,7 +82,7 @@ class _Average:
 
     def __call__(self, layer: Any, args: Any, kwargs: dict[str, Any], output: Tensor) -> None:
         x = args[0] if args else kwargs["input" if "input" in kwargs else "x"]
-        _, stats = route.normalise(x, None, None, None, layer._settings(), None, None, self.group)
+        _, stats = route.normalise(Inputs(x), layer._settings(), group=self.group)
         stats = stats.detach().cpu().double()
         moments = stats[[MEAN, VAR]]
         usable = moments.isfinite().all(0) & (stats[COUNT] > 1)

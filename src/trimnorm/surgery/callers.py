@@ -1,6 +1,13 @@
 """What a model's own code does with its children, read from its bytecode.
 
-Tracing would need an example input, and would see only the branches that this input takes.
+Fusing a pair changes the value between them, which `self.features[:3]` in a forward would read
+without any error. Tracing would need an example input, and see only the branches that it takes;
+source text is missing at a prompt and in a frozen program. So this is a guess, and a wary one.
+
+A false alarm leaves a pair unfused, or makes `revert` refuse a layer built with `activation=`.
+A miss (code outside the model's classes, a computed name) fuses a pair whose inner value is in use:
+that code then gets the activated value, silently. In `revert`, the stock activation that is put
+after such a layer would shift that code's indices.
 """
 
 import dis

@@ -1,7 +1,7 @@
 """Stock norms to filtered ones, in place."""
 
 import warnings
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,11 +15,9 @@ from trimnorm.kernels.contract import Settings
 from trimnorm.layers import SyncFilteredBatchNorm
 from trimnorm.layers.base import FilteredNorm
 from trimnorm.surgery import folding, fusion, guard
+from trimnorm.surgery.bookkeeping import ORIGIN
 from trimnorm.surgery.kinds import channel_count, is_frozen, is_norm_act, kinds, stock_class
-from trimnorm.surgery.marks import ORIGIN
-from trimnorm.surgery.selection import check_model, label, listed, named_norms
-
-Model = TypeVar("Model", bound=nn.Module)
+from trimnorm.surgery.selection import Model, check_model, label, listed, named_norms
 
 
 def convert(
@@ -44,7 +42,7 @@ def convert(
     Args:
         threshold, target_mean, target_std, variance_floor: as for `FilteredBatchNorm2d`.
         sync: filter against the joined batch of all ranks. An `nn.SyncBatchNorm` always does.
-        fuse: run ReLU, SiLU and residual sums inside the norms, where that is safe.
+        fuse: run activations and residual sums inside the norms, where that is safe.
         groups: make `FilteredGroupNorm` layers, with the most groups up to this number that divide
             the channels. Only then is `nn.GroupNorm` converted; it keeps its own groups.
         layers: patterns for the names or types of the layers or of modules that hold them, such as

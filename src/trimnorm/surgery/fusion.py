@@ -13,12 +13,11 @@ from torch import nn
 
 from trimnorm._torch import child_slots, has_backward_hooks, has_forward_hooks, hook_attributes
 from trimnorm.errors import UserError
+from trimnorm.kernels.activations import name_of
+from trimnorm.surgery.bookkeeping import FUSED, FUSION, Fusion, fusion_of, watched
 from trimnorm.surgery.callers import taken_apart
 from trimnorm.surgery.kinds import is_norm_act, qualified_name
-from trimnorm.surgery.marks import FUSED, FUSION, Fusion, fusion_of, watched
 from trimnorm.surgery.recipes import Link, Recipe
-
-ACTIVATIONS: dict[type[nn.Module], str] = {nn.ReLU: "relu", nn.SiLU: "silu"}
 
 
 class _InsideBlock(nn.Identity):
@@ -55,7 +54,8 @@ def unfuse(model: nn.Module) -> dict[nn.Module, Any]:
         vars(placeholder).pop(FUSION, None)
         # A slice, a trace or the model that this one was cut from may hold the placeholder too.
         placeholder.__class__ = type(fusion.activation)
-        placeholder.inplace = fusion.activation.inplace
+        for constant in fusion.activation.__constants__:  # such as `inplace`
+            setattr(placeholder, constant, getattr(fusion.activation, constant))
         spare[fusion.activation] = placeholder
         vars(fusion.activation).update(hook_attributes(placeholder), training=placeholder.training)
         for name, child in child_slots(owner).items():
@@ -98,13 +98,13 @@ class _Fuser:
             name for name, child in child_slots(chain).items() if not self._is_skippable(child)
         ]
         for previous, name in itertools.pairwise(steps):
-            self._fuse_norms([child_slots(chain)[previous]], chain, name)
+            self._absorb([child_slots(chain)[previous]], chain, name)
 
     def fuse_backbone(self, backbone: Any) -> None:
         """A detector's backbone: a chain that also returns some of the values on the way."""
         for previous, name in itertools.pairwise(list(backbone)):
             if previous not in backbone.return_layers:
-                self._fuse_norms([backbone[previous]], backbone, name)
+                self._absorb([backbone[previous]], backbone, name)
 
     def fuse_block(self, block: nn.Module, recipe: Recipe) -> None:
         if list(type(block).forward.__code__.co_names) != recipe.reads.split():
@@ -126,22 +126,19 @@ class _Fuser:
             clear = all(module is None for module in between)
         if clear:
             norms = [getattr(block, name) for name in link.norms]
-            self._fuse_norms(norms, block, link.activation, fused_class)
-
-    def _fuse_norms(
-        self, norms: Sequence[Any], owner: nn.Module, name: str, fused_class: type | None = None
-    ) -> None:
-        if all(self._is_free(norm) for norm in norms):
-            self._absorb(norms, owner, name, fused_class)
+            self._absorb(norms, block, link.activation, fused_class)
 
     def _absorb(
         self, norms: Sequence[Any], owner: nn.Module, name: str, fused_class: type | None = None
     ) -> None:
+        # A norm-act layer that takes in its own activation keeps its output.
+        if not all(norm is owner or self._is_free(norm) for norm in norms):
+            return
         activation = getattr(owner, name)
-        if type(activation) not in ACTIVATIONS or not self._is_unwatched(activation):
+        if name_of(activation) is None or not self._is_unwatched(activation):
             return
         for norm in norms:
-            norm.activation = ACTIVATIONS[type(activation)]
+            norm.activation = name_of(activation)
             setattr(norm, FUSED, True)
         placeholder = self.spare.get(activation, nn.Identity()).train(activation.training)
         placeholder.__class__ = _InsideBlock if fused_class else nn.Identity

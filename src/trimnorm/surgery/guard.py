@@ -10,9 +10,10 @@ from torch.utils.hooks import RemovableHandle
 
 from trimnorm._torch import BatchNorm, buffer_slots, child_slots, forward_pre_hooks
 from trimnorm.errors import UserError
+from trimnorm.kernels.activations import ACTIVATIONS, name_of
 from trimnorm.layers.base import FilteredNorm
+from trimnorm.surgery.bookkeeping import WATCHED, fusion_of, watched
 from trimnorm.surgery.kinds import is_frozen, is_norm, is_norm_act
-from trimnorm.surgery.marks import WATCHED, fusion_of, watched
 
 Path = tuple[str, ...]
 
@@ -154,7 +155,8 @@ def _check_loss(owner: nn.Module, name: str, full_name: str) -> None:
 
     fusion = fusion_of(old)
     if fusion is not None:
-        harmless = type(new) is nn.ReLU and type(fusion.activation) is nn.ReLU
+        kind = name_of(new)
+        harmless = kind and kind == name_of(fusion.activation) and ACTIVATIONS[kind].idempotent
         if not harmless and any(_holds(owner, norm) for norm in fusion.norms):
             raise UserError(
                 f"the activation {full_name!r} has been {fate}, but the norm before it is fused "

@@ -17,7 +17,7 @@ from trimnorm.layers import (
     SyncFilteredBatchNorm,
 )
 from trimnorm.layers.base import FilteredNorm
-from trimnorm.surgery.marks import ORIGIN
+from trimnorm.surgery.bookkeeping import ORIGIN
 
 
 class Kind(NamedTuple):

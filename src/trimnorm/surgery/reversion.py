@@ -1,19 +1,17 @@
 """Filtered norms back to stock ones, in place."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 
 from trimnorm._torch import child_slots
 from trimnorm.errors import UserError
+from trimnorm.kernels.activations import ACTIVATIONS
 from trimnorm.layers.base import FilteredNorm
 from trimnorm.surgery import callers, folding, fusion, guard
+from trimnorm.surgery.bookkeeping import FUSED, ORIGIN
 from trimnorm.surgery.kinds import stock_class
-from trimnorm.surgery.marks import FUSED, ORIGIN
-from trimnorm.surgery.selection import check_model, label, named_norms
-
-Model = TypeVar("Model", bound=nn.Module)
-_ACTIVATIONS = {name: cls for cls, name in fusion.ACTIVATIONS.items()}
+from trimnorm.surgery.selection import Model, check_model, label, norms_of_type
 
 
 def revert(model: Model) -> Model:
@@ -24,11 +22,7 @@ def revert(model: Model) -> Model:
     """
     check_model(model)
     with guard.layers_put_back(model):
-        layers = {
-            layer: name
-            for layer, name in named_norms(model).items()
-            if isinstance(layer, FilteredNorm)
-        }
+        layers = norms_of_type(model, FilteredNorm)
         _check_revertible(model, layers)
         changes: dict[nn.Module, folding.Values] = {
             layer: folding.retargeted(name, layer, folding.Target(), keep_function=True)
@@ -95,7 +89,8 @@ def _spell_out_activations(chain: nn.Module) -> None:
             new_name = f"{name}_{child.activation}"
             while new_name in dict(children):
                 new_name += "_"
-            child_slots(chain)[new_name] = _ACTIVATIONS[child.activation]().train(child.training)
+            row = ACTIVATIONS[child.activation]
+            child_slots(chain)[new_name] = row.module(**row.arguments).train(child.training)
 
 
 def _swap(layer: Any) -> None:

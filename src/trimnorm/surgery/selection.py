@@ -1,6 +1,7 @@
 """Choose layers by name, and name them in messages."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 from torch import nn
 
@@ -8,6 +9,7 @@ from trimnorm.common.layer_patterns import Layers, choose_layers
 from trimnorm.errors import UserError
 from trimnorm.surgery.kinds import is_norm
 
+Model = TypeVar("Model", bound=nn.Module)
 _NAMES_SHOWN = 5
 
 
@@ -24,6 +26,10 @@ def named_norms(model: nn.Module, layers: Layers = None) -> dict[nn.Module, str]
     for name, layer in choose_layers(modules, layers, is_norm, only_norms=True):
         named.setdefault(layer, name)
     return named
+
+
+def norms_of_type(model: nn.Module, cls: type[Model]) -> dict[Model, str]:
+    return {layer: name for layer, name in named_norms(model).items() if isinstance(layer, cls)}
 
 
 def label(name: str, layer: nn.Module) -> str:

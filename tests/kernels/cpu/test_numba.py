@@ -6,12 +6,14 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests.kernels.harness import DENSE, Harness, assert_close, with_tails
-from trimnorm.kernels.contract import MEAN, STAT_ROWS, VAR, Settings
+from trimnorm.kernels.contract import MEAN, STAT_ROWS, VAR, Inputs, Settings
+from trimnorm.kernels.cpu import worker
 from trimnorm.kernels.cpu.backend import BACKEND
 
 NUMBA = Harness("numba", "cpu")
@@ -93,12 +95,19 @@ def test_offsets_past_two_to_the_31(shape):
     assert mean.tolist() == [0] * (shape[1] - 1) + [pytest.approx(2.0**40 / count[-1].item())]
 
 
+@pytest.mark.parametrize("name", ["common/jit.py", "kernels/activations.py", "cpu/passes.py"])
+def test_an_edit_to_what_is_compiled_in_outdates_the_cache(name, monkeypatch):
+    before, read = worker._source_digest(), Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(name))
+    assert worker._source_digest() != before
+
+
 def passed_through(x, activation=None, residual=None):
     stats = torch.zeros(STAT_ROWS, 1, dtype=torch.float64)
     stats[MEAN], stats[VAR] = 0, 1
     settings = Settings(math.inf, 0.0, 0.0, 1.0, 0.0, activation)
     residual = None if residual is None else residual.view(1, 1, -1)
-    return BACKEND.apply(x.view(1, 1, -1), None, None, residual, stats, settings).flatten()
+    return BACKEND.apply(Inputs(x.view(1, 1, -1), residual=residual), stats, settings).flatten()
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])

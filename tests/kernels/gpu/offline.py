@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 
 from trimnorm.kernels.autograd import extra_for
-from trimnorm.kernels.contract import TALLY_ROWS, Running, Saved, Settings
+from trimnorm.kernels.contract import TALLY_ROWS, Inputs, Running, Saved, Settings
 
 PROCESSORS = {80: 108, 90: 132}  # A100, H100
 
@@ -68,12 +68,13 @@ def step(backend, case):
         vector = x.new_empty(case.shape[1], dtype=case.parameters)
         tally = x.new_empty((TALLY_ROWS, case.shape[1]), dtype=torch.float64)
         running = Running(vector, vector, tally[0, 0] if case.cumulative else 0.1)
+    inputs = Inputs(x, vector, vector, residual)
     if case.in_steps:
-        y, stats = backend.forward_in_steps(x, vector, vector, residual, settings, None, None, None)
-        backend.backward_in_steps(x, Saved(x, vector, vector, stats, None), settings, None)
+        y, stats = backend.forward_in_steps(inputs, settings, None, None, None)
+        backend.backward_in_steps(x, Saved(x, vector, vector, None, stats), settings, None)
     else:
-        y, stats = backend.forward(x, vector, vector, residual, settings, running, tally)
-        saved = Saved(x, vector, vector, stats, extra_for(y, residual, settings))
+        y, stats = backend.forward(inputs, settings, running, tally)
+        saved = Saved(x, vector, vector, extra_for(y, residual, settings), stats)
         backend.backward(x, saved, settings)
 
 

@@ -10,8 +10,9 @@ import triton.language as tl
 import trimnorm
 from tests.kernels.gpu.paths import DEVICE
 from trimnorm.errors import UserError
-from trimnorm.kernels.contract import Saved, Settings
+from trimnorm.kernels.contract import Inputs, Saved, Settings
 from trimnorm.kernels.gpu import backend
+from trimnorm.kernels.gpu.entry import enter
 from trimnorm.kernels.gpu.plan import Limits, plan_for
 from trimnorm.kernels.gpu.tiles import kernel, locate, share_of
 
@@ -26,6 +27,11 @@ def test_cpu_tensor_is_refused_without_the_interpreter(monkeypatch):
     monkeypatch.setattr(backend, "_INTERPRETED", False)
     with trimnorm.backend("triton"), pytest.raises(UserError, match="needs a CUDA tensor"):
         trimnorm.FilteredBatchNorm1d(3)(torch.randn(20, 3))
+
+
+def test_kernels_take_every_setting_as_float64_in_the_records_order():
+    taken = list(enter.fn.__annotations__.items())[1 : len(Settings._fields)]
+    assert taken == [(name, tl.float64) for name in Settings._fields[:-1]]
 
 
 def test_bounds_are_compared_exactly():
@@ -46,9 +52,9 @@ def test_relu_passes_gradient_exactly_where_the_output_is_positive():
     weight = torch.randn(64, device=DEVICE)
     plain = Settings(4.0, 1e-5, 0.3, 1.7, 0.0, None)
     relu = plain._replace(activation="relu")
-    bias = -backend.BACKEND.forward(x, weight, None, None, plain, None, None)[0][0]
-    y, stats = backend.BACKEND.forward(x, weight, bias, None, relu, None, None)
-    found = backend.BACKEND.backward(torch.ones_like(x), Saved(x, weight, bias, stats, None), relu)
+    bias = -backend.BACKEND.forward(Inputs(x, weight), plain, None, None)[0][0]
+    y, stats = backend.BACKEND.forward(Inputs(x, weight, bias), relu, None, None)
+    found = backend.BACKEND.backward(torch.ones_like(x), Saved(x, weight, bias, None, stats), relu)
     assert 0 < (y[0] > 0).sum() < 64
     assert found.bias.tolist() == (y > 0).sum(0).tolist()
 

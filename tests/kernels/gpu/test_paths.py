@@ -9,7 +9,7 @@ from tests.kernels import oracle
 from tests.kernels.gpu.paths import DEVICE, PATHS
 from tests.kernels.harness import assert_close, with_tails
 from trimnorm.kernels import channels, dispatch
-from trimnorm.kernels.contract import COLLAPSED, DROPPED, STEPS, Running, Saved, Settings
+from trimnorm.kernels.contract import COLLAPSED, DROPPED, STEPS, Inputs, Running, Saved, Settings
 from trimnorm.kernels.reference import REFERENCE
 
 SETTINGS = Settings(2.0, 1e-5, 0.5, 2.0, 0.01, "silu")
@@ -76,7 +76,7 @@ def test_buffers_and_tally_are_updated_once_and_within_their_bounds(on, path):
     counts = tally[: 3 * count].view(3, count)
     plain = Settings(4.0, 1e-5, 0.0, 1.0, 0.0, None)
     backend = dispatch._loaded["triton"]
-    backend.forward(path.arrange(x.to(DEVICE)), None, None, None, plain, running, counts)
+    backend.forward(Inputs(path.arrange(x.to(DEVICE))), plain, running, counts)
 
     assert_close(running.mean, 0.75 + 0.25 * want.mean, 1e-6)
     assert_close(running.var, 0.75 + 0.25 * want.var, 1e-6)
@@ -101,8 +101,8 @@ def test_each_step_matches_the_reference(on, path):
     bounds = channels.bounds(everything, SETTINGS)
     bounds[:, 0] = 1e6  # as on a rank whose values are all outliers
     stats = channels.settle(everything, agreed("kept_moments", x, bounds), bounds, SETTINGS)
-    agreed("apply", x, weight, bias, residual, stats, SETTINGS)
-    saved = Saved(x, weight, bias, stats, residual)
+    agreed("apply", Inputs(x, weight, bias, residual), stats, SETTINGS)
+    saved = Saved(x, weight, bias, residual, stats)
     sums, g = agreed("backward_sums", grad, saved, SETTINGS)
     agreed("backward_apply", g, saved, sums, SETTINGS._replace(activation=None))
 

@@ -8,6 +8,7 @@ from numba.core.registry import cpu_target
 from torch import Tensor
 
 from trimnorm.kernels import channels, layout
+from trimnorm.kernels.activations import saves_output
 from trimnorm.kernels.base import Backend
 from trimnorm.kernels.contract import (
     COUNT,
@@ -15,12 +16,16 @@ from trimnorm.kernels.contract import (
     KEPT,
     LOW,
     STAT_ROWS,
+    UNUSED,
     Gradients,
+    Inputs,
     Running,
     Saved,
     Settings,
+    Tensors,
 )
-from trimnorm.kernels.cpu import job, threads
+from trimnorm.kernels.cpu import job, table, threads
+from trimnorm.kernels.cpu.activations import CODES
 from trimnorm.kernels.cpu.memory import empty_like
 from trimnorm.kernels.cpu.worker import STORED_AS, worker_for
 
@@ -30,7 +35,6 @@ _APPLY = job.LOAD_AFFINE | job.APPLY
 _UNFILTERED_FORWARD = _MOMENTS | job.SET_BOUNDS | job.SETTLE | _APPLY
 _BACKWARD_SUMS = job.LOAD_AFFINE | job.SUM_GRAD | job.FINISH_GRAD
 _BACKWARD_APPLY = job.LOAD_BOUNDS | job.LOAD_AFFINE | job.LOAD_SLOPES | job.APPLY_GRAD
-_UNUSED = Settings(math.inf, 0.0, 0.0, 1.0, 0.0, None)
 
 # The chunks of interleaved rows follow from the shape alone, and with them the order of the sums.
 ROWS_PER_CHUNK = 128
@@ -44,6 +48,7 @@ _HAS_FLOAT16 = platform.machine().lower() not in ("x86_64", "amd64") or (
 
 class Numba(Backend):
     name = "numba"
+    activations = CODES
 
     def refusal(self, x: Tensor) -> str | None:
         if not x.is_cpu:
@@ -54,155 +59,86 @@ class Numba(Backend):
 
     def moments(self, x: Tensor) -> Tensor:
         stats = _new_stats(x)
-        _launch(_MOMENTS, x, stats, _UNUSED)
+        _launch(_MOMENTS, Tensors(x, stats=stats))
         return stats[COUNT : COUNT + 3]
 
     def kept_moments(self, x: Tensor, bounds: Tensor) -> Tensor:
         stats = _new_stats(x)
         stats[LOW : HIGH + 1] = bounds
-        _launch(job.PICK_CENTRE | _KEPT_MOMENTS, x, stats, _UNUSED)
+        _launch(job.PICK_CENTRE | _KEPT_MOMENTS, Tensors(x, stats=stats))
         return stats[KEPT : KEPT + 3]
 
-    def apply(
-        self,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        stats: Tensor,
-        settings: Settings,
-    ) -> Tensor:
-        y = empty_like(x)
-        _launch(_APPLY, x, stats, settings, weight, bias, added=residual, out=y)
+    def apply(self, inputs: Inputs, stats: Tensor, settings: Settings) -> Tensor:
+        y = empty_like(inputs.x)
+        _launch(_APPLY, Tensors(*inputs, stats, y), settings)
         return y
 
     def backward_sums(
         self, grad: Tensor, saved: Saved, settings: Settings
     ) -> tuple[Tensor, Tensor | None]:
-        x, weight, bias, stats, extra = saved
-        sums, gated = stats.new_empty(2, x.shape[1]), None if extra is None else empty_like(x)
-        _launch(
-            _BACKWARD_SUMS,
-            x,
-            stats,
-            settings,
-            weight,
-            bias,
-            added=extra,
-            grad=grad,
-            gated=gated,
-            sums=sums,
-        )
-        return sums, gated
+        sums = saved.stats.new_empty(2, saved.x.shape[1])
+        g = None if saved.extra is None else empty_like(saved.x)
+        _launch(_BACKWARD_SUMS, Tensors(*saved, grad=grad, grad_residual=g, sums=sums), settings)
+        return sums, g
 
     def backward_apply(
         self, grad: Tensor, saved: Saved, sums: Tensor, settings: Settings
     ) -> Tensor:
-        x, weight, bias, stats, _ = saved
-        out = empty_like(x)
-        _launch(_BACKWARD_APPLY, x, stats, settings, weight, bias, out=out, grad=grad, sums=sums)
+        out = empty_like(saved.x)
+        _launch(_BACKWARD_APPLY, Tensors(*saved, out, grad=grad, sums=sums), settings)
         return out
 
     def forward(
-        self,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        settings: Settings,
-        running: Running | None,
-        tally: Tensor | None,
+        self, inputs: Inputs, settings: Settings, running: Running | None, tally: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        y, stats, wide = empty_like(x), _new_stats(x), _wide(x)
+        y, stats, wide = empty_like(inputs.x), _new_stats(inputs.x), _wide(inputs.x)
         stages = _UNFILTERED_FORWARD | (0 if settings.threshold == math.inf else _KEPT_MOMENTS)
-        fused = running
-        if running is not None and not (_fits(running.mean, wide) and _fits(running.var, wide)):
-            fused = None
-        _launch(
-            stages,
-            x,
-            stats,
-            settings,
-            weight,
-            bias,
-            added=residual,
-            out=y,
-            running=fused,
-            tally=tally,
-        )
-        if running is not None and fused is None:
+        fits = running is not None and _fits(running.mean, wide) and _fits(running.var, wide)
+        mean, var, momentum = running if running and fits else (None, None, 0.0)
+        tensors = Tensors(*inputs, stats, y, running_mean=mean, running_var=var, tally=tally)
+        _launch(stages, tensors, settings, momentum)
+        if running is not None and not fits:
             channels.update_running(running.unversioned(), stats, settings)
         return y, stats
 
     def backward(self, grad: Tensor, saved: Saved, settings: Settings) -> Gradients:
-        x, weight, bias, stats, extra = saved
-        out, gated = empty_like(x), None if extra is None else empty_like(x)
+        x, weight, bias, extra, _ = saved
+        out, g = empty_like(x), None if extra is None else empty_like(x)
         count, wide = x.shape[1], _wide(x)
         grad_weight = None if weight is None else weight.new_empty(count, dtype=wide)
         grad_bias = None if bias is None else bias.new_empty(count, dtype=wide)
-        stages, wanted = _BACKWARD_SUMS | _BACKWARD_APPLY, (grad_weight, grad_bias)
-        _launch(
-            stages,
-            x,
-            stats,
-            settings,
-            weight,
-            bias,
-            added=extra,
-            out=out,
-            grad=grad,
-            gated=gated,
-            wanted=wanted,
-        )
-        return Gradients(out, _typed_as(weight, grad_weight), _typed_as(bias, grad_bias), gated)
+        tensors = Tensors(*saved, out, grad_weight, grad_bias, g, grad)
+        _launch(_BACKWARD_SUMS | _BACKWARD_APPLY, tensors, settings)
+        return Gradients(out, _typed_as(weight, grad_weight), _typed_as(bias, grad_bias), g)
 
 
 BACKEND = Numba()
 
 
 def _launch(
-    stages: int,
-    x: Tensor,
-    stats: Tensor,
-    settings: Settings,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    *,
-    added: Tensor | None = None,
-    out: Tensor | None = None,
-    grad: Tensor | None = None,
-    gated: Tensor | None = None,
-    sums: Tensor | None = None,
-    wanted: tuple[Tensor | None, Tensor | None] = (None, None),
-    running: Running | None = None,
-    tally: Tensor | None = None,
+    stages: int, tensors: Tensors, settings: Settings = UNUSED, momentum: float | Tensor = 0.0
 ) -> None:
+    x, weight, bias = tensors[:3]
     rows, count, plane = layout.extent(x)
     wide, team = _wide(x), threads.threads_for(rows * count * plane)
     if weight is not None and not _fits(weight, wide):
-        weight = weight.to(wide).contiguous()
+        tensors = tensors._replace(weight=weight.to(wide).contiguous())
     if bias is not None and not _fits(bias, wide):
-        bias = bias.to(wide).contiguous()
+        tensors = tensors._replace(bias=bias.to(wide).contiguous())
 
     width = -(-count // job.MOST_LANES) * job.MOST_LANES
     # A power of two, which most thread counts divide.
     chunks = min(MOST_CHUNKS, 1 << (rows // (2 * ROWS_PER_CHUNK)).bit_length())
     partials = job.PARTIAL_ROWS * (team * job.MOST_LANES if plane > 1 else chunks * width)
-    scratch = stats.new_empty((2 + job.TABLE_ROWS) * width + partials)
+    scratch = x.new_empty((2 + table.ROWS) * width + partials, dtype=torch.float64)
     own_sums = scratch.data_ptr()
-    table = own_sums + 8 * 2 * width
+    cells = own_sums + 8 * 2 * width
 
-    mean, var, momentum = running or (None, None, 0.0)
-    tensors = x, out, added, grad, gated, weight, bias, mean, var, *wanted, stats, tally
-    record = job.pack(
-        *[0 if tensor is None else tensor.data_ptr() for tensor in tensors],
-        own_sums if sums is None else sums.data_ptr(),
-        table,
-        table + 8 * job.TABLE_ROWS * width,
-        *(rows, count, plane, width, chunks, job.ACTIVATIONS[settings.activation]),
-        *settings[:5],
-        momentum,
-    )
+    *addresses, sums = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    addresses += sums or own_sums, cells, cells + 8 * table.ROWS * width
+    activation = CODES[settings.activation], saves_output(settings.activation)
+    sizes = rows, count, plane, width, chunks
+    record = job.pack(*addresses, *sizes, *activation, *settings[:-1], momentum)
     threads.run(worker_for(x.dtype), record, stages, plane == 1 and chunks > 1, team)
 
 

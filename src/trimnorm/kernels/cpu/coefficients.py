@@ -1,22 +1,12 @@
-"""The stages that turn one channel's statistics into the numbers that the sweeps use."""
+"""The stages that turn one channel's statistics into the numbers that the passes use."""
 
 import math
 from typing import Any
 
 from trimnorm.common.jit import inlined
 from trimnorm.kernels.contract import ALL_MEAN, ALL_VAR, COUNT, HIGH, KEPT, LOW, MEAN, VAR
+from trimnorm.kernels.cpu import table
 from trimnorm.kernels.cpu.cells import coefficient, each_channel, set_coefficient, stat, total
-from trimnorm.kernels.cpu.job import (
-    CENTRE,
-    DROPPED_OFFSET,
-    DROPPED_SLOPE,
-    HIGHEST,
-    KEPT_OFFSET,
-    KEPT_SLOPE,
-    LOWEST,
-    SCALE,
-    SHIFT,
-)
 from trimnorm.kernels.cpu.simd import pointer, rounded_up, wide_zero
 
 
@@ -33,14 +23,14 @@ def _weight(job: Any, like: Any, c: int) -> float:
 @inlined
 def _mean_remainder(job: Any, like: Any, c: int) -> float:
     """What rounding took from μ′: at 10⁴ ± 10⁻² that is 5% of a deviation."""
-    return stat(job, MEAN, c) - coefficient(job, like, CENTRE, c)
+    return stat(job, MEAN, c) - coefficient(job, like, table.CENTRE, c)
 
 
 @each_channel
 def load_bounds(job: Any, like: Any, c: int, slot: int) -> None:
-    """Rounded inward, so that the sweeps' comparisons are exact."""
-    set_coefficient(job, like, LOWEST, c, rounded_up(like, stat(job, LOW, c)))
-    set_coefficient(job, like, HIGHEST, c, -rounded_up(like, -stat(job, HIGH, c)))
+    """Rounded inward, so that the passes' comparisons are exact."""
+    set_coefficient(job, like, table.LOWEST, c, rounded_up(like, stat(job, LOW, c)))
+    set_coefficient(job, like, table.HIGHEST, c, -rounded_up(like, -stat(job, HIGH, c)))
 
 
 @each_channel
@@ -48,10 +38,10 @@ def load_affine(job: Any, like: Any, c: int, slot: int) -> None:
     weight = _weight(job, like, c)
     bias = pointer(wide_zero(like), job.bias)[c] if job.bias else 0.0
     scale = weight * job.target_std * _inverse_std(job, c)
-    set_coefficient(job, like, CENTRE, c, stat(job, MEAN, c))
-    set_coefficient(job, like, SCALE, c, scale)
+    set_coefficient(job, like, table.CENTRE, c, stat(job, MEAN, c))
+    set_coefficient(job, like, table.SCALE, c, scale)
     shift = weight * job.target_mean + bias - scale * _mean_remainder(job, like, c)
-    set_coefficient(job, like, SHIFT, c, shift)
+    set_coefficient(job, like, table.SHIFT, c, shift)
 
 
 @each_channel
@@ -60,7 +50,7 @@ def finish_grad(job: Any, like: Any, c: int, slot: int) -> None:
     sum_g = total(job, like, 0, c, slot)
     centred = total(job, like, 1, c, slot) - _mean_remainder(job, like, c) * sum_g
     sum_g_x_hat = centred * _inverse_std(job, c)
-    sums, zero = pointer(0.0, job.grad_sums), wide_zero(like)
+    sums, zero = pointer(0.0, job.sums), wide_zero(like)
     sums[c], sums[job.channels + c] = sum_g, sum_g_x_hat
     if job.grad_weight:
         pointer(zero, job.grad_weight)[c] = job.target_std * sum_g_x_hat + job.target_mean * sum_g
@@ -71,18 +61,18 @@ def finish_grad(job: Any, like: Any, c: int, slot: int) -> None:
 @each_channel
 def load_slopes(job: Any, like: Any, c: int, slot: int) -> None:
     """What reaches x through the statistics is linear in d: one line if kept, one if dropped."""
-    sums, inverse_std = pointer(0.0, job.grad_sums), _inverse_std(job, c)
+    sums, inverse_std = pointer(0.0, job.sums), _inverse_std(job, c)
     scale = _weight(job, like, c) * job.target_std * inverse_std
     through_mean = scale * sums[c] / stat(job, KEPT, c)
     through_var = scale * inverse_std * sums[job.channels + c]
     if stat(job, VAR, c) <= job.variance_floor * stat(job, ALL_VAR, c):
         slope = dropped_slope = job.variance_floor * through_var / stat(job, COUNT, c)
-        dropped_offset = slope * (coefficient(job, like, CENTRE, c) - stat(job, ALL_MEAN, c))
+        dropped_offset = slope * (coefficient(job, like, table.CENTRE, c) - stat(job, ALL_MEAN, c))
         offset = through_mean + dropped_offset
     else:
         slope, dropped_slope, dropped_offset = through_var / stat(job, KEPT, c), 0.0, 0.0
         offset = through_mean - slope * _mean_remainder(job, like, c)
-    set_coefficient(job, like, KEPT_SLOPE, c, slope)
-    set_coefficient(job, like, KEPT_OFFSET, c, offset)
-    set_coefficient(job, like, DROPPED_SLOPE, c, dropped_slope)
-    set_coefficient(job, like, DROPPED_OFFSET, c, dropped_offset)
+    set_coefficient(job, like, table.KEPT_SLOPE, c, slope)
+    set_coefficient(job, like, table.KEPT_OFFSET, c, offset)
+    set_coefficient(job, like, table.DROPPED_SLOPE, c, dropped_slope)
+    set_coefficient(job, like, table.DROPPED_OFFSET, c, dropped_offset)

@@ -1,6 +1,6 @@
 """The passes over x, for both layouts.
 
-A sweep covers one part of x: one channel if planar, some channels of a few rows if interleaved.
+A pass covers one part of x: one channel if planar, some channels of a few rows if interleaved.
 It cuts the part into runs, each some vectors at a fixed step. A planar run lies along a plane, and
 all its lanes belong to one channel; an interleaved run goes down a few rows, with a channel a lane.
 
@@ -12,24 +12,11 @@ import math
 from typing import Any, NamedTuple
 
 from trimnorm.common.jit import compiled, inlined
-from trimnorm.kernels.cpu.job import (
-    CENTRE,
-    DROPPED_OFFSET,
-    DROPPED_SLOPE,
-    HIGHEST,
-    KEPT_OFFSET,
-    KEPT_SLOPE,
-    LOWEST,
-    NO_ACTIVATION,
-    PARTIAL_ROWS,
-    RELU,
-    SCALE,
-    SHIFT,
-    SILU,
-)
+from trimnorm.kernels.cpu import table
+from trimnorm.kernels.cpu.activations import activate, below_activation
+from trimnorm.kernels.cpu.job import PARTIAL_ROWS
 from trimnorm.kernels.cpu.simd import (
     add_into,
-    exp,
     lanes_of,
     load,
     multiply_add,
@@ -66,15 +53,15 @@ def partials_of(job: Any, like: Any, slot: int) -> tuple[int, int]:
     return slot * PARTIAL_ROWS * width, width
 
 
-def _sweep(sums: int) -> Any:
-    """Make a sweep of a function of one run, which adds to so many partial sums."""
+def _pass(sums: int) -> Any:
+    """Make a pass of a function of one run, which adds to so many partial sums."""
     height = SUMMING_RUN if sums else WRITING_RUN
 
     def define(body: Any) -> Any:
         body = inlined(body)
 
         @compiled
-        def sweep(job: Any, like: Any, first: int, beyond: int, slot: int) -> None:
+        def over_part(job: Any, like: Any, first: int, beyond: int, slot: int) -> None:
             rows, channels, plane, lanes = job.rows, job.channels, job.plane, lanes_of(like)
             at, width = partials_of(job, like, slot)
             partials = pointer(0.0, job.partials)
@@ -97,17 +84,17 @@ def _sweep(sums: int) -> Any:
                     run = Run(start, stop, channels, count, c, False, at + c, width, ahead)
                     body(job, like, run)
 
-        return sweep
+        return over_part
 
     return define
 
 
 @inlined
 def _fetch(job: Any, like: Any, run: Run, row: int) -> Any:
-    table, index = pointer(wide_zero(like), job.table), row * job.width + run.channel
+    cells, index = pointer(wide_zero(like), job.table), row * job.width + run.channel
     if run.planar:
-        return splat(like, table[index])
-    return load(table, index, run.lanes, splat(like, 0.0))
+        return splat(like, cells[index])
+    return load(cells, index, run.lanes, splat(like, 0.0))
 
 
 @inlined
@@ -127,25 +114,10 @@ def _add(job: Any, run: Run, row: int, value: Any) -> None:
     add_into(pointer(0.0, job.partials), run.partials + row * run.partials_step, value)
 
 
-@inlined
-def _sigmoid(like: Any, z: Any) -> Any:
-    one = splat(like, 1.0)
-    return one / (one + exp(splat(like, 0.0) - z))
-
-
-@inlined
-def _below_activation(like: Any, activation: int, g: Any, z: Any) -> Any:
-    zero, one = splat(like, 0.0), splat(like, 1.0)
-    if activation == RELU:
-        return where(z <= zero, zero, g)
-    gate = _sigmoid(like, z)
-    return g * gate * multiply_add(z, one - gate, one)
-
-
-@_sweep(sums=2)
+@_pass(sums=2)
 def sum_all(job: Any, like: Any, run: Run) -> None:
     """Σ d and Σ d²."""
-    x, centre = pointer(like, job.x), _fetch(job, like, run, CENTRE)
+    x, centre = pointer(like, job.x), _fetch(job, like, run, table.CENTRE)
     total = squares = splat(like, 0.0)
     for i in range(run.start, run.stop, run.step):
         d = _get(x, run, i, centre) - centre
@@ -154,11 +126,11 @@ def sum_all(job: Any, like: Any, run: Run) -> None:
     _add(job, run, 1, squares)
 
 
-@_sweep(sums=3)
+@_pass(sums=3)
 def sum_kept(job: Any, like: Any, run: Run) -> None:
     """Σ f·d, Σ f·d² and Σ f."""
-    x, centre = pointer(like, job.x), _fetch(job, like, run, CENTRE)
-    lowest, highest = _fetch(job, like, run, LOWEST), _fetch(job, like, run, HIGHEST)
+    x, centre = pointer(like, job.x), _fetch(job, like, run, table.CENTRE)
+    lowest, highest = _fetch(job, like, run, table.LOWEST), _fetch(job, like, run, table.HIGHEST)
     total = squares = count = zero = splat(like, 0.0)
     for i in range(run.start, run.stop, run.step):
         values = _get(x, run, i, splat(like, math.nan))
@@ -171,64 +143,66 @@ def sum_kept(job: Any, like: Any, run: Run) -> None:
     _add(job, run, 2, count)
 
 
-@_sweep(sums=0)
+@_pass(sums=0)
 def apply(job: Any, like: Any, run: Run) -> None:
     """out = activation(z + added)."""
-    x, out, added = pointer(like, job.x), pointer(like, job.out), job.added
-    centre, activation, zero = _fetch(job, like, run, CENTRE), job.activation, splat(like, 0.0)
-    scale, shift = _fetch(job, like, run, SCALE), _fetch(job, like, run, SHIFT)
+    x, out = pointer(like, job.x), pointer(like, job.out)
+    activation, added = job.activation, job.added
+    centre, zero = _fetch(job, like, run, table.CENTRE), splat(like, 0.0)
+    scale, shift = _fetch(job, like, run, table.SCALE), _fetch(job, like, run, table.SHIFT)
     for i in range(run.start, run.stop, run.step):
         z = multiply_add(_get(x, run, i, zero) - centre, scale, shift)
         if added:
             z = z + _get(pointer(like, added), run, i, zero)
-        if activation == RELU:
-            z = where(z <= zero, zero, z)  # NaN passes
-        elif activation == SILU:
-            z = z * _sigmoid(like, z)
+        if activation:
+            z = activate(activation, like, z)
         _put(out, run, i, z)
 
 
-@_sweep(sums=2)
+@_pass(sums=2)
 def sum_grad(job: Any, like: Any, run: Run) -> None:
-    """Σ g and Σ g·d; after a residual, also gated = g."""
-    x, grad, gated = pointer(like, job.x), pointer(like, job.grad), pointer(like, job.gated)
-    centre, activation, added = _fetch(job, like, run, CENTRE), job.activation, job.added
-    scale, shift = _fetch(job, like, run, SCALE), _fetch(job, like, run, SHIFT)
+    """Σ g and Σ g·d; after a residual, also grad_residual = g."""
+    x, grad = pointer(like, job.x), pointer(like, job.grad)
+    grad_residual, from_output = pointer(like, job.grad_residual), job.from_output
+    centre, activation, added = _fetch(job, like, run, table.CENTRE), job.activation, job.added
+    scale, shift = _fetch(job, like, run, table.SCALE), _fetch(job, like, run, table.SHIFT)
     total = products = zero = splat(like, 0.0)
     for i in range(run.start, run.stop, run.step):
         g, d = _get(grad, run, i, zero), _get(x, run, i, centre) - centre
-        if activation != NO_ACTIVATION:
+        if activation:
             z = multiply_add(d, scale, shift)
             if added:
                 extra = _get(pointer(like, added), run, i, zero)
-                z = extra if activation == RELU else z + extra
-            g = _below_activation(like, activation, g, z)
+                z = extra if from_output else z + extra
+            g = below_activation(activation, like, g, z)
             if added:
-                _put(gated, run, i, g)
+                _put(grad_residual, run, i, g)
         total, products = total + g, multiply_add(g, d, products)
     _add(job, run, 0, total)
     _add(job, run, 1, products)
 
 
-@_sweep(sums=0)
+@_pass(sums=0)
 def apply_grad(job: Any, like: Any, run: Run) -> None:
     """out = ∂L/∂x."""
     x, out, zero = pointer(like, job.x), pointer(like, job.out), splat(like, 0.0)
-    grad = pointer(like, job.gated if job.gated else job.grad)
-    activation = NO_ACTIVATION if job.gated else job.activation
-    centre = _fetch(job, like, run, CENTRE)
-    scale, shift = _fetch(job, like, run, SCALE), _fetch(job, like, run, SHIFT)
-    lowest, highest = _fetch(job, like, run, LOWEST), _fetch(job, like, run, HIGHEST)
-    kept_line = _fetch(job, like, run, KEPT_SLOPE), _fetch(job, like, run, KEPT_OFFSET)
-    dropped_line = _fetch(job, like, run, DROPPED_SLOPE), _fetch(job, like, run, DROPPED_OFFSET)
+    grad = pointer(like, job.grad_residual if job.grad_residual else job.grad)
+    activation = 0 if job.grad_residual else job.activation
+    centre = _fetch(job, like, run, table.CENTRE)
+    scale, shift = _fetch(job, like, run, table.SCALE), _fetch(job, like, run, table.SHIFT)
+    lowest, highest = _fetch(job, like, run, table.LOWEST), _fetch(job, like, run, table.HIGHEST)
+    kept_slope = _fetch(job, like, run, table.KEPT_SLOPE)
+    kept_offset = _fetch(job, like, run, table.KEPT_OFFSET)
+    dropped_slope = _fetch(job, like, run, table.DROPPED_SLOPE)
+    dropped_offset = _fetch(job, like, run, table.DROPPED_OFFSET)
     for i in range(run.start, run.stop, run.step):
         values, g = _get(x, run, i, zero), _get(grad, run, i, zero)
         d = values - centre
-        if activation != NO_ACTIVATION:
-            g = _below_activation(like, activation, g, multiply_add(d, scale, shift))
+        if activation:
+            g = below_activation(activation, like, g, multiply_add(d, scale, shift))
         through_statistics = where(
             (lowest <= values) & (values <= highest),
-            multiply_add(d, kept_line[0], kept_line[1]),
-            multiply_add(d, dropped_line[0], dropped_line[1]),
+            multiply_add(d, kept_slope, kept_offset),
+            multiply_add(d, dropped_slope, dropped_offset),
         )
         _put(out, run, i, g * scale - through_statistics)

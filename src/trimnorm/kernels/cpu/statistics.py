@@ -18,6 +18,7 @@ from trimnorm.kernels.contract import (
     STEPS,
     VAR,
 )
+from trimnorm.kernels.cpu import table
 from trimnorm.kernels.cpu.cells import (
     coefficient,
     each_channel,
@@ -26,7 +27,6 @@ from trimnorm.kernels.cpu.cells import (
     stat,
     total,
 )
-from trimnorm.kernels.cpu.job import CENTRE
 from trimnorm.kernels.cpu.simd import pointer, read, wide_zero
 
 # Sums around a centre lose the ratio of Σ d² to n·v in accuracy. Past this they are taken again.
@@ -45,7 +45,7 @@ def pick_centre(job: Any, like: Any, c: int, slot: int) -> None:
     n = job.rows * job.plane
     a, b = _value(job, like, c, n // 7), _value(job, like, c, n * 6 // 11)
     middle = max(min(a, b), min(max(a, b), _value(job, like, c, n * 12 // 13)))
-    set_coefficient(job, like, CENTRE, c, middle)
+    set_coefficient(job, like, table.CENTRE, c, middle)
 
 
 @compiled
@@ -76,7 +76,7 @@ def _moments(
     step, squares = total(job, like, 0, c, slot) / count, total(job, like, 1, c, slot) / count
     var = squares - step * step
     if squares <= WORST_CANCELLATION * var < math.inf:
-        return coefficient(job, like, CENTRE, c) + step, var
+        return coefficient(job, like, table.CENTRE, c) + step, var
     return _careful_moments(job, like, c, low, high)
 
 

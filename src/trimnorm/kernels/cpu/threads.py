@@ -16,7 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from trimnorm.common.jit import cached
-from trimnorm.kernels.cpu.job import SWEEPS
+from trimnorm.kernels.cpu.job import PASSES
 from trimnorm.kernels.cpu.worker import Worker
 
 # Below this many values for each, waking a thread costs more than it saves.
@@ -53,7 +53,7 @@ def _phases(stages: int, chunked: bool) -> np.ndarray:
     phases = [0]
     for bit in range(stages.bit_length()):
         stage = stages & (1 << bit)
-        if stage & SWEEPS and chunked:
+        if stage & PASSES and chunked:
             phases += [stage, 0]
         else:
             phases[-1] |= stage

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,10 +12,11 @@ import numpy as np
 import torch
 from numba import types
 
+from trimnorm.common import jit
 from trimnorm.common.jit import cached, compiled
-from trimnorm.kernels.cpu import coefficients, statistics
+from trimnorm.kernels import activations, contract
+from trimnorm.kernels.cpu import coefficients, passes, statistics
 from trimnorm.kernels.cpu import job as stage
-from trimnorm.kernels.cpu import passes as sweeps
 from trimnorm.kernels.cpu.job import JOB, MOST_LANES
 
 # See `simd` for the half types.
@@ -40,7 +42,7 @@ def _run_stages(job: Any, like: Any, stages: int, first: int, stop: int, slot: i
     if stages & stage.PICK_CENTRE:
         statistics.pick_centre(job, like, first, stop, slot)
     if stages & stage.SUM_ALL:
-        sweeps.sum_all(job, like, first, stop, slot)
+        passes.sum_all(job, like, first, stop, slot)
     if stages & stage.FINISH_ALL:
         statistics.finish_all(job, like, first, stop, slot)
     if stages & stage.SET_BOUNDS:
@@ -48,7 +50,7 @@ def _run_stages(job: Any, like: Any, stages: int, first: int, stop: int, slot: i
     if stages & stage.LOAD_BOUNDS:
         coefficients.load_bounds(job, like, first, stop, slot)
     if stages & stage.SUM_KEPT:
-        sweeps.sum_kept(job, like, first, stop, slot)
+        passes.sum_kept(job, like, first, stop, slot)
     if stages & stage.FINISH_KEPT:
         statistics.finish_kept(job, like, first, stop, slot)
     if stages & stage.SETTLE:
@@ -56,15 +58,15 @@ def _run_stages(job: Any, like: Any, stages: int, first: int, stop: int, slot: i
     if stages & stage.LOAD_AFFINE:
         coefficients.load_affine(job, like, first, stop, slot)
     if stages & stage.APPLY:
-        sweeps.apply(job, like, first, stop, slot)
+        passes.apply(job, like, first, stop, slot)
     if stages & stage.SUM_GRAD:
-        sweeps.sum_grad(job, like, first, stop, slot)
+        passes.sum_grad(job, like, first, stop, slot)
     if stages & stage.FINISH_GRAD:
         coefficients.finish_grad(job, like, first, stop, slot)
     if stages & stage.LOAD_SLOPES:
         coefficients.load_slopes(job, like, first, stop, slot)
     if stages & stage.APPLY_GRAD:
-        sweeps.apply_grad(job, like, first, stop, slot)
+        passes.apply_grad(job, like, first, stop, slot)
 
 
 @compiled
@@ -72,9 +74,9 @@ def _run_share(job: Any, like: Any, stages: int, thread: int, threads: int) -> N
     if job.plane > 1:  # each channel goes through all stages while it is in cache
         for c in range(job.channels * thread // threads, job.channels * (thread + 1) // threads):
             _run_stages(job, like, stages, c, c + 1, thread)
-    elif job.chunks > 1 and stages & stage.SWEEPS:  # that sweep alone, shared out by chunks
+    elif job.chunks > 1 and stages & stage.PASSES:  # that pass alone, shared out by chunks
         first, stop = job.chunks * thread // threads, job.chunks * (thread + 1) // threads
-        # These two start where the sweep before them ended, which is still in cache.
+        # These two start where the pass before them ended, which is still in cache.
         backwards = stages & (stage.SUM_KEPT | stage.APPLY_GRAD)
         for i in range(stop - first):
             _run_stages(
@@ -102,5 +104,6 @@ def worker_for(dtype: torch.dtype) -> Worker:
 
 def _source_digest() -> str:
     folder = Path(__file__).parent
-    sources = [*sorted(folder.glob("*.py")), folder.parent / "contract.py"]
+    shared = [Path(inspect.getfile(module)) for module in (activations, contract, jit)]
+    sources = [*sorted(folder.glob("*.py")), *shared]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]

@@ -9,9 +9,21 @@ import torch
 from torch import Tensor
 
 from trimnorm.kernels import layout
+from trimnorm.kernels.activations import saves_output
 from trimnorm.kernels.base import Backend
-from trimnorm.kernels.contract import STAT_ROWS, Gradients, Running, Saved, Settings
+from trimnorm.kernels.contract import (
+    STAT_ROWS,
+    UNUSED,
+    Gradients,
+    Inputs,
+    Running,
+    Saved,
+    Settings,
+    Tensors,
+)
+from trimnorm.kernels.gpu.activations import NAMES
 from trimnorm.kernels.gpu.backward import backward_kernel, sums_kernel
+from trimnorm.kernels.gpu.entry import Options, enter
 from trimnorm.kernels.gpu.forward import apply_kernel, forward_kernel
 from trimnorm.kernels.gpu.moments import filter_kernel, join_kernel, moments_kernel
 from trimnorm.kernels.gpu.plan import ALL_REGISTERS, Limits, Plan, ceil_div, plan_for, power_of_two
@@ -19,11 +31,12 @@ from trimnorm.kernels.gpu.tiles import INTERPRETED
 
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _INTERPRETED = bool(INTERPRETED)
-_NO_PARTS = (None, 0)
+_PLAIN = Options()
 
 
 class Triton(Backend):
     name = "triton"
+    activations = NAMES
 
     def __init__(self, limits: Limits | None = None) -> None:
         self._forced_limits = limits
@@ -46,18 +59,10 @@ class Triton(Backend):
     def kept_moments(self, x: Tensor, bounds: Tensor) -> Tensor:
         return self._joined(self._span_moments(x, bounds.contiguous(), self._plan(x)), 1)[0]
 
-    def apply(
-        self,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        stats: Tensor,
-        settings: Settings,
-    ) -> Tensor:
-        y = torch.empty_like(x)
-        affine = _affine(weight, bias, settings)
-        _sweep(apply_kernel, self._plan(x), x, residual, y, stats.contiguous(), *affine)
+    def apply(self, inputs: Inputs, stats: Tensor, settings: Settings) -> Tensor:
+        y, options = torch.empty_like(inputs.x), Options(settings.activation)
+        tensors = Tensors(*inputs, stats.contiguous(), y)
+        _pass(apply_kernel, self._plan(inputs.x), tensors, settings, options)
         return y
 
     def backward_sums(
@@ -69,50 +74,40 @@ class Triton(Backend):
     def backward_apply(
         self, grad: Tensor, saved: Saved, sums: Tensor, settings: Settings
     ) -> Tensor:
-        found = Gradients(torch.empty_like(saved.x), None, None, None)
-        parts = sums.contiguous(), 1
-        _finish_backward(grad, saved, parts, found, settings, self._plan(saved.x))
-        return found.x
+        out, parts = torch.empty_like(saved.x), sums.contiguous()[None]
+        tensors = Tensors(*saved._replace(extra=None), out, grad=grad, sums=parts)
+        _finish_backward(tensors, settings, self._plan(saved.x))
+        return out
 
     def forward(
-        self,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        residual: Tensor | None,
-        settings: Settings,
-        running: Running | None,
-        tally: Tensor | None,
+        self, inputs: Inputs, settings: Settings, running: Running | None, tally: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        plan = self._plan(x)
-        y, stats = torch.empty_like(x), _table(x, STAT_ROWS)
-        filtering = settings.threshold != math.inf
-        parts: tuple[Any, ...] = _NO_PARTS
+        x, parts = inputs.x, None
+        plan, y, stats = self._plan(x), torch.empty_like(x), _table(x, STAT_ROWS)
+        filtered = settings.threshold != math.inf
         if plan.splits > 1:
-            most = plan.tile.parts
-            parts = _counted(self._joined(self._span_moments(x, None, plan), most))
-            if filtering:
+            parts = self._joined(self._span_moments(x, None, plan), plan.tile.parts)
+            if filtered:
                 kept = _table(x, plan.splits, 3)
-                _sweep(
-                    filter_kernel, plan, x, kept, stats, *parts, settings.threshold, settings.eps
-                )
-                parts = _counted(self._joined(kept, most))
-        method = filtering, settings.threshold, settings.variance_floor
-        rest = *_running(running), *parts, *method, *_affine(weight, bias, settings)
-        _sweep(forward_kernel, plan, x, residual, y, stats, tally, *rest)
+                _pass(filter_kernel, plan, Tensors(x, stats=stats, out=kept, sums=parts), settings)
+                parts = self._joined(kept, plan.tile.parts)
+        mean, var, momentum = running or (None, None, 0.0)
+        tensors = Tensors(
+            *inputs, stats, y, running_mean=mean, running_var=var, tally=tally, sums=parts
+        )
+        options = Options(settings.activation, filtered=filtered)
+        _pass(forward_kernel, plan, tensors, settings, options, momentum)
         return y, stats
 
     def backward(self, grad: Tensor, saved: Saved, settings: Settings) -> Gradients:
-        x, weight, bias, _, extra = saved
-        plan = self._plan(x)
-        parts: tuple[Any, ...] = _NO_PARTS
+        x, weight, bias, extra, stats = saved
+        plan, parts = self._plan(x), None
         if plan.splits > 1:
-            sums, grad_residual = _span_sums(grad, saved, settings, plan)
+            parts, grad_residual = _span_sums(grad, saved, settings, plan)
             if plan.splits > plan.tile.parts:
-                sums = sums.sum(0, keepdim=True)
-            parts = _counted(sums)
+                parts = parts.sum(0, keepdim=True)
             if grad_residual is not None:
-                grad, settings = grad_residual, settings._replace(activation=None)
+                grad, extra, settings = grad_residual, None, settings._replace(activation=None)
         else:
             grad_residual = None if extra is None else torch.empty_like(x)
         found = Gradients(
@@ -121,7 +116,8 @@ class Triton(Backend):
             None if bias is None else torch.empty_like(bias),
             grad_residual,
         )
-        _finish_backward(grad, saved, parts, found, settings, plan)
+        tensors = Tensors(x, weight, bias, extra, stats, *found, grad, sums=parts)
+        _finish_backward(tensors, settings, plan)
         return found
 
     def _limits(self, tensor: Tensor) -> Limits:
@@ -132,7 +128,7 @@ class Triton(Backend):
 
     def _span_moments(self, x: Tensor, bounds: Tensor | None, plan: Plan) -> Tensor:
         parts = _table(x, plan.splits, 3)
-        _sweep(moments_kernel, plan, x, parts, bounds)
+        _pass(moments_kernel, plan, Tensors(x, stats=bounds, out=parts))
         return parts
 
     def _joined(self, table: Tensor, most: int) -> Tensor:
@@ -143,7 +139,8 @@ class Triton(Backend):
             width = min(room // run, 16)
             grid = ceil_div(channels, width), ceil_div(parts, run)
             out = table.new_empty((grid[1], 3, channels))
-            _launch(join_kernel, grid, 8, ALL_REGISTERS, (table, out, parts, channels, width, run))
+            arguments = table, out, parts, channels, width, run
+            _launch(join_kernel, table, grid, 8, ALL_REGISTERS, arguments)
             table = out
         return table
 
@@ -154,70 +151,45 @@ BACKEND = Triton()
 def _span_sums(
     grad: Tensor, saved: Saved, settings: Settings, plan: Plan
 ) -> tuple[Tensor, Tensor | None]:
-    x, weight, bias, stats, extra = saved
-    parts = _table(x, plan.splits, 2)
-    grad_residual = None if extra is None else torch.empty_like(x)
-    affine = _affine(weight, bias, settings)
-    _sweep(sums_kernel, plan, grad, x, extra, grad_residual, stats, parts, *affine)
-    return parts, grad_residual
+    parts = _table(saved.x, plan.splits, 2)
+    g = None if saved.extra is None else torch.empty_like(saved.x)
+    options = Options(settings.activation, saves_output(settings.activation))
+    _pass(sums_kernel, plan, Tensors(*saved, parts, grad=grad, grad_residual=g), settings, options)
+    return parts, g
 
 
-def _finish_backward(
-    grad: Tensor,
-    saved: Saved,
-    parts: tuple[Any, ...],
-    out: Gradients,
-    settings: Settings,
-    plan: Plan,
-) -> None:
-    # Whoever made the sums has written the residual's gradient too.
-    residual = (saved.extra, out.residual) if parts is _NO_PARTS else (None, None)
+def _finish_backward(tensors: Tensors, settings: Settings, plan: Plan) -> None:
     floored = settings.variance_floor > 0
     if floored or plan.tile.held:  # two more numbers per channel, or up to three held tiles
         plan = plan._replace(registers=ALL_REGISTERS)
-    rest = *parts, floored, settings.variance_floor, *_affine(saved.weight, saved.bias, settings)
-    _sweep(backward_kernel, plan, grad, saved.x, *residual, saved.stats, *out[:3], *rest)
+    options = Options(settings.activation, saves_output(settings.activation), floored=floored)
+    _pass(backward_kernel, plan, tensors, settings, options)
 
 
 def _table(x: Tensor, *rows: int) -> Tensor:
     return x.new_empty((*rows, x.shape[1]), dtype=torch.float64)
 
 
-def _counted(parts: Tensor) -> tuple[Tensor, int]:
-    return parts, parts.shape[0]
-
-
-def _affine(weight: Tensor | None, bias: Tensor | None, settings: Settings) -> tuple[Any, ...]:
-    """The kernels' arguments from `weight` to ACTIVATION."""
-    return (
-        weight,
-        0 if weight is None else weight.stride(0),
-        bias,
-        0 if bias is None else bias.stride(0),
-        settings.eps,
-        settings.target_mean,
-        settings.target_std,
-        settings.activation,
-    )
-
-
-def _running(running: Running | None) -> tuple[Any, ...]:
-    """`forward_kernel`'s arguments from `running_mean` to `momentum`."""
-    if running is None:
-        return None, 0, None, 0, None, 0.0
-    mean, var, momentum = running
-    either = (momentum, 0.0) if isinstance(momentum, Tensor) else (None, float(momentum))
-    return mean, mean.stride(0), var, var.stride(0), *either
-
-
-def _sweep(kernel: Any, plan: Plan, *arguments: Any) -> None:
-    """Launch a kernel that walks over x. Its last arguments are the plan's."""
-    grid = plan.blocks, plan.splits
-    _launch(kernel, grid, plan.warps, plan.registers, (*arguments, *plan.sizes, plan.tile))
+def _pass(
+    kernel: Any,
+    plan: Plan,
+    tensors: Tensors,
+    settings: Settings = UNUSED,
+    options: Options = _PLAIN,
+    momentum: float | Tensor = 0.0,
+) -> None:
+    """Launch a kernel that walks over x."""
+    either = (0.0, momentum) if isinstance(momentum, Tensor) else (float(momentum), None)
+    parts = 0 if tensors.sums is None else tensors.sums.shape[0]
+    strided = tensors.weight, tensors.bias, tensors.running_mean, tensors.running_var
+    strides = [0 if tensor is None else tensor.stride(0) for tensor in strided]
+    numbers = *settings[:-1], *either, parts, *strides, *plan.sizes
+    arguments = tensors, *numbers, kernel, options, plan.tile
+    _launch(enter, tensors.x, (plan.blocks, plan.splits), plan.warps, plan.registers, arguments)
 
 
 def _launch(
-    kernel: Any, grid: tuple[int, int], warps: int, registers: int, arguments: tuple[Any, ...]
+    kernel: Any, x: Tensor, grid: tuple[int, int], warps: int, registers: int, arguments: tuple
 ) -> None:
     # Left to fuse multiplies with adds, the compiler could round backward unlike forward.
     options = {"num_warps": warps, "enable_fp_fusion": False}
@@ -225,9 +197,7 @@ def _launch(
         options["maxnreg"] = registers
     # Triton launches on the current device's current stream, wherever the tensors lie. Its
     # interpreter computes in NumPy, which would warn of every inf and NaN.
-    with (
-        np.errstate(all="ignore") if _INTERPRETED else torch.cuda.device(arguments[0].get_device())
-    ):
+    with np.errstate(all="ignore") if _INTERPRETED else torch.cuda.device(x.get_device()):
         kernel[grid](*arguments, **options)
 
 

@@ -1,7 +1,7 @@
 """∂L/∂x = γ·s/√(v′ + eps) · [g − (f/k)·(Σ g + x̂·Σ g·x̂)], and the gradients of γ and β.
 
 g is the output's gradient, taken back through the activation. The activation's input and the mask f
-are computed again from x. With `extra` (see `Saved`), g is also written out as the residual's
+are computed again from x. With `added` (`Saved.extra`), g is also written out as the residual's
 gradient, and the second pass reads that.
 """
 
@@ -10,31 +10,23 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from trimnorm.kernels import contract
+from trimnorm.kernels.contract import Tensors
+from trimnorm.kernels.gpu.activations import below_activation
+from trimnorm.kernels.gpu.entry import Job
 from trimnorm.kernels.gpu.forward import before_activation
-from trimnorm.kernels.gpu.per_channel import (
-    Affine,
-    Bounds,
-    Stats,
-    affine_of,
-    inward,
-    load_moments,
-    load_stats,
-)
+from trimnorm.kernels.gpu.per_channel import Affine, Bounds, Stats, affine_of, inward, load_stats
 from trimnorm.kernels.gpu.tiles import (
     Share,
     folded,
-    kernel,
     load_row,
     load_tile,
     locate,
     rounded_for,
-    share_of,
     store_rows,
 )
 
 
-class Pull(NamedTuple):
+class ThroughStatistics(NamedTuple):
     """What the bracket takes from g: a line in x̂ for kept values, and the floor's line for all."""
 
     bounds: Bounds
@@ -44,130 +36,77 @@ class Pull(NamedTuple):
     floor_level: tl.tensor
 
 
-@kernel
-def sums_kernel(
-    grad: tl.tensor,
-    x: tl.tensor,
-    extra: tl.tensor,
-    grad_residual: tl.tensor,
-    stats: tl.tensor,
-    out: tl.tensor,
-    weight: tl.tensor,
-    weight_stride: tl.tensor,
-    bias: tl.tensor,
-    bias_stride: tl.tensor,
-    eps: tl.float64,
-    target_mean: tl.float64,
-    target_std: tl.float64,
-    ACTIVATION: tl.constexpr,
-    count: tl.tensor,
-    channels: tl.tensor,
-    plane: tl.tensor,
-    span: tl.tensor,
-    TILE: tl.constexpr,
-) -> None:
+@triton.jit
+def sums_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.constexpr) -> None:
     """Each span's Σ g and Σ g·x̂ into `out`, (splits, 2, C)."""
-    own = share_of(count, channels, plane, span, TILE)
-    kept = load_moments(stats, contract.KEPT, own, own.real)
-    affine = affine_of(
-        kept, own, weight, weight_stride, bias, bias_stride, eps, target_mean, target_std
-    )
-    sums = _sums_of_span(grad, x, extra, grad_residual, own, affine, ACTIVATION, TILE)
-    store_rows(out, 2 * tl.program_id(1), own, sums)
+    kept = load_stats(tensors.stats, job.own).kept
+    sums = _sums_of_span(tensors, job.own, affine_of(kept, tensors, job), OPTIONS, TILE)
+    store_rows(tensors.out, 2 * tl.program_id(1), job.own, sums)
 
 
-@kernel
-def backward_kernel(
-    grad: tl.tensor,
-    x: tl.tensor,
-    extra: tl.tensor,
-    grad_residual: tl.tensor,
-    stats: tl.tensor,
-    grad_x: tl.tensor,
-    grad_weight: tl.tensor,
-    grad_bias: tl.tensor,
-    sum_parts: tl.tensor,
-    parts: tl.tensor,
-    FLOOR: tl.constexpr,
-    floor: tl.float64,
-    weight: tl.tensor,
-    weight_stride: tl.tensor,
-    bias: tl.tensor,
-    bias_stride: tl.tensor,
-    eps: tl.float64,
-    target_mean: tl.float64,
-    target_std: tl.float64,
-    ACTIVATION: tl.constexpr,
-    count: tl.tensor,
-    channels: tl.tensor,
-    plane: tl.tensor,
-    span: tl.tensor,
-    TILE: tl.constexpr,
-) -> None:
-    """Adds up `sum_parts`, (parts, 2, C); without them a program owns whole channels and sums."""
-    own = share_of(count, channels, plane, span, TILE)
-    found = load_stats(stats, own)
-    affine = affine_of(
-        found.kept, own, weight, weight_stride, bias, bias_stride, eps, target_mean, target_std
-    )
-    HELD: tl.constexpr = TILE.held and sum_parts is None
+@triton.jit
+def backward_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.constexpr) -> None:
+    """Adds up `sums`, (parts, 2, C); without them a program owns whole channels and sums."""
+    own = job.own
+    found = load_stats(tensors.stats, own)
+    affine = affine_of(found.kept, tensors, job)
+    HELD: tl.constexpr = TILE.held and tensors.sums is None
     if HELD:
         offsets, owned = locate(own, own.start, TILE.length, TILE)
-        values, g = _load_pair(grad, x, extra, grad_residual, offsets, owned, affine, ACTIVATION)
+        values, g = _load_pair(tensors, offsets, owned, affine, OPTIONS)
         sum_g, sum_g_x_hat = _totals(g, tl.where(owned, g * _x_hat(values, affine), 0.0))
-    elif sum_parts is None:
-        sum_g, sum_g_x_hat = _sums_of_span(
-            grad, x, extra, grad_residual, own, affine, ACTIVATION, TILE
-        )
+    elif tensors.sums is None:
+        sum_g, sum_g_x_hat = _sums_of_span(tensors, own, affine, OPTIONS, TILE)
     else:
         part = tl.arange(0, TILE.parts)[None, :]
-        there = own.real & (part < parts)
+        sums, there = tensors.sums, own.real & (part < job.parts)
         sum_g, sum_g_x_hat = _totals(
-            load_row(sum_parts, 2 * part, own, there), load_row(sum_parts, 2 * part + 1, own, there)
+            load_row(sums, 2 * part, own, there), load_row(sums, 2 * part + 1, own, there)
         )
 
     first = own.real & (tl.program_id(1) == 0)
-    if grad_weight is not None:
-        total = sum_g_x_hat * target_std + sum_g * target_mean
-        tl.store(grad_weight + own.channel, rounded_for(grad_weight, total), first)
-    if grad_bias is not None:
-        tl.store(grad_bias + own.channel, rounded_for(grad_bias, sum_g), first)
+    if tensors.grad_weight is not None:
+        total = sum_g_x_hat * job.settings.target_std + sum_g * job.settings.target_mean
+        tl.store(tensors.grad_weight + own.channel, rounded_for(tensors.grad_weight, total), first)
+    if tensors.grad_bias is not None:
+        tl.store(tensors.grad_bias + own.channel, rounded_for(tensors.grad_bias, sum_g), first)
 
-    pull = _pull_of(found, affine, sum_g, sum_g_x_hat, floor, FLOOR)
+    lines = _through_statistics(found, affine, sum_g, sum_g_x_hat, job, OPTIONS)
     if HELD:
-        _write_tile(values, g, grad_x, offsets, owned, affine, pull, FLOOR)
-    elif extra is None:
-        _write_span(grad, x, grad_x, own, affine, pull, ACTIVATION, FLOOR, TILE)
+        _write_tile(values, g, tensors.out, offsets, owned, affine, lines, OPTIONS)
     else:
-        tl.debug_barrier()  # other threads of this program wrote what this one now reads
-        _write_span(grad_residual, x, grad_x, own, affine, pull, None, FLOOR, TILE)
+        if tensors.added is not None:
+            tl.debug_barrier()  # other threads of this program wrote what this one now reads
+        LENGTH: tl.constexpr = TILE.length * ((TILE.depth + 1) // 2)
+        start = own.start
+        while start < own.stop:
+            offsets, owned = locate(own, start, LENGTH, TILE)
+            if tensors.added is None:
+                values, g = _load_pair(tensors, offsets, owned, affine, OPTIONS)
+            else:
+                values = load_tile(tensors.x, offsets, owned)
+                g = load_tile(tensors.grad_residual, offsets, owned)
+            _write_tile(values, g, tensors.out, offsets, owned, affine, lines, OPTIONS)
+            start += LENGTH
 
 
 @triton.jit
 def _load_pair(
-    grad: tl.tensor,
-    x: tl.tensor,
-    extra: tl.tensor,
-    grad_residual: tl.tensor,
-    offsets: tl.tensor,
-    owned: tl.tensor,
-    affine: Affine,
-    ACTIVATION: tl.constexpr,
+    tensors: Tensors, offsets: tl.tensor, owned: tl.tensor, affine: Affine, OPTIONS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile of x and of g, which is 0 where not owned."""
-    values = load_tile(x, offsets, owned)
-    g = load_tile(grad, offsets, owned)
-    if ACTIVATION == "relu":
-        z = before_activation(values, affine) if extra is None else load_tile(extra, offsets, owned)
-        g = tl.where(z <= 0, 0.0, g)
-    elif ACTIVATION == "silu":
+    values = load_tile(tensors.x, offsets, owned)
+    g = load_tile(tensors.grad, offsets, owned)
+    if OPTIONS.activation is not None:
         z = before_activation(values, affine)
-        if extra is not None:
-            z += load_tile(extra, offsets, owned)
-        gate = tl.sigmoid(z)
-        g = tl.where(owned, g * gate * (1 + z * (1 - gate)), 0.0)
-    if extra is not None:
-        tl.store(grad_residual + offsets, rounded_for(grad_residual, g), owned)
+        if tensors.added is not None:
+            extra = load_tile(tensors.added, offsets, owned)
+            z = extra if OPTIONS.from_output else z + extra
+        g = below_activation(g, z, OPTIONS)
+        if not OPTIONS.from_output:  # a slope computed from padding may not be finite
+            g = tl.where(owned, g, 0.0)
+    if tensors.added is not None:
+        tl.store(tensors.grad_residual + offsets, rounded_for(tensors.grad_residual, g), owned)
     return values, g
 
 
@@ -186,14 +125,7 @@ def _totals(g: tl.tensor, g_x_hat: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _sums_of_span(
-    grad: tl.tensor,
-    x: tl.tensor,
-    extra: tl.tensor,
-    grad_residual: tl.tensor,
-    own: Share,
-    affine: Affine,
-    ACTIVATION: tl.constexpr,
-    TILE: tl.constexpr,
+    tensors: Tensors, own: Share, affine: Affine, OPTIONS: tl.constexpr, TILE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     LENGTH: tl.constexpr = TILE.length * ((TILE.depth + 1) // 2)  # two tensors are in flight
     sum_g = tl.full((TILE.width, TILE.length), 0, tl.float32)
@@ -201,7 +133,7 @@ def _sums_of_span(
     start = own.start
     while start < own.stop:
         offsets, owned = locate(own, start, LENGTH, TILE)
-        values, g = _load_pair(grad, x, extra, grad_residual, offsets, owned, affine, ACTIVATION)
+        values, g = _load_pair(tensors, offsets, owned, affine, OPTIONS)
         sum_g += folded(g, TILE)
         sum_g_x_hat += folded(tl.where(owned, g * _x_hat(values, affine), 0.0), TILE)
         start += LENGTH
@@ -209,54 +141,33 @@ def _sums_of_span(
 
 
 @triton.jit
-def _pull_of(
+def _through_statistics(
     stats: Stats,
     affine: Affine,
     sum_g: tl.tensor,
     sum_g_x_hat: tl.tensor,
-    floor: tl.tensor,
-    FLOOR: tl.constexpr,
-) -> Pull:
+    job: Job,
+    OPTIONS: tl.constexpr,
+) -> ThroughStatistics:
     everything, kept = stats.everything, stats.kept
-    say = 1 / kept.n
-    kept_slope = sum_g_x_hat * say
-    floor_slope = tl.full(say.shape, 0, tl.float64)
+    share = 1 / kept.n
+    kept_slope = sum_g_x_hat * share
+    floor_slope = tl.full(share.shape, 0, tl.float64)
     floor_level = floor_slope
-    if FLOOR:
+    if OPTIONS.floored:
         # Where it binds, v′ = c·v follows every value, by (x − μ)/√(v′ + eps) = x̂ + gap.
-        binds = kept.var <= everything.var * floor
+        binds = kept.var <= everything.var * job.settings.variance_floor
         gap = (kept.mean - everything.mean) * affine.inv_std.to(tl.float64)
         kept_slope = tl.where(binds, 0.0, kept_slope)
-        floor_slope = tl.where(binds, sum_g_x_hat * floor / everything.n, 0.0)
+        floor_slope = tl.where(binds, sum_g_x_hat * job.settings.variance_floor / everything.n, 0.0)
         floor_level = floor_slope * gap
-    return Pull(
+    return ThroughStatistics(
         inward(stats.bounds),
         kept_slope.to(tl.float32),
-        (sum_g * say).to(tl.float32),
+        (sum_g * share).to(tl.float32),
         floor_slope.to(tl.float32),
         floor_level.to(tl.float32),
     )
-
-
-@triton.jit
-def _write_span(
-    grad: tl.tensor,
-    x: tl.tensor,
-    grad_x: tl.tensor,
-    own: Share,
-    affine: Affine,
-    pull: Pull,
-    ACTIVATION: tl.constexpr,
-    FLOOR: tl.constexpr,
-    TILE: tl.constexpr,
-) -> None:
-    LENGTH: tl.constexpr = TILE.length * ((TILE.depth + 1) // 2)
-    start = own.start
-    while start < own.stop:
-        offsets, owned = locate(own, start, LENGTH, TILE)
-        values, g = _load_pair(grad, x, None, None, offsets, owned, affine, ACTIVATION)
-        _write_tile(values, g, grad_x, offsets, owned, affine, pull, FLOOR)
-        start += LENGTH
 
 
 @triton.jit
@@ -267,12 +178,12 @@ def _write_tile(
     offsets: tl.tensor,
     owned: tl.tensor,
     affine: Affine,
-    pull: Pull,
-    FLOOR: tl.constexpr,
+    lines: ThroughStatistics,
+    OPTIONS: tl.constexpr,
 ) -> None:
     x_hat = _x_hat(values, affine)
-    kept = (values >= pull.bounds.low) & (values <= pull.bounds.high)
-    g = tl.where(kept, g - tl.fma(x_hat, pull.kept_slope, pull.kept_level), g)
-    if FLOOR:
-        g -= tl.fma(x_hat, pull.floor_slope, pull.floor_level)
+    kept = (values >= lines.bounds.low) & (values <= lines.bounds.high)
+    g = tl.where(kept, g - tl.fma(x_hat, lines.kept_slope, lines.kept_level), g)
+    if OPTIONS.floored:
+        g -= tl.fma(x_hat, lines.floor_slope, lines.floor_level)
     tl.store(grad_x + offsets, rounded_for(grad_x, g * affine.gain), owned)

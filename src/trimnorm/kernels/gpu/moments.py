@@ -8,6 +8,8 @@ import triton
 import triton.language as tl
 
 from trimnorm.kernels import contract
+from trimnorm.kernels.contract import Tensors
+from trimnorm.kernels.gpu.entry import Job
 from trimnorm.kernels.gpu.per_channel import (
     Bounds,
     Moments,
@@ -16,54 +18,33 @@ from trimnorm.kernels.gpu.per_channel import (
     load_bounds,
     load_moments,
 )
-from trimnorm.kernels.gpu.tiles import Share, folded, kernel, locate, share_of, store_rows
+from trimnorm.kernels.gpu.tiles import Share, folded, kernel, locate, store_rows
 
 
-@kernel
-def moments_kernel(
-    x: tl.tensor,
-    out: tl.tensor,
-    given_bounds: tl.tensor,
-    count: tl.tensor,
-    channels: tl.tensor,
-    plane: tl.tensor,
-    span: tl.tensor,
-    TILE: tl.constexpr,
-) -> None:
-    """Each span's moments into `out`, (splits, 3, C). `given_bounds` is (2, C), or None."""
-    own = share_of(count, channels, plane, span, TILE)
+@triton.jit
+def moments_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.constexpr) -> None:
+    """Each span's moments into `out`, (splits, 3, C). `stats` is just the bounds, or None."""
+    own = job.own
     bounds = None
-    if given_bounds is not None:
-        bounds = inward(load_bounds(given_bounds, own))
-    store_rows(out, 3 * tl.program_id(1), own, measure(x, None, bounds, own, TILE))
+    if tensors.stats is not None:
+        bounds = inward(load_bounds(tensors.stats, own))
+    store_rows(tensors.out, 3 * tl.program_id(1), own, measure(tensors.x, None, bounds, own, TILE))
 
 
-@kernel
-def filter_kernel(
-    x: tl.tensor,
-    out: tl.tensor,
-    stats: tl.tensor,
-    all_parts: tl.tensor,
-    parts: tl.tensor,
-    threshold: tl.float64,
-    eps: tl.float64,
-    count: tl.tensor,
-    channels: tl.tensor,
-    plane: tl.tensor,
-    span: tl.tensor,
-    TILE: tl.constexpr,
-) -> None:
-    """Each span's kept moments into `out`, given each span's moments, (parts, 3, C).
+@triton.jit
+def filter_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.constexpr) -> None:
+    """Each span's kept moments into `out`, given each span's moments in `sums`, (parts, 3, C).
 
     Leaves the bounds and n, μ, v in `stats`, so that all later work sees this very mask.
     """
-    own = share_of(count, channels, plane, span, TILE)
-    everything = join(all_parts, 0, parts, own, TILE.parts)
-    bounds = bounds_of(everything, threshold, eps)
+    own = job.own
+    everything = join(tensors.sums, 0, job.parts, own, TILE.parts)
+    bounds = bounds_of(everything, job.settings)
     if tl.program_id(1) == 0:
-        store_rows(stats, contract.LOW, own, bounds)
-        store_rows(stats, contract.COUNT, own, everything)
-    store_rows(out, 3 * tl.program_id(1), own, measure(x, None, inward(bounds), own, TILE))
+        store_rows(tensors.stats, contract.LOW, own, bounds)
+        store_rows(tensors.stats, contract.COUNT, own, everything)
+    kept = measure(tensors.x, None, inward(bounds), own, TILE)
+    store_rows(tensors.out, 3 * tl.program_id(1), own, kept)
 
 
 @kernel

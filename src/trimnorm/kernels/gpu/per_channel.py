@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 
 from trimnorm.kernels import contract
+from trimnorm.kernels.contract import Settings, Tensors
+from trimnorm.kernels.gpu.entry import Job
 from trimnorm.kernels.gpu.tiles import (
     Share,
     load_row,
@@ -76,8 +78,8 @@ def load_stats(table: tl.tensor, own: Share) -> Stats:
 
 
 @triton.jit
-def bounds_of(everything: Moments, threshold: tl.tensor, eps: tl.tensor) -> Bounds:
-    reach = tl.sqrt(everything.var + eps) * threshold
+def bounds_of(everything: Moments, settings: Settings) -> Bounds:
+    reach = tl.sqrt(everything.var + settings.eps) * settings.threshold
     return Bounds(everything.mean - reach, everything.mean + reach)
 
 
@@ -96,44 +98,33 @@ def _rounded_up(value: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def settle(
-    everything: Moments, kept: Moments, bounds: Bounds, eps: tl.tensor, floor: tl.tensor
-) -> Stats:
+def settle(everything: Moments, kept: Moments, bounds: Bounds, settings: Settings) -> Stats:
     """Apply the edge rules and the floor."""
-    has_spread = (kept.n >= 2) & (kept.var - eps >= 0)
+    has_spread = (kept.n >= 2) & (kept.var - settings.eps >= 0)
     low = tl.where(has_spread, bounds.low, float("-inf"))
     high = tl.where(has_spread, bounds.high, float("inf"))
     n = tl.where(has_spread, kept.n, everything.n)
     mean = tl.where(has_spread, kept.mean, everything.mean)
     var = tl.where(has_spread, kept.var, everything.var)
-    least = everything.var * floor
+    least = everything.var * settings.variance_floor
     return Stats(Bounds(low, high), everything, Moments(n, mean, tl.where(var < least, least, var)))
 
 
 @triton.jit
-def affine_of(
-    kept: Moments,
-    own: Share,
-    weight: tl.tensor,
-    weight_stride: tl.tensor,
-    bias: tl.tensor,
-    bias_stride: tl.tensor,
-    eps: tl.tensor,
-    target_mean: tl.tensor,
-    target_std: tl.tensor,
-) -> Affine:
-    """Forward and backward both take these from here, so a ReLU sees the same signs in both."""
+def affine_of(kept: Moments, tensors: Tensors, job: Job) -> Affine:
+    """Forward and backward both take these from here, so an activation sees the same z in both."""
+    settings = job.settings
     centre = kept.mean.to(tl.float32)
-    inv_std = tl.rsqrt(kept.var + eps)
+    inv_std = tl.rsqrt(kept.var + settings.eps)
     lag = (centre.to(tl.float64) - kept.mean) * inv_std
-    gain = inv_std * target_std
-    offset = lag * target_std + target_mean
-    if weight is not None:
-        gamma = load_strided(weight, weight_stride, own)
+    gain = inv_std * settings.target_std
+    offset = lag * settings.target_std + settings.target_mean
+    if tensors.weight is not None:
+        gamma = load_strided(tensors.weight, job.strides[0], job.own)
         gain *= gamma
         offset *= gamma
-    if bias is not None:
-        offset += load_strided(bias, bias_stride, own)
+    if tensors.bias is not None:
+        offset += load_strided(tensors.bias, job.strides[1], job.own)
     return Affine(
         centre,
         inv_std.to(tl.float32),
@@ -144,28 +135,22 @@ def affine_of(
 
 
 @triton.jit
-def update_running(
-    kept: Moments,
-    own: Share,
-    running_mean: tl.tensor,
-    mean_stride: tl.tensor,
-    running_var: tl.tensor,
-    var_stride: tl.tensor,
-    momentum: tl.tensor,
-    eps: tl.tensor,
-    target_mean: tl.tensor,
-    target_std: tl.tensor,
-) -> None:
+def update_running(kept: Moments, tensors: Tensors, job: Job) -> None:
     """Average μ′ and v′·k/(k − 1) into the folded buffers, where the result is finite."""
+    own, running_mean, running_var = job.own, tensors.running_mean, tensors.running_var
+    settings, mean_stride, var_stride = job.settings, job.strides[2], job.strides[3]
+    momentum = tl.full((), job.momentum, tl.float64)
     old_mean = load_strided(running_mean, mean_stride, own)
     old_var = load_strided(running_var, var_stride, own)
     tl.debug_barrier()  # several threads read each number, and one of them then overwrites it
-    unbiased = kept.var * kept.n / ((kept.n - 1) * target_std * target_std)
+    unbiased = kept.var * kept.n / ((kept.n - 1) * settings.target_std * settings.target_std)
     var = rounded_for(running_var, old_var * (1 - momentum) + unbiased * momentum)
-    folded_eps = tl.full((), eps, tl.float64) / target_std / target_std
-    old_mean += tl.sqrt(old_var + folded_eps) * target_mean
+    folded_eps = tl.full((), settings.eps, tl.float64) / settings.target_std / settings.target_std
+    old_mean += tl.sqrt(old_var + folded_eps) * settings.target_mean
     mean = old_mean * (1 - momentum) + kept.mean * momentum
-    mean = rounded_for(running_mean, mean - tl.sqrt(widened(var) + folded_eps) * target_mean)
+    mean = rounded_for(
+        running_mean, mean - tl.sqrt(widened(var) + folded_eps) * settings.target_mean
+    )
     finite = (tl.abs(widened(mean)) < float("inf")) & (tl.abs(widened(var)) < float("inf"))
     usable = own.real & finite & (kept.n > 1)
     tl.store(running_mean + own.channel.to(tl.int64) * mean_stride, mean, usable)

@@ -12,8 +12,7 @@ INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 # Triton would compile a kernel again whenever one of these became 1 or a multiple of 16.
 SIZES = ("count", "channels", "plane", "span", "parts")
-STRIDES = ("weight_stride", "bias_stride", "mean_stride", "var_stride")
-kernel = triton.jit(do_not_specialize=SIZES + STRIDES)
+kernel = triton.jit(do_not_specialize=SIZES)
 
 
 class Share(NamedTuple):
