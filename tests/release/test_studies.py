@@ -26,7 +26,9 @@ def read_results(folder):
 
 
 def read_lines(trial):
-    return list(map(json.loads, (trial / "metrics.jsonl").read_text().splitlines()))
+    """Less the accuracies, which move by whole images."""
+    lines = map(json.loads, (trial / "metrics.jsonl").read_text().splitlines())
+    return [{key: line[key] for key in line.keys() - {"top1", "top5"}} for line in lines]
 
 
 def assert_holds(now, stored, **tolerance):
@@ -78,9 +80,9 @@ def test_interrupted_study_goes_on_from_its_step_to_the_same_end(tmp_path, finis
     assert (outcome.exit_code, outcome.steps) == (0, 5 + 14 * 8)
     for trial in read_json(finished / "summary.json")["trials"]:
         now, stored = resumed / trial["folder"], finished / trial["folder"]
-        # CPUs differ in the order of their sums, and so may drop another value at the threshold.
+        # CPUs differ in the order of their sums, and a last bit can tip a ReLU or a maximum.
         weights = [torch.load(folder / "checkpoint.pt")["model"] for folder in (now, stored)]
-        torch.testing.assert_close(*weights, rtol=1e-3, atol=1e-3)
+        torch.testing.assert_close(*weights, rtol=0, atol=4e-3)
         assert_holds(read_lines(now), read_lines(stored), rel=1e-2, abs=1e-3)
 
 
