@@ -1,8 +1,6 @@
 """One of three ranks for `test_sync`: runs every scenario and saves what it found."""
 
-import sys
 from datetime import timedelta
-from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -62,6 +60,7 @@ def small_model(norm):
 
 
 def main(rank, folder):
+    torch.set_num_threads(1)
     store = (folder / "store").as_uri()
     dist.init_process_group("gloo", store, timedelta(minutes=5), RANKS, rank)
     collectives = []
@@ -90,7 +89,3 @@ def main(rank, folder):
     found["ddp"] = [parameter.grad for parameter in model.parameters()]
     torch.save(found, folder / f"{rank}.pt")
     dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))

@@ -1,10 +1,5 @@
 """Three real processes on gloo against one process on the joined batch."""
 
-import os
-import socket
-import subprocess
-import sys
-
 import pytest
 import torch
 from torch import nn
@@ -12,19 +7,15 @@ from torch import nn
 import trimnorm
 from tests.layers import ranks
 from tests.layers.ranks import RANKS, SCENARIOS, joined_batch, train_step
+from tests.processes import run_ranks
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
-def found(tmp_path_factory, pytestconfig):
-    folder, loopback = tmp_path_factory.mktemp("ranks"), socket.if_indextoname(1)
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
-    commands = [[sys.executable, "-m", ranks.__name__, str(rank), folder] for rank in range(RANKS)]
-    processes = [subprocess.Popen(c, env=environment, cwd=pytestconfig.rootpath) for c in commands]
-    try:
-        assert [process.wait(timeout=600) for process in processes] == [0] * RANKS
-    finally:
-        for process in processes:
-            process.kill()
+def found(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    run_ranks(ranks.main, RANKS, folder)
     return [torch.load(folder / f"{rank}.pt") for rank in range(RANKS)]
 
 

@@ -1,12 +1,11 @@
-import os
-import sys
 from datetime import timedelta
 
+import pytest
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 from torch import nn
 
+from tests.processes import run_ranks
 from tests.surgery.models import TARGET, assert_close, images, small_cnn, trained
 from trimnorm import backend
 from trimnorm.surgery import calibrate, convert
@@ -29,7 +28,6 @@ def calibrate_and_step(rank=None):
 
 
 def run_rank(rank, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     dist.init_process_group(
         "gloo", f"file://{folder}/store", timedelta(seconds=120), len(SHARES), rank
     )
@@ -37,8 +35,9 @@ def run_rank(rank, folder):
     dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_ranks_calibrate_and_train_as_one_process(tmp_path):
-    mp.spawn(run_rank, (tmp_path,), nprocs=len(SHARES))
+    run_ranks(run_rank, len(SHARES), tmp_path)
     expected = calibrate_and_step()
     for rank in range(len(SHARES)):
         assert_close(torch.load(tmp_path / f"{rank}.pt"), expected, 1e-9)

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 from torch import nn
 
 from tests.datasets.files import write_coco
+from tests.processes import run_ranks
 from trimnorm.common.replica import Replica
 from trimnorm.datasets import DataConfig, load_data
 from trimnorm.models import ModelConfig
@@ -77,9 +77,9 @@ def evaluate_on_rank(rank, root):
     dist.destroy_process_group()
 
 
-def test_every_rank_gets_the_result_of_the_whole_set(data, tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    mp.spawn(evaluate_on_rank, args=(tmp_path,), nprocs=2)
+@pytest.mark.slow
+def test_every_rank_gets_the_result_of_the_whole_set(data, tmp_path):
+    run_ranks(evaluate_on_rank, 2, tmp_path)
     for rank in range(2):
         metrics = json.loads((tmp_path / f"{rank}.json").read_text())
         assert metrics == evaluate_detection(RedFinder(), data, 2)

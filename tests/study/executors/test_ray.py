@@ -14,6 +14,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.study.executors.commands import Command
 from tests.study.reporting.samples import trial
 from trimnorm.errors import UserError
 from trimnorm.study.executors import ray as executor
@@ -64,7 +65,7 @@ def deadly():
     os._exit(1)
 '''
 
-SWEEP = [sys.executable, "-m", "trimnorm", "sweep", "--device", "cpu", "--threads", "1"]
+SWEEP = ["sweep", "--device", "cpu", "--threads", "1"]
 
 
 @pytest.fixture(autouse=True)
@@ -100,18 +101,20 @@ def trials_in(folder):
     return json.loads((folder / "summary.json").read_bytes())["trials"]
 
 
+@pytest.mark.slow
 def test_a_lost_worker_goes_on_from_its_checkpoint_to_the_weights_of_a_local_run(tmp_path, unshare):
     (tmp_path / "networks.py").write_text(NETWORKS)
     (tmp_path / "local.toml").write_text(STUDY.format(models='"networks:sound"'))
     (tmp_path / "ray.toml").write_text(STUDY.format(models='["networks:sound", "networks:deadly"]'))
-    subprocess.run(
-        [*SWEEP, "local.toml", "--out", "local", "--workers", "0"], cwd=tmp_path, check=True
-    )
+    here = [str(tmp_path / "local.toml"), "--out", str(tmp_path / "local"), "--workers", "0"]
+    code, printed = Command("trimnorm", [*SWEEP, *here]).finish()
+    assert code == 0, printed
 
     log = tmp_path / "steps"
     cluster = [*unshare, sys.executable, Path(__file__).with_name("ray_cluster.py")]
+    trimnorm = [sys.executable, "-m", "trimnorm"]
     sweep = subprocess.Popen(
-        [*cluster, *SWEEP, "ray.toml", "--out", "ray", "--executor", "ray"],
+        [*cluster, *trimnorm, *SWEEP, "ray.toml", "--out", "ray", "--executor", "ray"],
         cwd=tmp_path,
         env=os.environ | {"STEP_LOG": str(log)},
         start_new_session=True,

@@ -4,24 +4,36 @@ from pathlib import Path
 import pytest
 import torch.nn.functional as F
 
-from tests.study.executors.commands import finish, start_sweep
+import trimnorm
+from tests.study.executors.commands import Command, sweep_arguments
 from tests.study.studies import FAULTY, FILTERED, sweep
 from trimnorm.datasets import load_data
 from trimnorm.study.store.records import load_study
 from trimnorm.study.training.trained import load_trained
 
+pytestmark = pytest.mark.slow
 
-def torchrun(folder, overrides, fault=""):
+AS_DOCUMENTED = ("-m", "trimnorm")
+# Ranks forked from the launcher need not import torch again.
+FORKED = (
+    "--start-method=fork",
+    "--run-path",
+    str(Path(trimnorm.__file__).with_name("__main__.py")),
+)
+
+
+def torchrun(folder, overrides, fault="", program=FORKED):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2"]
-    launcher += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    return finish(start_sweep(folder, overrides, fault=fault, launcher=launcher))
+    launch = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}", *program]
+    return Command(
+        "torch.distributed.run", launch + sweep_arguments(folder, overrides), fault
+    ).finish()
 
 
 def test_two_ranks_train_one_trial_and_evaluate_it_exactly(tmp_path):
     overrides = (*FILTERED, "arms.stock.norm=stock", "train.sync_norm=[true, false]")
-    code, printed = torchrun(tmp_path, overrides)
+    code, printed = torchrun(tmp_path, overrides, program=AS_DOCUMENTED)
     assert code == 0, printed
     sweep(tmp_path, *overrides, out="alone")
     spread, alone = (load_study(tmp_path / out).trials for out in ("out", "alone"))
