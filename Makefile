@@ -1,16 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Two workers, each taking whole files in the order that tests/conftest.py gives them.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: help demo test lint bench gpu figures
+.PHONY: help demo test test-fast lint bench gpu figures
 
 help:  ## list these tasks
-	@sed -n 's/^\([a-z]*\):.*## /\1\t/p' Makefile
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
 
 demo: .venv/.installed  ## train stock and filtered norms on real images, and write a report
 	$(BIN)/trimnorm sweep quickstart
 
 test: .venv/.installed-dev lint  ## everything that CI runs
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --durations 10
+	$(PYTEST) --durations 10
+
+test-fast: .venv/.installed-dev lint  ## the same without the slow tests: other processes, compilers, Triton
+	$(PYTEST) -m "not slow"
 
 lint: .venv/.installed-dev  ## ruff, mypy and the order of imports
 	$(BIN)/ruff check .

@@ -4,6 +4,7 @@ They are forked from a server that has imported it and has run nothing, so they 
 with the test. Their environment is the test's.
 """
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -28,6 +29,7 @@ class Process(ForkServerProcess):
         super().start()
 
     def run(self):
+        gc.freeze()  # collecting would copy every page that it shares with the server
         os.environ.clear()
         os.environ.update(self.environment)
         super().run()

@@ -56,6 +56,7 @@ def test_saved_memory_is_within_five_percent_of_stock_on_the_smallest_maps():
     assert 1 <= row.figures["saved memory"] <= 1.05
 
 
+@pytest.mark.slow
 def test_command_writes_json_without_pydantic(tmp_path):
     code = (
         "import sys; sys.modules['pydantic'] = None; from trimnorm.bench import cases;"

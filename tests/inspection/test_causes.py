@@ -81,6 +81,7 @@ def test_the_worst_inputs_keep_their_pictures_when_room_runs_out(monkeypatch):
         assert record["thumbnails"][str(hit["index"])].startswith("data:image/jpeg")
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_ten_times_the_batches():
     model = small_net()
 

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 # Numba tests each candidate for its cache by writing there, and permissions would not stop root.
 WITHOUT_A_CACHE = """
 from numba.core import caching
@@ -15,6 +17,7 @@ print(extremes(torch.tensor([1.0, -3.0])))
 """
 
 
+@pytest.mark.slow
 def test_the_inspector_loads_and_compiles_where_no_folder_is_writable():
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_A_CACHE], text=True)
     assert printed.strip() == "(3.0, 0)"

@@ -48,6 +48,7 @@ def _fresh_compiler():
     torch.compiler.reset()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("backend", "momentum", "layout"), [("inductor", None, DENSE[1]), ("aot_eager", 0.1, DENSE[0])]
@@ -67,6 +68,7 @@ def test_compiles_whole_and_once_in_training_and_eval(backend, momentum, layout,
         torch.testing.assert_close(compiled.eval()(x), eager.eval()(x))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_compiler_may_choose_the_layout(device, monkeypatch):
     eager = Network().to(device)
@@ -88,6 +90,7 @@ def test_the_compiler_may_choose_the_layout(device, monkeypatch):
     assert not planar[0]  # the convolution's output arrives without a copy back to NCHW
 
 
+@pytest.mark.slow
 def test_compiles_with_dynamic_shapes():
     eager = Network()
     compiled = torch.compile(
@@ -122,6 +125,7 @@ def test_export_holds_only_torchs_own_operators(training):
     torch.testing.assert_close(exported.scaled.running_mean, model.scaled.running_mean)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dynamo", [True, False])
 def test_onnx_runtime_gives_the_eval_outputs(dynamo, tmp_path):
     import onnxruntime
@@ -215,6 +219,7 @@ def test_autocast_keeps_the_statistics_in_float32():
     assert (got - want).abs().median() < 0.02
 
 
+@pytest.mark.slow
 def test_compiles_whole_with_checkpointing_and_a_numpy_momentum():
     eager, x = Network(momentum=np.float64(0.3)), with_tails(8, 4, 6, 6)
     model = copy.deepcopy(eager)

@@ -36,6 +36,7 @@ def test_round_trip_leaves_nothing_behind(name, sync):
     assert b"trimnorm" not in pickle.dumps(model)
 
 
+@pytest.mark.slow
 def test_reverted_model_loads_and_runs_without_trimnorm(tmp_path):
     model, x = convert(small_cnn(), fuse=True, **TARGET), images()
     model(x)

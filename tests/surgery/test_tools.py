@@ -31,6 +31,7 @@ def test_copies_compute_the_same_and_revert(case):
     assert_close(model(x), expected)
 
 
+@pytest.mark.slow
 def test_compiles_to_one_graph_in_both_modes(case):
     model, x, expected = case
     torch.compiler.reset()
@@ -62,6 +63,7 @@ def test_traced_fused_block_refuses_to_revert():
         revert(traced)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["chain", "timm-basic", "timm-efficientnet"])
 def test_onnx_gives_the_eval_outputs(name, tmp_path):
     import onnxruntime

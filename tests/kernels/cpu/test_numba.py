@@ -78,12 +78,14 @@ assert os.wait()[1] == 0
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", ["default", "workqueue"])
 def test_each_pool_survives_threads_and_a_fork_and_leaves_torch_alone(pool):
     environment = {**os.environ, "NUMBA_THREADING_LAYER": pool}
     subprocess.run([sys.executable, "-c", THREADS_AND_FORK], env=environment, check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(2**20 + 1, 2, 2**10), (2**25 + 1, 64)], ids=str)
 def test_offsets_past_two_to_the_31(shape):
     # Untouched private pages read as zero and take no memory.

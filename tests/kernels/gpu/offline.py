@@ -78,18 +78,16 @@ def step(backend, case):
         backend.backward(x, saved, settings)
 
 
-def describe(compiled, ptxas):
+def describe(compiled, cuobjdump):
     ptx = compiled.asm["ptx"]
-    target = re.search(r"\.target (\w+)", ptx)[1]
     with tempfile.TemporaryDirectory() as folder:
-        source = Path(folder, "kernel.ptx")
-        source.write_text(ptx)
-        command = [ptxas, "-v", "--fmad=false", f"--gpu-name={target}", source, "-o", "kernel.o"]
-        log = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+        binary = Path(folder, "kernel.cubin")
+        binary.write_bytes(compiled.asm["cubin"])
+        usage = subprocess.check_output([cuobjdump, "-res-usage", binary], text=True)
     return {
         "kernel": compiled.name,
-        "registers": int(re.search(r"Used (\d+) registers", log)[1]),
-        "spilled_bytes": sum(map(int, re.findall(r"(\d+) bytes spill", log))),
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),  # spills go to the stack
         "instructions": len(re.findall(r"^\s+[@a-z].*;", ptx, re.MULTILINE)),
         "memory": sorted(set(re.findall(r"\b(?:ld|st|atom|red)\.global[\w.]*", ptx))),
     }
@@ -113,7 +111,7 @@ def main(arch, names):
         compiled.clear()
         step(Triton(Limits(PROCESSORS.get(arch, 64))), CASES[name])
         for kernel in compiled:
-            record = describe(kernel, triton.knobs.nvidia.ptxas.path)
+            record = describe(kernel, triton.knobs.nvidia.cuobjdump.path)
             print(json.dumps({"case": name, **record}), flush=True)
 
 

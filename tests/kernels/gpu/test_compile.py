@@ -12,6 +12,8 @@ pytest.importorskip("triton")
 
 from tests.kernels.gpu.offline import CASES
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", params=[80, 90], ids="sm_{}".format)
 def launches(request):

@@ -12,6 +12,8 @@ from trimnorm.kernels import channels, dispatch
 from trimnorm.kernels.contract import COLLAPSED, DROPPED, STEPS, Inputs, Running, Saved, Settings
 from trimnorm.kernels.reference import REFERENCE
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = Settings(2.0, 1e-5, 0.5, 2.0, 0.01, "silu")
 
 
