@@ -8,11 +8,10 @@ from filelock import FileLock, Timeout
 from hypothesis import HealthCheck, settings
 
 import trimnorm
+from tests.kernels.gpu import interpreter
 from tests.kernels.harness import Harness
 
-# Triton reads this when it is first imported.
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+interpreter.use_unless_there_is_a_gpu()
 # Inductor would otherwise compile a test program for each instruction set that the CPU has.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 

@@ -18,6 +18,7 @@ multiprocessing.set_forkserver_preload(
         "torch.distributed.run",
         "trimnorm.cli",
         "trimnorm.study.sweep",
+        "numba",
         "pytest",
     ]
 )

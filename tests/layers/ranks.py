@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import nn
 
 import trimnorm
+from tests.kernels.gpu import interpreter
 from tests.kernels.harness import channels_last, with_tails
 
 RANKS = 3
@@ -61,6 +62,7 @@ def small_model(norm):
 
 def main(rank, folder):
     torch.set_num_threads(1)
+    interpreter.use_unless_there_is_a_gpu()
     store = (folder / "store").as_uri()
     dist.init_process_group("gloo", store, timedelta(minutes=5), RANKS, rank)
     collectives = []
