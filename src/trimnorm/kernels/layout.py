@@ -39,6 +39,8 @@ def laid_out_like(x: Tensor, other: Tensor) -> Tensor:
 
 def all_dense(inputs: Inputs) -> Inputs:
     x, weight, bias, residual = inputs
+    if residual is None and x.is_contiguous():
+        return inputs
     x = dense(x)
     return Inputs(x, weight, bias, None if residual is None else laid_out_like(x, residual))
 

@@ -42,9 +42,10 @@ def normalise(
         y, stats = op.filtered_norm(*inputs, numbers, activation, forced, group_name)
     else:
         call = autograd.Call(dispatch.choose(x, forced), settings, running, tally, group)
+        inputs = layout.all_dense(inputs)
         if torch.is_grad_enabled():
-            return autograd.Normalise.apply(call, *layout.all_dense(inputs)), call.stats
-        return call.forward(layout.all_dense(inputs)), call.stats
+            return autograd.Normalise.apply(call, *inputs), call.stats
+        return call.forward(inputs), call.stats
     channels.track(stats, settings, running, tally)
     return y, stats
 

@@ -118,7 +118,8 @@ BACKEND = Numba()
 def _launch(
     stages: int, tensors: Tensors, settings: Settings = UNUSED, momentum: float | Tensor = 0.0
 ) -> None:
-    x, weight, bias = tensors[:3]
+    x, weight, bias, _, stats = tensors[:5]
+    assert stats is not None
     rows, count, plane = layout.extent(x)
     wide, team = _wide(x), threads.threads_for(rows * count * plane)
     if weight is not None and not _fits(weight, wide):
@@ -130,7 +131,7 @@ def _launch(
     # A power of two, which most thread counts divide.
     chunks = min(MOST_CHUNKS, 1 << (rows // (2 * ROWS_PER_CHUNK)).bit_length())
     partials = job.PARTIAL_ROWS * (team * job.MOST_LANES if plane > 1 else chunks * width)
-    scratch = x.new_empty((2 + table.ROWS) * width + partials, dtype=torch.float64)
+    scratch = stats.new_empty((2 + table.ROWS) * width + partials)
     own_sums = scratch.data_ptr()
     cells = own_sums + 8 * 2 * width
 

@@ -32,6 +32,7 @@ from trimnorm.kernels.gpu.tiles import INTERPRETED
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 _INTERPRETED = bool(INTERPRETED)
 _PLAIN = Options()
+_options = cache(Options)  # quicker than building one for each launch
 
 
 class Triton(Backend):
@@ -60,7 +61,7 @@ class Triton(Backend):
         return self._joined(self._span_moments(x, bounds.contiguous(), self._plan(x)), 1)[0]
 
     def apply(self, inputs: Inputs, stats: Tensor, settings: Settings) -> Tensor:
-        y, options = torch.empty_like(inputs.x), Options(settings.activation)
+        y, options = torch.empty_like(inputs.x), _options(settings.activation)
         tensors = Tensors(*inputs, stats.contiguous(), y)
         _pass(apply_kernel, self._plan(inputs.x), tensors, settings, options)
         return y
@@ -95,7 +96,7 @@ class Triton(Backend):
         tensors = Tensors(
             *inputs, stats, y, running_mean=mean, running_var=var, tally=tally, sums=parts
         )
-        options = Options(settings.activation, filtered=filtered)
+        options = _options(settings.activation, filtered=filtered)
         _pass(forward_kernel, plan, tensors, settings, options, momentum)
         return y, stats
 
@@ -153,7 +154,7 @@ def _span_sums(
 ) -> tuple[Tensor, Tensor | None]:
     parts = _table(saved.x, plan.splits, 2)
     g = None if saved.extra is None else torch.empty_like(saved.x)
-    options = Options(settings.activation, saves_output(settings.activation))
+    options = _options(settings.activation, saves_output(settings.activation))
     _pass(sums_kernel, plan, Tensors(*saved, parts, grad=grad, grad_residual=g), settings, options)
     return parts, g
 
@@ -162,7 +163,7 @@ def _finish_backward(tensors: Tensors, settings: Settings, plan: Plan) -> None:
     floored = settings.variance_floor > 0
     if floored or plan.tile.held:  # two more numbers per channel, or up to three held tiles
         plan = plan._replace(registers=ALL_REGISTERS)
-    options = Options(settings.activation, saves_output(settings.activation), floored=floored)
+    options = _options(settings.activation, saves_output(settings.activation), floored=floored)
     _pass(backward_kernel, plan, tensors, settings, options)
 
 
@@ -183,8 +184,8 @@ def _pass(
     parts = 0 if tensors.sums is None else tensors.sums.shape[0]
     strided = tensors.weight, tensors.bias, tensors.running_mean, tensors.running_var
     strides = [0 if tensor is None else tensor.stride(0) for tensor in strided]
-    numbers = *settings[:-1], *either, parts, *strides, *plan.sizes
-    arguments = tensors, *numbers, kernel, options, plan.tile
+    constants = kernel, options, plan.tile
+    arguments = tensors, *settings[:-1], *either, parts, *strides, *plan.sizes, *constants
     _launch(enter, tensors.x, (plan.blocks, plan.splits), plan.warps, plan.registers, arguments)
 
 
@@ -198,7 +199,7 @@ def _launch(
     # Triton launches on the current device's current stream, wherever the tensors lie. Its
     # interpreter computes in NumPy, which would warn of every inf and NaN.
     with np.errstate(all="ignore") if _INTERPRETED else torch.cuda.device(x.get_device()):
-        kernel[grid](*arguments, **options)
+        kernel.run(*arguments, grid=grid, warmup=False, **options)
 
 
 @cache
