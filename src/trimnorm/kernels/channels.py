@@ -8,16 +8,8 @@ import math
 import torch
 from torch import Tensor
 
-from trimnorm.kernels.contract import (
-    ALL_VAR,
-    COLLAPSE_RATIO,
-    COUNT,
-    KEPT,
-    MEAN,
-    VAR,
-    Running,
-    Settings,
-)
+from trimnorm.kernels import contract
+from trimnorm.kernels.contract import Running, Settings
 
 
 def bounds(moments: Tensor, settings: Settings) -> Tensor:
@@ -55,12 +47,14 @@ def update_running(running: Running, stats: Tensor, settings: Settings) -> None:
     def folded_offset(stored_var: Tensor) -> Tensor:
         return settings.target_mean * torch.sqrt(stored_var.to(stats.dtype) + settings.eps / gain)
 
-    unbiased = stats[VAR] * stats[KEPT] / (stats[KEPT] - 1)
+    unbiased = stats[contract.VAR] * stats[contract.KEPT] / (stats[contract.KEPT] - 1)
     var = (1 - momentum) * running.var.to(stats.dtype) + momentum * unbiased / gain
     var = var.to(running.var.dtype)
-    mean = (1 - momentum) * (running.mean + folded_offset(running.var)) + momentum * stats[MEAN]
+    mean = (1 - momentum) * (running.mean + folded_offset(running.var)) + momentum * stats[
+        contract.MEAN
+    ]
     mean = (mean - folded_offset(var)).to(running.mean.dtype)
-    usable = mean.isfinite() & var.isfinite() & (stats[KEPT] > 1)
+    usable = mean.isfinite() & var.isfinite() & (stats[contract.KEPT] > 1)
     running.mean.copy_(torch.where(usable, mean, running.mean))
     running.var.copy_(torch.where(usable, var, running.var))
 
@@ -68,9 +62,9 @@ def update_running(running: Running, stats: Tensor, settings: Settings) -> None:
 def tally_step(stats: Tensor) -> Tensor:
     """What this step adds to the tally; nothing for an empty batch."""
     stats = stats.detach()
-    dropped = (stats[COUNT] - stats[KEPT]) / stats[COUNT].clamp(min=1)
-    collapsed = stats[VAR] < COLLAPSE_RATIO * stats[ALL_VAR]
-    return torch.stack([stats[COUNT].clamp(max=1), dropped, collapsed.to(stats.dtype)])
+    dropped = (stats[contract.COUNT] - stats[contract.KEPT]) / stats[contract.COUNT].clamp(min=1)
+    collapsed = stats[contract.VAR] < contract.COLLAPSE_RATIO * stats[contract.ALL_VAR]
+    return torch.stack([stats[contract.COUNT].clamp(max=1), dropped, collapsed.to(stats.dtype)])
 
 
 def track(stats: Tensor, settings: Settings, running: Running | None, tally: Tensor | None) -> None:

@@ -8,22 +8,10 @@ import math
 import torch
 from torch import Tensor
 
-from trimnorm.kernels import channels, layout
+from trimnorm.kernels import channels, contract, layout
 from trimnorm.kernels.activations import ACTIVATIONS, activate
 from trimnorm.kernels.base import Backend
-from trimnorm.kernels.contract import (
-    ALL_MEAN,
-    ALL_VAR,
-    COUNT,
-    HIGH,
-    KEPT,
-    LOW,
-    MEAN,
-    VAR,
-    Inputs,
-    Saved,
-    Settings,
-)
+from trimnorm.kernels.contract import Inputs, Saved, Settings
 
 
 class Reference(Backend):
@@ -57,11 +45,13 @@ class Reference(Backend):
         sum_g, sum_g_x_hat = _spread(sums[0], x), _spread(sums[1], x)
         x_hat = _normalised(x, saved.stats, settings)
         g = _below_activation(grad, x_hat, saved, settings)
-        std = torch.sqrt(stats[VAR] + settings.eps)
-        share = _within(x, saved.stats[LOW], saved.stats[HIGH]) / stats[KEPT]
+        std = torch.sqrt(stats[contract.VAR] + settings.eps)
+        share = (
+            _within(x, saved.stats[contract.LOW], saved.stats[contract.HIGH]) / stats[contract.KEPT]
+        )
         through_var = torch.where(
-            stats[VAR] <= floor * stats[ALL_VAR],
-            floor * (x - stats[ALL_MEAN]) / (stats[COUNT] * std),
+            stats[contract.VAR] <= floor * stats[contract.ALL_VAR],
+            floor * (x - stats[contract.ALL_MEAN]) / (stats[contract.COUNT] * std),
             share * x_hat,
         )
         grad_x = settings.target_std / std * (g - share * sum_g - through_var * sum_g_x_hat)
@@ -101,7 +91,9 @@ def _within(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
 
 
 def _normalised(x: Tensor, stats: Tensor, settings: Settings) -> Tensor:
-    return (x - _spread(stats[MEAN], x)) / _spread(torch.sqrt(stats[VAR] + settings.eps), x)
+    return (x - _spread(stats[contract.MEAN], x)) / _spread(
+        torch.sqrt(stats[contract.VAR] + settings.eps), x
+    )
 
 
 def _affine(

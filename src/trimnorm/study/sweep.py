@@ -17,16 +17,9 @@ from trimnorm.study.reporting.summary import CSV_FILE, JSON_FILE, REPORT_FILE, w
 from trimnorm.study.reporting.terminal import print_results
 from trimnorm.study.spec.identity import assign_folders, default_folder
 from trimnorm.study.spec.plan import Study
-from trimnorm.study.store import tensorboard
+from trimnorm.study.store import records, tensorboard
 from trimnorm.study.store.folder import study_lock, write_versioned
-from trimnorm.study.store.records import (
-    DONE,
-    STUDY_FILE,
-    TRIAL_FILE,
-    Trial,
-    load_trial,
-    read_versioned,
-)
+from trimnorm.study.store.records import Trial
 from trimnorm.study.training.signals import Stopped, stop_at_once
 from trimnorm.study.training.trial import TRACEBACK_FILE, restore_history
 
@@ -127,7 +120,7 @@ def _lead(
 
     if index is None and not exit_code:
         print_results(summary, console)
-    failed = [trial for trial in to_run if load_trial(folder, trial).status == "failed"]
+    failed = [trial for trial in to_run if records.load_trial(folder, trial).status == "failed"]
     if failed:
         print_line(
             console, f"{len(failed)} of the trials failed; the same command tries them again."
@@ -162,7 +155,11 @@ def _check_folder(folder: Path) -> None:
     if folder.is_file():
         raise UserError(f"{folder} is a file; give --out a folder")
     taken = [name for name in (REPORT_FILE, JSON_FILE, CSV_FILE) if (folder / name).exists()]
-    if taken and not (folder / STUDY_FILE).exists() and not any(folder.glob(f"*/{TRIAL_FILE}")):
+    if (
+        taken
+        and not (folder / records.STUDY_FILE).exists()
+        and not any(folder.glob(f"*/{records.TRIAL_FILE}"))
+    ):
         raise UserError(
             f"{folder} is not a study's folder, and the sweep would replace its "
             f"{' and '.join(taken)}; give --out another folder"
@@ -176,8 +173,8 @@ def _store(folder: Path, study: Study) -> None:
         "paper": study.paper,
         "trials": [trial.to_json() for trial in study.trials],
     }
-    path = folder / STUDY_FILE
-    stored = read_versioned(path) if path.exists() else {}
+    path = folder / records.STUDY_FILE
+    stored = records.read_versioned(path) if path.exists() else {}
     if any(stored.get(key) != value for key, value in content.items()):
         write_versioned(path, content)
 
@@ -186,14 +183,14 @@ def _still_to_run(folder: Path, trials: list[Trial]) -> list[Trial]:
     """Seed by seed, so that an unfinished study can compare its arms; earlier failures last."""
     status = {}
     for trial in trials:
-        record = load_trial(folder, trial)
+        record = records.load_trial(folder, trial)
         status[trial.folder] = record.status
-        if record.status in DONE:
+        if record.status in records.DONE:
             restore_history(folder, record)
-    waiting = [trial for trial in trials if status[trial.folder] not in DONE]
+    waiting = [trial for trial in trials if status[trial.folder] not in records.DONE]
     return sorted(waiting, key=lambda trial: (status[trial.folder] == "failed", trial.seed))
 
 
 def _earlier_trials(folder: Path, study: Study) -> int:
-    present = {path.parent.name for path in folder.glob(f"*/{TRIAL_FILE}")}
+    present = {path.parent.name for path in folder.glob(f"*/{records.TRIAL_FILE}")}
     return len(present - {trial.folder for trial in study.trials})

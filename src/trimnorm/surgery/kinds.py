@@ -8,14 +8,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from trimnorm import layers
 from trimnorm._torch import BatchNorm, child_slots
-from trimnorm.layers import (
-    FilteredBatchNorm1d,
-    FilteredBatchNorm2d,
-    FilteredBatchNorm3d,
-    FilteredGroupNorm,
-    SyncFilteredBatchNorm,
-)
 from trimnorm.layers.base import FilteredNorm
 from trimnorm.surgery.bookkeeping import ORIGIN
 
@@ -24,16 +18,16 @@ class Kind(NamedTuple):
     """What becomes of one stock class."""
 
     filtered: type[FilteredNorm]
-    synchronised: type[FilteredNorm] = SyncFilteredBatchNorm
+    synchronised: type[FilteredNorm] = layers.SyncFilteredBatchNorm
     grouped: type[nn.Module] = nn.GroupNorm  # the stock group norm that can take its place
 
 
 _TORCH: dict[type[nn.Module], Kind] = {
-    nn.BatchNorm1d: Kind(FilteredBatchNorm1d),
-    nn.BatchNorm2d: Kind(FilteredBatchNorm2d),
-    nn.BatchNorm3d: Kind(FilteredBatchNorm3d),
-    nn.SyncBatchNorm: Kind(SyncFilteredBatchNorm),
-    nn.GroupNorm: Kind(FilteredGroupNorm, FilteredGroupNorm),
+    nn.BatchNorm1d: Kind(layers.FilteredBatchNorm1d),
+    nn.BatchNorm2d: Kind(layers.FilteredBatchNorm2d),
+    nn.BatchNorm3d: Kind(layers.FilteredBatchNorm3d),
+    nn.SyncBatchNorm: Kind(layers.SyncFilteredBatchNorm),
+    nn.GroupNorm: Kind(layers.FilteredGroupNorm, layers.FilteredGroupNorm),
 }
 
 

@@ -10,15 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trimnorm.inspection import record
 from trimnorm.inspection.measure.samples import data_uri, inputs_of, listed_ids, thumbnails
-from trimnorm.inspection.record import (
-    FirstNonFinite,
-    HistoryFigures,
-    SpikeInput,
-    Timeline,
-    json_number,
-    json_numbers,
-)
+from trimnorm.inspection.record import FirstNonFinite, HistoryFigures, SpikeInput, Timeline
 
 STEPS_BEFORE = 32  # judge what is usual, and are kept with a spike
 FEWEST_STEPS = 5  # before anything but an inf or NaN can be a spike
@@ -157,8 +151,8 @@ class History:
                     "step": spike.step,
                     "layer": spike.layer,
                     "tensor": spike.tensor,
-                    "peak": json_number(spike.peak),
-                    "usual": json_number(spike.usual),
+                    "peak": record.json_number(spike.peak),
+                    "usual": record.json_number(spike.usual),
                     "nonfinite": spike.nonfinite,
                     "timeline": self._timeline(rows),
                     "inputs": _largest_inputs(step),
@@ -176,7 +170,7 @@ class History:
                 {
                     "layer": layer,
                     "tensor": role,
-                    "peak": json_numbers(peaks[:, column]),
+                    "peak": record.json_numbers(peaks[:, column]),
                     "nonfinite": nonfinite[:, column].tolist(),
                 }
                 for (layer, role), column in self.columns.items()
@@ -195,7 +189,7 @@ def _largest_inputs(step: Step) -> list[SpikeInput]:
         {
             "row": row,
             "id": None if step.ids is None else str(listed_ids(step.ids)[row]),
-            "peak": json_number(peaks[row]),
+            "peak": record.json_number(peaks[row]),
             "thumbnail": None if pixels is None else data_uri(pixels),
         }
         for row, pixels in zip(rows, thumbnails(inputs, rows), strict=True)

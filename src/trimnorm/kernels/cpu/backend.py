@@ -7,23 +7,10 @@ import torch
 from numba.core.registry import cpu_target
 from torch import Tensor
 
-from trimnorm.kernels import channels, layout
+from trimnorm.kernels import channels, contract, layout
 from trimnorm.kernels.activations import saves_output
 from trimnorm.kernels.base import Backend
-from trimnorm.kernels.contract import (
-    COUNT,
-    HIGH,
-    KEPT,
-    LOW,
-    STAT_ROWS,
-    UNUSED,
-    Gradients,
-    Inputs,
-    Running,
-    Saved,
-    Settings,
-    Tensors,
-)
+from trimnorm.kernels.contract import Gradients, Inputs, Running, Saved, Settings, Tensors
 from trimnorm.kernels.cpu import job, table, threads
 from trimnorm.kernels.cpu.activations import CODES
 from trimnorm.kernels.cpu.memory import empty_like
@@ -60,13 +47,13 @@ class Numba(Backend):
     def moments(self, x: Tensor) -> Tensor:
         stats = _new_stats(x)
         _launch(_MOMENTS, Tensors(x, stats=stats))
-        return stats[COUNT : COUNT + 3]
+        return stats[contract.COUNT : contract.COUNT + 3]
 
     def kept_moments(self, x: Tensor, bounds: Tensor) -> Tensor:
         stats = _new_stats(x)
-        stats[LOW : HIGH + 1] = bounds
+        stats[contract.LOW : contract.HIGH + 1] = bounds
         _launch(job.PICK_CENTRE | _KEPT_MOMENTS, Tensors(x, stats=stats))
-        return stats[KEPT : KEPT + 3]
+        return stats[contract.KEPT : contract.KEPT + 3]
 
     def apply(self, inputs: Inputs, stats: Tensor, settings: Settings) -> Tensor:
         y = empty_like(inputs.x)
@@ -116,7 +103,10 @@ BACKEND = Numba()
 
 
 def _launch(
-    stages: int, tensors: Tensors, settings: Settings = UNUSED, momentum: float | Tensor = 0.0
+    stages: int,
+    tensors: Tensors,
+    settings: Settings = contract.UNUSED,
+    momentum: float | Tensor = 0.0,
 ) -> None:
     x, weight, bias, _, stats = tensors[:5]
     assert stats is not None
@@ -158,4 +148,4 @@ def _typed_as(parameter: Tensor | None, gradient: Tensor | None) -> Tensor | Non
 
 
 def _new_stats(x: Tensor) -> Tensor:
-    return x.new_empty((STAT_ROWS, x.shape[1]), dtype=torch.float64)
+    return x.new_empty((contract.STAT_ROWS, x.shape[1]), dtype=torch.float64)

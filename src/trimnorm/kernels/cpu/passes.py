@@ -12,21 +12,9 @@ import math
 from typing import Any, NamedTuple
 
 from trimnorm.common.jit import compiled, inlined
-from trimnorm.kernels.cpu import table
+from trimnorm.kernels.cpu import simd, table
 from trimnorm.kernels.cpu.activations import activate, below_activation
 from trimnorm.kernels.cpu.job import PARTIAL_ROWS
-from trimnorm.kernels.cpu.simd import (
-    add_into,
-    lanes_of,
-    load,
-    multiply_add,
-    pointer,
-    prefetch,
-    splat,
-    store,
-    where,
-    wide_zero,
-)
 
 PLANAR_RUN = 1024  # values
 PLANAR_AHEAD = 256  # values; from a short plane this reaches into the next channels
@@ -49,7 +37,7 @@ class Run(NamedTuple):
 @inlined
 def partials_of(job: Any, like: Any, slot: int) -> tuple[int, int]:
     """Where a chunk's, or if planar a thread's, partial sums start, and the length of a row."""
-    width = lanes_of(like) if job.plane > 1 else job.width
+    width = simd.lanes_of(like) if job.plane > 1 else job.width
     return slot * PARTIAL_ROWS * width, width
 
 
@@ -62,9 +50,9 @@ def _pass(sums: int) -> Any:
 
         @compiled
         def over_part(job: Any, like: Any, first: int, beyond: int, slot: int) -> None:
-            rows, channels, plane, lanes = job.rows, job.channels, job.plane, lanes_of(like)
+            rows, channels, plane, lanes = job.rows, job.channels, job.plane, simd.lanes_of(like)
             at, width = partials_of(job, like, slot)
-            partials = pointer(0.0, job.partials)
+            partials = simd.pointer(0.0, job.partials)
             for row in range(sums):
                 for i in range(0, lanes) if plane > 1 else range(first, beyond):
                     partials[at + row * width + i] = 0.0
@@ -91,37 +79,37 @@ def _pass(sums: int) -> Any:
 
 @inlined
 def _fetch(job: Any, like: Any, run: Run, row: int) -> Any:
-    cells, index = pointer(wide_zero(like), job.table), row * job.width + run.channel
+    cells, index = simd.pointer(simd.wide_zero(like), job.table), row * job.width + run.channel
     if run.planar:
-        return splat(like, cells[index])
-    return load(cells, index, run.lanes, splat(like, 0.0))
+        return simd.splat(like, cells[index])
+    return simd.load(cells, index, run.lanes, simd.splat(like, 0.0))
 
 
 @inlined
 def _get(tensor: Any, run: Run, i: int, fill: Any) -> Any:
-    prefetch(tensor, i + run.ahead)
-    return load(tensor, i, run.stop - i if run.planar else run.lanes, fill)
+    simd.prefetch(tensor, i + run.ahead)
+    return simd.load(tensor, i, run.stop - i if run.planar else run.lanes, fill)
 
 
 @inlined
 def _put(tensor: Any, run: Run, i: int, value: Any) -> None:
-    prefetch(tensor, i + run.ahead)
-    store(tensor, i, run.stop - i if run.planar else run.lanes, value)
+    simd.prefetch(tensor, i + run.ahead)
+    simd.store(tensor, i, run.stop - i if run.planar else run.lanes, value)
 
 
 @inlined
 def _add(job: Any, run: Run, row: int, value: Any) -> None:
-    add_into(pointer(0.0, job.partials), run.partials + row * run.partials_step, value)
+    simd.add_into(simd.pointer(0.0, job.partials), run.partials + row * run.partials_step, value)
 
 
 @_pass(sums=2)
 def sum_all(job: Any, like: Any, run: Run) -> None:
     """Σ d and Σ d²."""
-    x, centre = pointer(like, job.x), _fetch(job, like, run, table.CENTRE)
-    total = squares = splat(like, 0.0)
+    x, centre = simd.pointer(like, job.x), _fetch(job, like, run, table.CENTRE)
+    total = squares = simd.splat(like, 0.0)
     for i in range(run.start, run.stop, run.step):
         d = _get(x, run, i, centre) - centre
-        total, squares = total + d, multiply_add(d, d, squares)
+        total, squares = total + d, simd.multiply_add(d, d, squares)
     _add(job, run, 0, total)
     _add(job, run, 1, squares)
 
@@ -129,15 +117,15 @@ def sum_all(job: Any, like: Any, run: Run) -> None:
 @_pass(sums=3)
 def sum_kept(job: Any, like: Any, run: Run) -> None:
     """Σ f·d, Σ f·d² and Σ f."""
-    x, centre = pointer(like, job.x), _fetch(job, like, run, table.CENTRE)
+    x, centre = simd.pointer(like, job.x), _fetch(job, like, run, table.CENTRE)
     lowest, highest = _fetch(job, like, run, table.LOWEST), _fetch(job, like, run, table.HIGHEST)
-    total = squares = count = zero = splat(like, 0.0)
+    total = squares = count = zero = simd.splat(like, 0.0)
     for i in range(run.start, run.stop, run.step):
-        values = _get(x, run, i, splat(like, math.nan))
+        values = _get(x, run, i, simd.splat(like, math.nan))
         kept = (lowest <= values) & (values <= highest)
-        d = where(kept, values - centre, zero)
-        total, squares = total + d, multiply_add(d, d, squares)
-        count = where(kept, count + splat(like, 1.0), count)
+        d = simd.where(kept, values - centre, zero)
+        total, squares = total + d, simd.multiply_add(d, d, squares)
+        count = simd.where(kept, count + simd.splat(like, 1.0), count)
     _add(job, run, 0, total)
     _add(job, run, 1, squares)
     _add(job, run, 2, count)
@@ -146,14 +134,14 @@ def sum_kept(job: Any, like: Any, run: Run) -> None:
 @_pass(sums=0)
 def apply(job: Any, like: Any, run: Run) -> None:
     """out = activation(z + added)."""
-    x, out = pointer(like, job.x), pointer(like, job.out)
+    x, out = simd.pointer(like, job.x), simd.pointer(like, job.out)
     activation, added = job.activation, job.added
-    centre, zero = _fetch(job, like, run, table.CENTRE), splat(like, 0.0)
+    centre, zero = _fetch(job, like, run, table.CENTRE), simd.splat(like, 0.0)
     scale, shift = _fetch(job, like, run, table.SCALE), _fetch(job, like, run, table.SHIFT)
     for i in range(run.start, run.stop, run.step):
-        z = multiply_add(_get(x, run, i, zero) - centre, scale, shift)
+        z = simd.multiply_add(_get(x, run, i, zero) - centre, scale, shift)
         if added:
-            z = z + _get(pointer(like, added), run, i, zero)
+            z = z + _get(simd.pointer(like, added), run, i, zero)
         if activation:
             z = activate(activation, like, z)
         _put(out, run, i, z)
@@ -162,22 +150,22 @@ def apply(job: Any, like: Any, run: Run) -> None:
 @_pass(sums=2)
 def sum_grad(job: Any, like: Any, run: Run) -> None:
     """Σ g and Σ g·d; after a residual, also grad_residual = g."""
-    x, grad = pointer(like, job.x), pointer(like, job.grad)
-    grad_residual, from_output = pointer(like, job.grad_residual), job.from_output
+    x, grad = simd.pointer(like, job.x), simd.pointer(like, job.grad)
+    grad_residual, from_output = simd.pointer(like, job.grad_residual), job.from_output
     centre, activation, added = _fetch(job, like, run, table.CENTRE), job.activation, job.added
     scale, shift = _fetch(job, like, run, table.SCALE), _fetch(job, like, run, table.SHIFT)
-    total = products = zero = splat(like, 0.0)
+    total = products = zero = simd.splat(like, 0.0)
     for i in range(run.start, run.stop, run.step):
         g, d = _get(grad, run, i, zero), _get(x, run, i, centre) - centre
         if activation:
-            z = multiply_add(d, scale, shift)
+            z = simd.multiply_add(d, scale, shift)
             if added:
-                extra = _get(pointer(like, added), run, i, zero)
+                extra = _get(simd.pointer(like, added), run, i, zero)
                 z = extra if from_output else z + extra
             g = below_activation(activation, like, g, z)
             if added:
                 _put(grad_residual, run, i, g)
-        total, products = total + g, multiply_add(g, d, products)
+        total, products = total + g, simd.multiply_add(g, d, products)
     _add(job, run, 0, total)
     _add(job, run, 1, products)
 
@@ -185,8 +173,8 @@ def sum_grad(job: Any, like: Any, run: Run) -> None:
 @_pass(sums=0)
 def apply_grad(job: Any, like: Any, run: Run) -> None:
     """out = ∂L/∂x."""
-    x, out, zero = pointer(like, job.x), pointer(like, job.out), splat(like, 0.0)
-    grad = pointer(like, job.grad_residual if job.grad_residual else job.grad)
+    x, out, zero = simd.pointer(like, job.x), simd.pointer(like, job.out), simd.splat(like, 0.0)
+    grad = simd.pointer(like, job.grad_residual if job.grad_residual else job.grad)
     activation = 0 if job.grad_residual else job.activation
     centre = _fetch(job, like, run, table.CENTRE)
     scale, shift = _fetch(job, like, run, table.SCALE), _fetch(job, like, run, table.SHIFT)
@@ -199,10 +187,10 @@ def apply_grad(job: Any, like: Any, run: Run) -> None:
         values, g = _get(x, run, i, zero), _get(grad, run, i, zero)
         d = values - centre
         if activation:
-            g = below_activation(activation, like, g, multiply_add(d, scale, shift))
-        through_statistics = where(
+            g = below_activation(activation, like, g, simd.multiply_add(d, scale, shift))
+        through_statistics = simd.where(
             (lowest <= values) & (values <= highest),
-            multiply_add(d, kept_slope, kept_offset),
-            multiply_add(d, dropped_slope, dropped_offset),
+            simd.multiply_add(d, kept_slope, kept_offset),
+            simd.multiply_add(d, dropped_slope, dropped_offset),
         )
         _put(out, run, i, g * scale - through_statistics)

@@ -4,20 +4,7 @@ import math
 from typing import Any
 
 from trimnorm.common.jit import compiled, inlined
-from trimnorm.kernels.contract import (
-    ALL_MEAN,
-    ALL_VAR,
-    COLLAPSE_RATIO,
-    COLLAPSED,
-    COUNT,
-    DROPPED,
-    HIGH,
-    KEPT,
-    LOW,
-    MEAN,
-    STEPS,
-    VAR,
-)
+from trimnorm.kernels import contract
 from trimnorm.kernels.cpu import table
 from trimnorm.kernels.cpu.cells import (
     coefficient,
@@ -92,51 +79,59 @@ def finish_all(job: Any, like: Any, c: int, slot: int) -> None:
     """Until `finish_kept`, if that runs at all, every value counts as kept."""
     count = float(job.rows * job.plane)
     mean, var = _moments(job, like, c, slot, count, -math.inf, math.inf)
-    _set_moments(job, COUNT, c, count, mean, var)
-    _set_moments(job, KEPT, c, count, mean, var)
+    _set_moments(job, contract.COUNT, c, count, mean, var)
+    _set_moments(job, contract.KEPT, c, count, mean, var)
 
 
 @each_channel
 def set_bounds(job: Any, like: Any, c: int, slot: int) -> None:
-    reach = job.threshold * math.sqrt(stat(job, ALL_VAR, c) + job.eps)
-    set_stat(job, LOW, c, stat(job, ALL_MEAN, c) - reach)
-    set_stat(job, HIGH, c, stat(job, ALL_MEAN, c) + reach)
+    reach = job.threshold * math.sqrt(stat(job, contract.ALL_VAR, c) + job.eps)
+    set_stat(job, contract.LOW, c, stat(job, contract.ALL_MEAN, c) - reach)
+    set_stat(job, contract.HIGH, c, stat(job, contract.ALL_MEAN, c) + reach)
 
 
 @each_channel
 def finish_kept(job: Any, like: Any, c: int, slot: int) -> None:
     count = total(job, like, 2, c, slot)
-    mean, var = _moments(job, like, c, slot, count, stat(job, LOW, c), stat(job, HIGH, c))
-    _set_moments(job, KEPT, c, count, mean, var)
+    mean, var = _moments(
+        job, like, c, slot, count, stat(job, contract.LOW, c), stat(job, contract.HIGH, c)
+    )
+    _set_moments(job, contract.KEPT, c, count, mean, var)
 
 
 @each_channel
 def settle(job: Any, like: Any, c: int, slot: int) -> None:
     """The edge rules and the floor; then the running statistics and the tally."""
-    count, all_var = stat(job, COUNT, c), stat(job, ALL_VAR, c)
-    if not (stat(job, KEPT, c) >= 2 and stat(job, VAR, c) >= job.eps):
-        set_stat(job, LOW, c, -math.inf)
-        set_stat(job, HIGH, c, math.inf)
-        _set_moments(job, KEPT, c, count, stat(job, ALL_MEAN, c), all_var)
-    if stat(job, VAR, c) < job.variance_floor * all_var:
-        set_stat(job, VAR, c, job.variance_floor * all_var)
+    count, all_var = stat(job, contract.COUNT, c), stat(job, contract.ALL_VAR, c)
+    if not (stat(job, contract.KEPT, c) >= 2 and stat(job, contract.VAR, c) >= job.eps):
+        set_stat(job, contract.LOW, c, -math.inf)
+        set_stat(job, contract.HIGH, c, math.inf)
+        _set_moments(job, contract.KEPT, c, count, stat(job, contract.ALL_MEAN, c), all_var)
+    if stat(job, contract.VAR, c) < job.variance_floor * all_var:
+        set_stat(job, contract.VAR, c, job.variance_floor * all_var)
     if job.running_mean:
         _update_running(job, like, c)
     if job.tally:
         tally, channels = pointer(0.0, job.tally), job.channels
-        tally[STEPS * channels + c] += 1
-        tally[DROPPED * channels + c] += 1 - stat(job, KEPT, c) / count
-        tally[COLLAPSED * channels + c] += stat(job, VAR, c) < COLLAPSE_RATIO * all_var
+        tally[contract.STEPS * channels + c] += 1
+        tally[contract.DROPPED * channels + c] += 1 - stat(job, contract.KEPT, c) / count
+        tally[contract.COLLAPSED * channels + c] += (
+            stat(job, contract.VAR, c) < contract.COLLAPSE_RATIO * all_var
+        )
 
 
 @inlined
 def _update_running(job: Any, like: Any, c: int) -> None:
     zero = wide_zero(like)
     means, variances = pointer(zero, job.running_mean), pointer(zero, job.running_var)
-    momentum, gain, kept = job.momentum, job.target_std * job.target_std, stat(job, KEPT, c)
-    unbiased = stat(job, VAR, c) * kept / (kept - 1)
+    momentum, gain, kept = (
+        job.momentum,
+        job.target_std * job.target_std,
+        stat(job, contract.KEPT, c),
+    )
+    unbiased = stat(job, contract.VAR, c) * kept / (kept - 1)
     var = type(zero)((1 - momentum) * variances[c] + momentum * unbiased / gain)
-    mean = (1 - momentum) * means[c] + momentum * stat(job, MEAN, c)
+    mean = (1 - momentum) * means[c] + momentum * stat(job, contract.MEAN, c)
     if job.target_mean:
         eps = job.eps / gain
         unfolding = (1 - momentum) * math.sqrt(variances[c] + eps) - math.sqrt(var + eps)

@@ -12,15 +12,8 @@ from matplotlib.ticker import MaxNLocator
 from trimnorm.report import charts
 from trimnorm.report.charts import Line
 from trimnorm.report.page import Figure
-from trimnorm.study.reporting.results import (
-    Arm,
-    Group,
-    Summary,
-    caption,
-    gather,
-    is_number,
-    lines_of,
-)
+from trimnorm.study.reporting import results
+from trimnorm.study.reporting.results import Arm, Group, Summary
 from trimnorm.study.schema import write_settings, write_value
 from trimnorm.study.store.records import Json, TrialRecord
 from trimnorm.tasks.metrics import TRAIN_LOSS, Metric
@@ -59,7 +52,7 @@ class Variation:
 def panels(group: Group) -> Iterator[Panel]:
     """Split a crowd of arms over several charts, each with the control, keeping lists together."""
     parts: list[list[tuple[int, Arm]]] = [[]]
-    for family in gather(enumerate(group.others, 1), lambda item: item[1].first.arm):
+    for family in results.gather(enumerate(group.others, 1), lambda item: item[1].first.arm):
         size = math.ceil(len(family) / math.ceil(len(family) / (_LINES - 1)))
         for start in range(0, len(family), size):
             piece = family[start : start + size]
@@ -67,7 +60,7 @@ def panels(group: Group) -> Iterator[Panel]:
                 parts.append([])
             parts[-1] += piece
     for number, part in enumerate(parts, 1):
-        title = caption(group.title, f"part {number} of {len(parts)}" * (len(parts) > 1))
+        title = results.caption(group.title, f"part {number} of {len(parts)}" * (len(parts) > 1))
         yield Panel(title, [(0, group.control), *part])
 
 
@@ -103,7 +96,7 @@ def variations(summary: Summary) -> Iterator[Variation]:
 
 
 def against_value(variation: Variation, metric: Metric) -> Figure | None:
-    numeric = all(is_number(value) for value in variation.values)
+    numeric = all(results.is_number(value) for value in variation.values)
     places = variation.values if numeric else list(range(len(variation.values)))
     order = sorted(range(len(places)), key=places.__getitem__)
     lines = []
@@ -153,8 +146,8 @@ def intervals(summary: Summary, group: Group) -> Figure | None:
 
 def _arm_variations(group: Group, key: str) -> Iterator[Variation]:
     varied = [arm for arm in group.arms if key in arm.first.varied]
-    rows = gather(varied, lambda arm: (arm.first.arm, _without(arm.first.varied, key)))
-    for alike in gather(rows, lambda row: [arm.first.varied[key] for arm in row]):
+    rows = results.gather(varied, lambda arm: (arm.first.arm, _without(arm.first.varied, key)))
+    for alike in results.gather(rows, lambda row: [arm.first.varied[key] for arm in row]):
         values = [arm.first.varied[key] for arm in alike[0]]
         series = [
             Series(label_without(row[0], key), group.arms.index(row[0]), row) for row in alike
@@ -165,7 +158,7 @@ def _arm_variations(group: Group, key: str) -> Iterator[Variation]:
 
 
 def _condition_variations(groups: Sequence[Group], key: str) -> Iterator[Variation]:
-    for row in gather(groups, lambda group: _without(group.condition, key)):
+    for row in results.gather(groups, lambda group: _without(group.condition, key)):
         by_arm = zip(*(group.arms for group in row), strict=True)
         series = [Series(arms[0].label, style, list(arms)) for style, arms in enumerate(by_arm)]
         title = write_settings(_without(row[0].condition, key))
@@ -182,17 +175,19 @@ def _split(variation: Variation) -> Iterator[Variation]:
 
 def _points(trial: TrialRecord, metric: Metric, clock: str) -> list[tuple[float, float]]:
     if metric is not TRAIN_LOSS:
-        lines = lines_of(trial, "eval")
+        lines = results.lines_of(trial, "eval")
         return [
-            (line[clock], line[metric.key]) for line in lines if is_number(line.get(metric.key))
+            (line[clock], line[metric.key])
+            for line in lines
+            if results.is_number(line.get(metric.key))
         ]
-    lines = lines_of(trial, "train")
+    lines = results.lines_of(trial, "train")
     # Sized by the whole run, so that seeds that have got unequally far share their blocks.
     expected = (trial.total_steps or 0) // max(1, lines[0]["step"]) if lines else 0
     size = max(1, math.ceil(expected / _LOSS_POINTS))
     points = []
     for start in range(0, len(lines), size):
-        block = [line for line in lines[start : start + size] if is_number(line["loss"])]
+        block = [line for line in lines[start : start + size] if results.is_number(line["loss"])]
         if block:
             points.append((block[-1][clock], statistics.fmean(line["loss"] for line in block)))
     return points
@@ -221,11 +216,13 @@ def _cut_off(line: Line, ceiling: float) -> Line:
 
 
 def finish(axes: Axes, lines: list[Line], metric: Metric, title: str) -> Figure:
-    ends = [y for line in lines for y in (*(line.low or ()), *(line.high or ())) if is_number(y)]
+    ends = [
+        y for line in lines for y in (*(line.low or ()), *(line.high or ())) if results.is_number(y)
+    ]
     log = not metric.percent and min(ends) > 0 and max(ends) > 10 * min(ends)
     charts.draw_lines(axes, lines, log=log)
     axes.set_ylabel("logarithmic scale" * log)
-    title = caption(metric.title, title)
+    title = results.caption(metric.title, title)
     return Figure(title, charts.to_svg(axes, f"{title}, by {axes.get_xlabel()}"))
 
 

@@ -14,15 +14,8 @@ from typing import Any
 from filelock import FileLock
 
 from trimnorm.errors import UserError
-from trimnorm.study.store.records import (
-    DONE,
-    FORMAT_VERSION,
-    TRIAL_FILE,
-    Json,
-    Trial,
-    TrialRecord,
-    load_trial,
-)
+from trimnorm.study.store import records
+from trimnorm.study.store.records import Json, Trial, TrialRecord
 
 
 @contextmanager
@@ -53,7 +46,7 @@ def write_atomically(path: Path, data: bytes | memoryview) -> None:
 
 
 def write_versioned(path: Path, content: Json) -> None:
-    text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=1)
+    text = json.dumps({"format_version": records.FORMAT_VERSION, **content}, indent=1)
     write_atomically(path, f"{text}\n".encode())
 
 
@@ -68,14 +61,14 @@ def trial_lock(folder: Path, trial: Trial, *, wait: bool = True) -> AbstractCont
 
 
 def record_trial(folder: Path, record: TrialRecord) -> None:
-    write_versioned(folder / record.folder / TRIAL_FILE, record.to_json())
+    write_versioned(folder / record.folder / records.TRIAL_FILE, record.to_json())
 
 
 def record_failure(folder: Path, trial: Trial, message: str) -> None:
     """Record a trial whose process died before it could do so itself."""
     with trial_lock(folder, trial):
-        record = load_trial(folder, trial)
-        if record.status not in DONE:
+        record = records.load_trial(folder, trial)
+        if record.status not in records.DONE:
             record_trial(folder, replace(record, status="failed", error=message))
 
 
