@@ -106,6 +106,13 @@ def test_only_an_activation_after_a_residual_saves_a_second_tensor(on, activatio
     assert saved / x.nbytes == pytest.approx(2 if add and activation else 1, abs=0.02)
 
 
+def test_saved_memory_counts_the_statistics():
+    x = torch.randn(32, 4, 7, 7, requires_grad=True)
+    layer = trimnorm.FilteredBatchNorm2d(4, affine=False)
+    with trimnorm.backend("reference"):
+        assert saved_bytes(lambda: layer(x)) == x.nbytes + 8 * 4 * 8  # 8 rows of 4 float64
+
+
 def test_checkpointing_keeps_the_cumulative_average():
     layers = nn.BatchNorm1d(3, momentum=None), trimnorm.FilteredBatchNorm1d(3, momentum=None)
     for x in torch.rand(3, 40, 3) + torch.arange(3).view(3, 1, 1):

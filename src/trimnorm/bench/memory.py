@@ -19,9 +19,8 @@ def saved_bytes(forward: Callable[[], Tensor]) -> int:
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
         output = forward()
-    for held in getattr(output.grad_fn, "__dict__", {}).values():  # our per-channel statistics
-        if isinstance(held, Tensor):
-            note(held)
+    if call := getattr(output.grad_fn, "call", None):  # it holds our per-channel statistics
+        note(call.stats)
     return sum(storage.nbytes() for storage in storages.values())
 
 
