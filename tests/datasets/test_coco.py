@@ -4,7 +4,7 @@ from PIL import ExifTags, Image
 from torchvision.ops import masks_to_boxes
 
 from tests.datasets.files import edit_json, write_coco
-from trimnorm.datasets import DataConfig, DataInfo, check_data, data_task, load_data
+from trimnorm.datasets import DataConfig, DataInfo, data_task, find_source, load_data
 from trimnorm.errors import UserError
 
 HERE = DataConfig(path=".", workers=0)
@@ -72,7 +72,7 @@ def test_loose_exports_read_the_same(root):
 def test_two_training_files_need_a_choice(root):
     (root / "annotations/instances_train2014.json").touch()
     with pytest.raises(UserError, match=r"set data\.path to the file"):
-        check_data(HERE, root)
+        find_source(HERE, root)
     assert len(val_boxes(root, DataConfig(path=TRAIN, workers=0))) == 5
 
 

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from PIL import Image
 
 from tests.datasets.files import joined, write_image_folders
-from trimnorm.datasets import DataConfig, check_data, load_data, read_image
+from trimnorm.datasets import DataConfig, find_source, load_data, read_image
 from trimnorm.datasets.resident import ResidentSplit
 from trimnorm.datasets.streamed import StreamedSplit
 from trimnorm.errors import UserError
@@ -89,14 +89,14 @@ def test_a_wrong_layout_is_refused_before_loading(tmp_path, old, new, message):
     write_image_folders(tmp_path, 8)
     (tmp_path / old).rename(tmp_path / new)
     with pytest.raises(UserError, match=message):
-        check_data(HERE, tmp_path)
+        find_source(HERE, tmp_path)
 
 
 def test_validation_images_without_class_folders_are_refused(tmp_path):
     write_image_folders(tmp_path, 8, val="sorted")
     (tmp_path / "sorted/ant").rename(tmp_path / "val")
     with pytest.raises(UserError, match="val has no class folders"):
-        check_data(HERE, tmp_path)
+        find_source(HERE, tmp_path)
 
 
 def test_grey_image_files_are_not_flipped(tmp_path):

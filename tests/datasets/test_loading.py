@@ -7,7 +7,7 @@ from PIL import Image
 from torchvision import datasets
 
 from tests.datasets.files import joined, noise, write_coco, write_idx_folder, write_image_folders
-from trimnorm.datasets import DataConfig, DataInfo, check_data, fingerprint_data, load_data
+from trimnorm.datasets import DataConfig, DataInfo, find_source, load_data
 from trimnorm.errors import UserError
 
 SLICE = "fashion-mnist-small"
@@ -35,7 +35,7 @@ def test_a_wrong_table_is_refused_with_the_remedy(tmp_path, keys, message):
     (tmp_path / "photos").mkdir()
     (tmp_path / "imagenet.toml").touch()
     with pytest.raises(UserError, match=message):
-        check_data(DataConfig(**keys), tmp_path)
+        find_source(DataConfig(**keys), tmp_path)
 
 
 def test_enlarging_a_resident_set_past_the_memory_limit_is_refused(tmp_path):
@@ -55,11 +55,11 @@ def test_enlarging_a_resident_set_past_the_memory_limit_is_refused(tmp_path):
 def test_the_fingerprint_survives_a_copy_and_notices_one_changed_byte(tmp_path, write, file):
     write(tmp_path / "old")
     shutil.copytree(tmp_path / "old", tmp_path / "new", copy_function=shutil.copyfile)
-    original = fingerprint_data(DataConfig(path="old"), tmp_path)
-    assert fingerprint_data(DataConfig(path="new"), tmp_path) == original
+    original = find_source(DataConfig(path="old"), tmp_path).fingerprint()
+    assert find_source(DataConfig(path="new"), tmp_path).fingerprint() == original
     changed = tmp_path / "new" / file
     changed.write_bytes(changed.read_bytes()[:-1] + b"?")
-    assert fingerprint_data(DataConfig(path="new"), tmp_path) != original
+    assert find_source(DataConfig(path="new"), tmp_path).fingerprint() != original
 
 
 def test_loading_again_reuses_the_samples_until_the_files_change(tmp_path):
@@ -73,7 +73,7 @@ def test_loading_again_reuses_the_samples_until_the_files_change(tmp_path):
 def test_mnist_is_downloaded_only_when_asked_and_not_by_the_check(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.MNIST, "download", lambda _: write_idx_folder(raw))
     raw = tmp_path / "sets/MNIST/raw"
-    check_data(DataConfig("mnist", "sets", download=True), tmp_path)
+    find_source(DataConfig("mnist", "sets", download=True), tmp_path)
     with pytest.raises(UserError, match="download = true"):
         load_data(DataConfig("mnist", "sets"), tmp_path)
     assert not raw.exists()
@@ -94,7 +94,9 @@ def test_fashion_mnist_comes_from_its_mirror_and_keeps_its_fingerprint(tmp_path,
     asked = DataConfig("fashion-mnist", "sets", download=True)
     assert load_data(asked, tmp_path).info == DataInfo("classification", 3, (1, 28, 28), 24, 7)
     offline = DataConfig("fashion-mnist", "sets")
-    assert fingerprint_data(offline, tmp_path) == fingerprint_data(asked, tmp_path)
+    assert (
+        find_source(offline, tmp_path).fingerprint() == find_source(asked, tmp_path).fingerprint()
+    )
 
 
 @pytest.mark.parametrize("path", [".", "FashionMNIST", "FashionMNIST/raw"])

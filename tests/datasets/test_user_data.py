@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from trimnorm.datasets import DataConfig, DataInfo, check_data, fingerprint_data, load_data
+from trimnorm.datasets import DataConfig, DataInfo, find_source, load_data
 from trimnorm.errors import UserError
 
 
@@ -17,9 +17,9 @@ def test_a_function_gets_its_args_and_its_path(tmp_path, reference):
     (tmp_path / "labels.txt").write_text("01410")
     config = DataConfig(reference, "labels.txt", args={"width": 7})
     assert load_data(config, tmp_path).info == DataInfo("classification", 5, (7,), 5, 2)
-    before = fingerprint_data(config, tmp_path)
+    before = find_source(config, tmp_path).fingerprint()
     (tmp_path / "labels.txt").write_text("01411")
-    assert fingerprint_data(config, tmp_path) != before
+    assert find_source(config, tmp_path).fingerprint() != before
 
 
 def test_inputs_may_be_dicts_and_targets_floats(tmp_path):
@@ -40,9 +40,9 @@ def test_two_studies_may_give_their_modules_the_same_name(tmp_path):
 def test_checking_and_fingerprinting_run_no_user_code(tmp_path):
     file = tmp_path / "mine.py"
     file.write_text("raise SystemExit\ndef make(): ...")
-    before = fingerprint_data(DataConfig("mine:make"), tmp_path)
+    before = find_source(DataConfig("mine:make"), tmp_path).fingerprint()
     file.write_text("raise SystemExit\ndef make(): 1")
-    assert fingerprint_data(DataConfig("mine:make"), tmp_path) != before
+    assert find_source(DataConfig("mine:make"), tmp_path).fingerprint() != before
 
 
 @pytest.mark.parametrize(
@@ -58,7 +58,7 @@ def test_a_mistyped_reference_is_refused(tmp_path, reference, message):
     write_maker(tmp_path / "mine.py", "None")
     write_maker(tmp_path / "broken.py", "(")
     with pytest.raises(UserError, match=message):
-        check_data(DataConfig(reference), tmp_path)
+        find_source(DataConfig(reference), tmp_path)
 
 
 def test_a_module_hidden_by_one_already_imported_is_refused(tmp_path):

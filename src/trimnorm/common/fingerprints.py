@@ -12,7 +12,6 @@ from trimnorm.errors import UserError
 _MOST_SIZED = 100_000
 _MOST_READ = 1_000
 
-
 T = TypeVar("T")
 
 

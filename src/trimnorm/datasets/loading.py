@@ -27,32 +27,23 @@ _loaded: dict[str, Data] = {}
 class Source(Protocol):
     """Making one checks what can be checked without reading the samples."""
 
-    def fingerprint(self) -> str: ...
+    def fingerprint(self) -> str:
+        """A digest that changes with the files, and stays the same when they move."""
 
     def load(self, config: DataConfig, device: torch.device) -> Data: ...
 
 
-def check_data(config: DataConfig, base: Path) -> None:
-    """Refuse wrong names, paths and values. Runs no user code and downloads nothing."""
-    _find_source(config, base)
-
-
 def data_task(config: DataConfig, base: Path) -> Labelling | None:
     """None for a user's function, which would have to run."""
-    source = _find_source(config, base)
+    source = find_source(config, base)
     if isinstance(source, UserData):
         return None
     return "detection" if isinstance(source, CocoFolder) else "classification"
 
 
-def fingerprint_data(config: DataConfig, base: Path) -> str:
-    """A digest that changes with the files, and stays the same when they move."""
-    return _find_source(config, base).fingerprint()
-
-
 def load_data(config: DataConfig, base: Path, device: str | torch.device = "cpu") -> Data:
     """The data, with batches on `device`. Loading the same files again is cheap."""
-    source = _find_source(config, base)
+    source = find_source(config, base)
     key = repr((config if isinstance(source, UserData) else config.uncorrupted(), base, device))
     key += source.fingerprint()
     if key not in _loaded:
@@ -61,7 +52,8 @@ def load_data(config: DataConfig, base: Path, device: str | torch.device = "cpu"
     return replace(_loaded[key], config=config)
 
 
-def _find_source(config: DataConfig, base: Path) -> Source:
+def find_source(config: DataConfig, base: Path) -> Source:
+    """Refuses wrong names, paths and values. Runs no user code and downloads nothing."""
     check_ranges(config)
     name = config.name
     if name is not None and is_reference(name):

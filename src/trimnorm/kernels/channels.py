@@ -50,9 +50,8 @@ def update_running(running: Running, stats: Tensor, settings: Settings) -> None:
     unbiased = stats[contract.VAR] * stats[contract.KEPT] / (stats[contract.KEPT] - 1)
     var = (1 - momentum) * running.var.to(stats.dtype) + momentum * unbiased / gain
     var = var.to(running.var.dtype)
-    mean = (1 - momentum) * (running.mean + folded_offset(running.var)) + momentum * stats[
-        contract.MEAN
-    ]
+    unfolded = running.mean + folded_offset(running.var)
+    mean = (1 - momentum) * unfolded + momentum * stats[contract.MEAN]
     mean = (mean - folded_offset(var)).to(running.mean.dtype)
     usable = mean.isfinite() & var.isfinite() & (stats[contract.KEPT] > 1)
     running.mean.copy_(torch.where(usable, mean, running.mean))

@@ -53,3 +53,7 @@ def extent(x: Tensor) -> tuple[int, int, int]:
     if x.is_contiguous():
         return shape[0], channels, per_channel // shape[0]
     return per_channel, channels, 1
+
+
+def new_table(x: Tensor, *rows: int) -> Tensor:
+    return x.new_empty((*rows, x.shape[1]), dtype=torch.float64)

@@ -3,5 +3,3 @@
 from trimnorm.models.building import build_model, check_model, fingerprint_model
 from trimnorm.models.config import ModelConfig
 from trimnorm.models.pretrained import load_pretrained
-
-__all__ = ["ModelConfig", "build_model", "check_model", "fingerprint_model", "load_pretrained"]

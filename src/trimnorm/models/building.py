@@ -12,16 +12,9 @@ from trimnorm.common.names import nearest
 from trimnorm.common.user_code import UserFunction, is_reference
 from trimnorm.datasets import DataInfo, Labelling
 from trimnorm.errors import UserError
-from trimnorm.models import classifiers, zoo
+from trimnorm.models import classifiers, weights, zoo
 from trimnorm.models.config import TIMM_PREFIX, ModelConfig
 from trimnorm.models.detectors import DETECTORS, detector_options, mask_rcnn
-from trimnorm.models.weights import (
-    apply_weights,
-    published_weights,
-    read_weights,
-    weights_file,
-    with_fitting_head,
-)
 
 Builder = Callable[[ModelConfig, classifiers.Shape, int], nn.Module]
 
@@ -56,16 +49,16 @@ def check_model(config: ModelConfig, base: Path, task: Labelling | None = None) 
         remedy = "it needs COCO data" if name in DETECTORS else 'COCO data needs "mask-rcnn"'
         raise UserError(f'model.name "{name}" does not suit {task} data; {remedy}')
     _user_functions(config, base)
-    for key, weights, owner in _weights(config):
-        if weights_file(key, weights, base) is None:
-            published_weights(key, weights, owner)
+    for key, given, owner in _weights(config):
+        if weights.weights_file(key, given, base) is None:
+            weights.published_weights(key, given, owner)
             if config.width != 1:
-                raise UserError(f'"{weights}" has width 1, but model.width is {config.width}')
+                raise UserError(f'"{given}" has width 1, but model.width is {config.width}')
 
 
 def fingerprint_model(config: ModelConfig, base: Path) -> str:
     """A digest of the files that the model comes from; empty if there are none."""
-    files = [weights_file(key, weights, base) for key, weights, _ in _weights(config)]
+    files = [weights.weights_file(key, given, base) for key, given, _ in _weights(config)]
     digests = [digest_file(file) for file in files if file]
     digests += [function.fingerprint() for function in _user_functions(config, base)]
     return combine(*digests) if digests else ""
@@ -79,9 +72,9 @@ def build_model(config: ModelConfig, info: DataInfo, base: Path) -> nn.Module:
         model, _ = user_model(config, base, {k: v for k, v in offered.items() if v})
     else:
         model = named_model(config, info, base)
-    if weights := config.start_weights:
-        state = read_weights("model.weights", weights, config.name, base)
-        apply_weights(model, with_fitting_head(state, model), weights)
+    if given := config.start_weights:
+        state = weights.read_weights("model.weights", given, config.name, base)
+        weights.apply_weights(model, weights.with_fitting_head(state, model), given)
     return model
 
 
@@ -143,8 +136,8 @@ def _check_detector(config: ModelConfig) -> None:
 
 def _weights(config: ModelConfig) -> list[tuple[str, str, str]]:
     """The key, the value and the architecture of each set of weights to load."""
-    if weights := config.start_backbone_weights:
-        return [("model.backbone_weights", weights, DETECTORS[config.name].backbone)]
+    if given := config.start_backbone_weights:
+        return [("model.backbone_weights", given, DETECTORS[config.name].backbone)]
     return [("model.weights", config.start_weights, config.name)] if config.start_weights else []
 
 

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from trimnorm.common.user_code import is_reference
 
+DEFAULT_WEIGHTS = "DEFAULT"
 RANDOM_WEIGHTS = "none"
 TIMM_PREFIX = "timm/"
 

@@ -12,16 +12,9 @@ from trimnorm.datasets.transforms import IMAGENET_SIZE, Preprocess, Preprocessin
 from trimnorm.errors import UserError
 from trimnorm.models import zoo
 from trimnorm.models.building import check_model, named_model, user_model
-from trimnorm.models.config import ModelConfig
+from trimnorm.models.config import DEFAULT_WEIGHTS, ModelConfig
 from trimnorm.models.detectors import DETECTORS
-from trimnorm.models.weights import (
-    DEFAULT_WEIGHTS,
-    State,
-    apply_weights,
-    published_weights,
-    read_weights,
-    weights_file,
-)
+from trimnorm.models.weights import apply_weights, published_weights, read_weights, weights_file
 
 _SMALL_IMAGE_MODELS = ("small-cnn", "lenet5", "resnet18-32", "vgg16-32")
 _SMALL_SIZE = 32
@@ -58,7 +51,7 @@ def load_pretrained(
     return model.eval(), preprocess or Preprocessing()
 
 
-def _count_classes(state: State) -> int:
+def _count_classes(state: dict[str, torch.Tensor]) -> int:
     matrices = [tensor for tensor in state.values() if tensor.ndim > 1]
     return len(matrices[-1]) if matrices else 1000
 

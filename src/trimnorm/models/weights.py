@@ -1,8 +1,7 @@
 """Trained weights, from a file or by name. A name downloads them, once."""
 
 import pickle
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +11,11 @@ from torch import Tensor, nn
 from trimnorm.common.names import existing_path, nearest, resolve
 from trimnorm.common.state import random_state_kept
 from trimnorm.errors import UserError
-from trimnorm.models.config import TIMM_PREFIX
+from trimnorm.models.config import DEFAULT_WEIGHTS, TIMM_PREFIX
 from trimnorm.models.zoo import import_timm, timm_name, torchvision_names
 
 State = dict[str, Tensor]
 
-DEFAULT_WEIGHTS = "DEFAULT"
 _TORCHVISION_TWINS = {"vgg16": "vgg16_bn", "mask-rcnn": "maskrcnn_resnet50_fpn"}
 _WRAPPER_KEYS = ("state_dict", "model_state_dict", "model")
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.", "module.")
@@ -61,14 +59,19 @@ def read_weights(key: str, weights: str, model_name: str, base: Path) -> State:
     if file := weights_file(key, weights, base):
         return _read_file(file)
     published = published_weights(key, weights, model_name)
-    # The libraries build a whole model to read its weights, which draws random numbers.
-    with _downloading(weights), random_state_kept():
-        if isinstance(published, str):
-            return import_timm().create_model(published, pretrained=True).state_dict()
-        from torchvision.models import get_model
+    try:
+        # The libraries build a whole model to read its weights, which draws random numbers.
+        with random_state_kept():
+            if isinstance(published, str):
+                return import_timm().create_model(published, pretrained=True).state_dict()
+            from torchvision.models import get_model
 
-        twin = _TORCHVISION_TWINS.get(model_name, model_name)
-        return get_model(twin, weights=published).state_dict()
+            twin = _TORCHVISION_TWINS.get(model_name, model_name)
+            return get_model(twin, weights=published).state_dict()
+    except Exception as error:  # each library's HTTP client has errors of its own
+        raise UserError(
+            f'cannot download the weights "{weights}" ({error}); give a file of weights instead'
+        ) from error
 
 
 def with_fitting_head(state: State, model: nn.Module) -> State:
@@ -139,13 +142,3 @@ def _read_file(path: Path) -> State:
         if all(key.startswith(prefix) for key in state):
             state = {key.removeprefix(prefix): value for key, value in state.items()}
     return state
-
-
-@contextmanager
-def _downloading(weights: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # each library's HTTP client has errors of its own
-        raise UserError(
-            f'cannot download the weights "{weights}" ({error}); give a file of weights instead'
-        ) from error

@@ -13,7 +13,7 @@ from trimnorm.common.devices import choose_device
 from trimnorm.common.names import resolve
 from trimnorm.common.replica import Replica
 from trimnorm.common.tables import print_line
-from trimnorm.datasets import DataConfig, check_data
+from trimnorm.datasets import DataConfig, find_source
 from trimnorm.datasets.config import check_ranges
 from trimnorm.datasets.named import TORCHVISION_SETS
 from trimnorm.errors import UserError
@@ -90,10 +90,9 @@ def _kinds(trial: Trial) -> list[object]:
 def _time_steps(trial: Trial, device: torch.device, threads: int | None) -> _Pace:
     # Compiling, and calibrating at length, would take longer than the estimate is worth.
     train = replace(trial.config.train, compile=False, calibration_batches=1)
+    quick = replace(trial, config=replace(trial.config, train=train))
     with repeatable(device, threads=threads, tf32=train.tf32):
-        trainer = Trainer(
-            replace(trial, config=replace(trial.config, train=train)), Replica(device)
-        )
+        trainer = Trainer(quick, Replica(device))
         batches = trainer.batches(0)
         times: list[float] = []
         while len(times) <= TIMED_STEPS and sum(times[1:]) < TIMING_SECONDS / 10:
@@ -128,7 +127,7 @@ def _absent_data(study: Study) -> str | None:
 def _why_absent(config: DataConfig, base: Path) -> str | None:
     check_ranges(config)
     try:
-        check_data(replace(config, download=False), base)
+        find_source(replace(config, download=False), base)
     except UserError as error:
         if config.name in TORCHVISION_SETS:
             return f"the sweep will download {config.name}" if config.download else str(error)

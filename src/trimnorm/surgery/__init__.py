@@ -4,5 +4,3 @@ from trimnorm.surgery.calibration import calibrate
 from trimnorm.surgery.conversion import convert
 from trimnorm.surgery.reversion import revert
 from trimnorm.surgery.state import status
-
-__all__ = ["calibrate", "convert", "revert", "status"]

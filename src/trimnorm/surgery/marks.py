@@ -1,5 +1,3 @@
 """Where earlier releases' pickled models look for `Fusion`."""
 
-from trimnorm.surgery.bookkeeping import Fusion
-
-__all__ = ["Fusion"]
+from trimnorm.surgery.bookkeeping import Fusion  # noqa: F401

@@ -94,12 +94,13 @@ def test_float64_is_float64_throughout_and_loads_again(tmp_path, norm):
     folder = tmp_path / "out" / record.folder
     dtypes = {tensor.dtype for tensor in load_checkpoint(folder)["model"].values()}
     assert dtypes - {torch.int64} == {torch.float64}
-    assert load_trained(folder).model(torch.zeros(2, 1, 28, 28)).dtype == torch.float64
+    model, _ = load_trained(folder)
+    assert model(torch.zeros(2, 1, 28, 28)).dtype == torch.float64
 
 
 def test_a_trial_that_rounds_loads_again_with_its_rounding(tmp_path):
     record = train(tmp_path, f"train.activation_format={FLOAT4}", "train.round_before_affine=true")
-    norm = load_trained(tmp_path / "out" / record.folder).model.norm1
+    norm = load_trained(tmp_path / "out" / record.folder)[0].norm1
     assert len(norm(images())[:, 0].unique()) <= 15
 
 

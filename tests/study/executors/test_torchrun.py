@@ -44,7 +44,8 @@ def test_two_ranks_train_one_trial_and_evaluate_it_exactly(tmp_path):
         same = two.metrics["train_loss"] == pytest.approx(one.metrics["train_loss"], rel=2e-5)
         assert same == two.condition["sync_norm"]
         # 31 samples do not divide by two ranks, and none may be repeated or dropped.
-        logits = load_trained(tmp_path / "out" / two.folder).model(inputs)
+        trained, _ = load_trained(tmp_path / "out" / two.folder)
+        logits = trained(inputs)
         assert two.metrics["val_loss"] == pytest.approx(F.cross_entropy(logits, targets).item())
         assert two.metrics["top1"] == pytest.approx(100 * (logits.argmax(1) == targets).sum() / 31)
 

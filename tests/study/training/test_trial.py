@@ -19,7 +19,7 @@ from trimnorm.models import build_model
 from trimnorm.study.arms.norms import NORMS
 from trimnorm.study.executors import local
 from trimnorm.study.store.folder import trial_lock
-from trimnorm.study.store.journal import Journal
+from trimnorm.study.store.journal import Journal, take_mean
 from trimnorm.study.store.records import load_trial
 from trimnorm.study.training import loop
 from trimnorm.study.training.runtime import repeatable
@@ -87,11 +87,11 @@ def test_every_norm_trains_and_loads_back(tmp_path, norm):
         norm in ("filtered", "scaled", "twin", "filtered-group")
     )
     assert ("filtered" in record.history[-1]) == norm.startswith("filtered")
-    trained = load_trained(tmp_path / "out" / record.folder)
+    trained, preprocess = load_trained(tmp_path / "out" / record.folder)
     inputs, targets = next(load_data(record.config.data, Path()).val_batches(31))
-    loss = F.cross_entropy(trained.model(inputs), targets)
+    loss = F.cross_entropy(trained(inputs), targets)
     assert loss.item() == pytest.approx(record.metrics["val_loss"], rel=1e-5)
-    assert trained.preprocess(Image.new("RGB", (50, 40))).shape == (1, 28, 28)
+    assert preprocess(Image.new("RGB", (50, 40))).shape == (1, 28, 28)
 
 
 def test_the_filtered_share_is_that_of_the_layer_s_input(tmp_path):
@@ -202,7 +202,7 @@ def test_a_diverged_trial_stops_early_with_null_metrics(tmp_path):
 def test_in_float16_one_overflow_is_not_divergence():
     journal = Journal()
     journal.add_losses([1.0, float("inf"), 3.0], patience=2, window=10)
-    assert (journal.diverged, journal.take_loss()) == (False, 2.0)
+    assert (journal.diverged, take_mean(journal.since_log)) == (False, 2.0)
     journal.add_losses([float("nan")] * 3, patience=2, window=10)
     assert journal.diverged
 

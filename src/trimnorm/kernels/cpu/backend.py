@@ -45,12 +45,12 @@ class Numba(Backend):
         return None
 
     def moments(self, x: Tensor) -> Tensor:
-        stats = _new_stats(x)
+        stats = layout.new_table(x, contract.STAT_ROWS)
         _launch(_MOMENTS, Tensors(x, stats=stats))
         return stats[contract.COUNT : contract.COUNT + 3]
 
     def kept_moments(self, x: Tensor, bounds: Tensor) -> Tensor:
-        stats = _new_stats(x)
+        stats = layout.new_table(x, contract.STAT_ROWS)
         stats[contract.LOW : contract.HIGH + 1] = bounds
         _launch(job.PICK_CENTRE | _KEPT_MOMENTS, Tensors(x, stats=stats))
         return stats[contract.KEPT : contract.KEPT + 3]
@@ -78,7 +78,8 @@ class Numba(Backend):
     def forward(
         self, inputs: Inputs, settings: Settings, running: Running | None, tally: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        y, stats, wide = empty_like(inputs.x), _new_stats(inputs.x), _wide(inputs.x)
+        y, wide = empty_like(inputs.x), _wide(inputs.x)
+        stats = layout.new_table(inputs.x, contract.STAT_ROWS)
         stages = _UNFILTERED_FORWARD | (0 if settings.threshold == math.inf else _KEPT_MOMENTS)
         fits = running is not None and _fits(running.mean, wide) and _fits(running.var, wide)
         mean, var, momentum = running if running and fits else (None, None, 0.0)
@@ -145,7 +146,3 @@ def _typed_as(parameter: Tensor | None, gradient: Tensor | None) -> Tensor | Non
     if parameter is None or gradient is None or gradient.dtype is parameter.dtype:
         return gradient
     return gradient.to(parameter.dtype)
-
-
-def _new_stats(x: Tensor) -> Tensor:
-    return x.new_empty((contract.STAT_ROWS, x.shape[1]), dtype=torch.float64)

@@ -5,15 +5,8 @@ from typing import Any
 
 from trimnorm.common.jit import compiled, inlined
 from trimnorm.kernels import contract
-from trimnorm.kernels.cpu import table
-from trimnorm.kernels.cpu.cells import (
-    coefficient,
-    each_channel,
-    set_coefficient,
-    set_stat,
-    stat,
-    total,
-)
+from trimnorm.kernels.cpu import cells, table
+from trimnorm.kernels.cpu.cells import each_channel, set_stat, stat, total
 from trimnorm.kernels.cpu.simd import pointer, read, wide_zero
 
 # Sums around a centre lose the ratio of Σ d² to n·v in accuracy. Past this they are taken again.
@@ -32,7 +25,7 @@ def pick_centre(job: Any, like: Any, c: int, slot: int) -> None:
     n = job.rows * job.plane
     a, b = _value(job, like, c, n // 7), _value(job, like, c, n * 6 // 11)
     middle = max(min(a, b), min(max(a, b), _value(job, like, c, n * 12 // 13)))
-    set_coefficient(job, like, table.CENTRE, c, middle)
+    cells.set_coefficient(job, like, table.CENTRE, c, middle)
 
 
 @compiled
@@ -63,7 +56,7 @@ def _moments(
     step, squares = total(job, like, 0, c, slot) / count, total(job, like, 1, c, slot) / count
     var = squares - step * step
     if squares <= WORST_CANCELLATION * var < math.inf:
-        return coefficient(job, like, table.CENTRE, c) + step, var
+        return cells.coefficient(job, like, table.CENTRE, c) + step, var
     return _careful_moments(job, like, c, low, high)
 
 

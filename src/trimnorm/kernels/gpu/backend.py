@@ -8,19 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trimnorm.kernels import layout
+from trimnorm.kernels import contract, layout
 from trimnorm.kernels.activations import saves_output
 from trimnorm.kernels.base import Backend
-from trimnorm.kernels.contract import (
-    STAT_ROWS,
-    UNUSED,
-    Gradients,
-    Inputs,
-    Running,
-    Saved,
-    Settings,
-    Tensors,
-)
+from trimnorm.kernels.contract import Gradients, Inputs, Running, Saved, Settings, Tensors
 from trimnorm.kernels.gpu.activations import NAMES
 from trimnorm.kernels.gpu.backward import backward_kernel, sums_kernel
 from trimnorm.kernels.gpu.entry import Options, enter
@@ -84,12 +75,12 @@ class Triton(Backend):
         self, inputs: Inputs, settings: Settings, running: Running | None, tally: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         x, parts = inputs.x, None
-        plan, y, stats = self._plan(x), torch.empty_like(x), _table(x, STAT_ROWS)
+        plan, y, stats = self._plan(x), torch.empty_like(x), layout.new_table(x, contract.STAT_ROWS)
         filtered = settings.threshold != math.inf
         if plan.splits > 1:
             parts = self._joined(self._span_moments(x, None, plan), plan.tile.parts)
             if filtered:
-                kept = _table(x, plan.splits, 3)
+                kept = layout.new_table(x, plan.splits, 3)
                 _pass(filter_kernel, plan, Tensors(x, stats=stats, out=kept, sums=parts), settings)
                 parts = self._joined(kept, plan.tile.parts)
         mean, var, momentum = running or (None, None, 0.0)
@@ -128,7 +119,7 @@ class Triton(Backend):
         return plan_for(*layout.extent(x), x.element_size(), self._limits(x))
 
     def _span_moments(self, x: Tensor, bounds: Tensor | None, plan: Plan) -> Tensor:
-        parts = _table(x, plan.splits, 3)
+        parts = layout.new_table(x, plan.splits, 3)
         _pass(moments_kernel, plan, Tensors(x, stats=bounds, out=parts))
         return parts
 
@@ -152,7 +143,7 @@ BACKEND = Triton()
 def _span_sums(
     grad: Tensor, saved: Saved, settings: Settings, plan: Plan
 ) -> tuple[Tensor, Tensor | None]:
-    parts = _table(saved.x, plan.splits, 2)
+    parts = layout.new_table(saved.x, plan.splits, 2)
     g = None if saved.extra is None else torch.empty_like(saved.x)
     options = _options(settings.activation, saves_output(settings.activation))
     _pass(sums_kernel, plan, Tensors(*saved, parts, grad=grad, grad_residual=g), settings, options)
@@ -167,15 +158,11 @@ def _finish_backward(tensors: Tensors, settings: Settings, plan: Plan) -> None:
     _pass(backward_kernel, plan, tensors, settings, options)
 
 
-def _table(x: Tensor, *rows: int) -> Tensor:
-    return x.new_empty((*rows, x.shape[1]), dtype=torch.float64)
-
-
 def _pass(
     kernel: Any,
     plan: Plan,
     tensors: Tensors,
-    settings: Settings = UNUSED,
+    settings: Settings = contract.UNUSED,
     options: Options = _PLAIN,
     momentum: float | Tensor = 0.0,
 ) -> None:

@@ -11,19 +11,12 @@ import triton
 import triton.language as tl
 
 from trimnorm.kernels.contract import Tensors
+from trimnorm.kernels.gpu import tiles
 from trimnorm.kernels.gpu.activations import below_activation
 from trimnorm.kernels.gpu.entry import Job
 from trimnorm.kernels.gpu.forward import before_activation
 from trimnorm.kernels.gpu.per_channel import Affine, Bounds, Stats, affine_of, inward, load_stats
-from trimnorm.kernels.gpu.tiles import (
-    Share,
-    folded,
-    load_row,
-    load_tile,
-    locate,
-    rounded_for,
-    store_rows,
-)
+from trimnorm.kernels.gpu.tiles import Share, load_row, rounded_for
 
 
 class ThroughStatistics(NamedTuple):
@@ -41,7 +34,7 @@ def sums_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.cons
     """Each span's Σ g and Σ g·x̂ into `out`, (splits, 2, C)."""
     kept = load_stats(tensors.stats, job.own).kept
     sums = _sums_of_span(tensors, job.own, affine_of(kept, tensors, job), OPTIONS, TILE)
-    store_rows(tensors.out, 2 * tl.program_id(1), job.own, sums)
+    tiles.store_rows(tensors.out, 2 * tl.program_id(1), job.own, sums)
 
 
 @triton.jit
@@ -52,7 +45,7 @@ def backward_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.
     affine = affine_of(found.kept, tensors, job)
     HELD: tl.constexpr = TILE.held and tensors.sums is None
     if HELD:
-        offsets, owned = locate(own, own.start, TILE.length, TILE)
+        offsets, owned = tiles.locate(own, own.start, TILE.length, TILE)
         values, g = _load_pair(tensors, offsets, owned, affine, OPTIONS)
         sum_g, sum_g_x_hat = _totals(g, tl.where(owned, g * _x_hat(values, affine), 0.0))
     elif tensors.sums is None:
@@ -80,12 +73,12 @@ def backward_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.
         LENGTH: tl.constexpr = TILE.length * ((TILE.depth + 1) // 2)
         start = own.start
         while start < own.stop:
-            offsets, owned = locate(own, start, LENGTH, TILE)
+            offsets, owned = tiles.locate(own, start, LENGTH, TILE)
             if tensors.added is None:
                 values, g = _load_pair(tensors, offsets, owned, affine, OPTIONS)
             else:
-                values = load_tile(tensors.x, offsets, owned)
-                g = load_tile(tensors.grad_residual, offsets, owned)
+                values = tiles.load_tile(tensors.x, offsets, owned)
+                g = tiles.load_tile(tensors.grad_residual, offsets, owned)
             _write_tile(values, g, tensors.out, offsets, owned, affine, lines, OPTIONS)
             start += LENGTH
 
@@ -95,12 +88,12 @@ def _load_pair(
     tensors: Tensors, offsets: tl.tensor, owned: tl.tensor, affine: Affine, OPTIONS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile of x and of g, which is 0 where not owned."""
-    values = load_tile(tensors.x, offsets, owned)
-    g = load_tile(tensors.grad, offsets, owned)
+    values = tiles.load_tile(tensors.x, offsets, owned)
+    g = tiles.load_tile(tensors.grad, offsets, owned)
     if OPTIONS.activation is not None:
         z = before_activation(values, affine)
         if tensors.added is not None:
-            extra = load_tile(tensors.added, offsets, owned)
+            extra = tiles.load_tile(tensors.added, offsets, owned)
             z = extra if OPTIONS.from_output else z + extra
         g = below_activation(g, z, OPTIONS)
         if not OPTIONS.from_output:  # a slope computed from padding may not be finite
@@ -132,10 +125,10 @@ def _sums_of_span(
     sum_g_x_hat = sum_g
     start = own.start
     while start < own.stop:
-        offsets, owned = locate(own, start, LENGTH, TILE)
+        offsets, owned = tiles.locate(own, start, LENGTH, TILE)
         values, g = _load_pair(tensors, offsets, owned, affine, OPTIONS)
-        sum_g += folded(g, TILE)
-        sum_g_x_hat += folded(tl.where(owned, g * _x_hat(values, affine), 0.0), TILE)
+        sum_g += tiles.folded(g, TILE)
+        sum_g_x_hat += tiles.folded(tl.where(owned, g * _x_hat(values, affine), 0.0), TILE)
         start += LENGTH
     return _totals(sum_g, sum_g_x_hat)
 

@@ -8,20 +8,11 @@ import triton.language as tl
 
 from trimnorm.kernels import contract
 from trimnorm.kernels.contract import Tensors
+from trimnorm.kernels.gpu import per_channel
 from trimnorm.kernels.gpu.activations import activate
 from trimnorm.kernels.gpu.entry import Job
 from trimnorm.kernels.gpu.moments import join, load_padded, measure
-from trimnorm.kernels.gpu.per_channel import (
-    Affine,
-    affine_of,
-    bounds_of,
-    inward,
-    load_bounds,
-    load_moments,
-    settle,
-    update_running,
-    update_tally,
-)
+from trimnorm.kernels.gpu.per_channel import Affine, inward
 from trimnorm.kernels.gpu.tiles import Share, load_tile, locate, rounded_for, store_rows
 
 
@@ -40,26 +31,26 @@ def forward_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.c
 
     if tensors.sums is None:
         everything = measure(x, held, None, own, TILE)
-        bounds = bounds_of(everything, job.settings)
+        bounds = per_channel.bounds_of(everything, job.settings)
         kept = measure(x, held, inward(bounds), own, TILE) if OPTIONS.filtered else everything
     elif OPTIONS.filtered:
         # The first span's program may be writing these rows: n, μ and v with the same bits, and
         # the bounds, which no other program uses.
-        everything = load_moments(stats, contract.COUNT, own, own.real)
-        bounds = load_bounds(stats, own)
+        everything = per_channel.load_moments(stats, contract.COUNT, own, own.real)
+        bounds = per_channel.load_bounds(stats, own)
         kept = join(tensors.sums, 0, job.parts, own, TILE.parts)
     else:
         everything = join(tensors.sums, 0, job.parts, own, TILE.parts)
-        bounds = bounds_of(everything, job.settings)
+        bounds = per_channel.bounds_of(everything, job.settings)
         kept = everything
-    found = settle(everything, kept, bounds, job.settings)
-    affine = affine_of(found.kept, tensors, job)
+    found = per_channel.settle(everything, kept, bounds, job.settings)
+    affine = per_channel.affine_of(found.kept, tensors, job)
 
     if tl.program_id(1) == 0:
         if tensors.tally is not None:
-            update_tally(found, own, tensors.tally)
+            per_channel.update_tally(found, own, tensors.tally)
         if tensors.running_mean is not None:
-            update_running(found.kept, tensors, job)
+            per_channel.update_running(found.kept, tensors, job)
         store_rows(stats, contract.LOW, own, found.bounds)
         store_rows(stats, contract.COUNT, own, found.everything)
         store_rows(stats, contract.KEPT, own, found.kept)
@@ -73,8 +64,8 @@ def forward_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.c
 @triton.jit
 def apply_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.constexpr) -> None:
     """Only the output, from finished `stats`."""
-    kept = load_moments(tensors.stats, contract.KEPT, job.own, job.own.real)
-    _write_span(tensors, job.own, affine_of(kept, tensors, job), OPTIONS, TILE)
+    kept = per_channel.load_moments(tensors.stats, contract.KEPT, job.own, job.own.real)
+    _write_span(tensors, job.own, per_channel.affine_of(kept, tensors, job), OPTIONS, TILE)
 
 
 @triton.jit

@@ -9,15 +9,9 @@ import triton.language as tl
 
 from trimnorm.kernels import contract
 from trimnorm.kernels.contract import Tensors
+from trimnorm.kernels.gpu import per_channel
 from trimnorm.kernels.gpu.entry import Job
-from trimnorm.kernels.gpu.per_channel import (
-    Bounds,
-    Moments,
-    bounds_of,
-    inward,
-    load_bounds,
-    load_moments,
-)
+from trimnorm.kernels.gpu.per_channel import Bounds, Moments
 from trimnorm.kernels.gpu.tiles import Share, folded, kernel, locate, store_rows
 
 
@@ -27,7 +21,7 @@ def moments_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.c
     own = job.own
     bounds = None
     if tensors.stats is not None:
-        bounds = inward(load_bounds(tensors.stats, own))
+        bounds = per_channel.inward(per_channel.load_bounds(tensors.stats, own))
     store_rows(tensors.out, 3 * tl.program_id(1), own, measure(tensors.x, None, bounds, own, TILE))
 
 
@@ -39,11 +33,11 @@ def filter_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.co
     """
     own = job.own
     everything = join(tensors.sums, 0, job.parts, own, TILE.parts)
-    bounds = bounds_of(everything, job.settings)
+    bounds = per_channel.bounds_of(everything, job.settings)
     if tl.program_id(1) == 0:
         store_rows(tensors.stats, contract.LOW, own, bounds)
         store_rows(tensors.stats, contract.COUNT, own, everything)
-    kept = measure(tensors.x, None, inward(bounds), own, TILE)
+    kept = measure(tensors.x, None, per_channel.inward(bounds), own, TILE)
     store_rows(tensors.out, 3 * tl.program_id(1), own, kept)
 
 
@@ -69,7 +63,7 @@ def join(
 ) -> Moments:
     """The moments of a whole from up to PARTS rows of its parts' moments, (parts, 3, C)."""
     part = first + tl.arange(0, PARTS)[None, :]
-    each = load_moments(table, 3 * part, own, own.real & (part < parts))
+    each = per_channel.load_moments(table, 3 * part, own, own.real & (part < parts))
     n = tl.sum(each.n, 1, keep_dims=True)
     mean = tl.sum(each.n * each.mean, 1, keep_dims=True) / tl.maximum(n, 1)
     gap = each.mean - mean

@@ -7,15 +7,9 @@ import triton.language as tl
 
 from trimnorm.kernels import contract
 from trimnorm.kernels.contract import Settings, Tensors
+from trimnorm.kernels.gpu import tiles
 from trimnorm.kernels.gpu.entry import Job
-from trimnorm.kernels.gpu.tiles import (
-    Share,
-    load_row,
-    load_strided,
-    rounded_for,
-    store_rows,
-    widened,
-)
+from trimnorm.kernels.gpu.tiles import Share, load_row, widened
 
 COLLAPSE_RATIO = tl.constexpr(contract.COLLAPSE_RATIO)
 
@@ -120,11 +114,11 @@ def affine_of(kept: Moments, tensors: Tensors, job: Job) -> Affine:
     gain = inv_std * settings.target_std
     offset = lag * settings.target_std + settings.target_mean
     if tensors.weight is not None:
-        gamma = load_strided(tensors.weight, job.strides[0], job.own)
+        gamma = tiles.load_strided(tensors.weight, job.strides[0], job.own)
         gain *= gamma
         offset *= gamma
     if tensors.bias is not None:
-        offset += load_strided(tensors.bias, job.strides[1], job.own)
+        offset += tiles.load_strided(tensors.bias, job.strides[1], job.own)
     return Affine(
         centre,
         inv_std.to(tl.float32),
@@ -140,15 +134,15 @@ def update_running(kept: Moments, tensors: Tensors, job: Job) -> None:
     own, running_mean, running_var = job.own, tensors.running_mean, tensors.running_var
     settings, mean_stride, var_stride = job.settings, job.strides[2], job.strides[3]
     momentum = tl.full((), job.momentum, tl.float64)
-    old_mean = load_strided(running_mean, mean_stride, own)
-    old_var = load_strided(running_var, var_stride, own)
+    old_mean = tiles.load_strided(running_mean, mean_stride, own)
+    old_var = tiles.load_strided(running_var, var_stride, own)
     tl.debug_barrier()  # several threads read each number, and one of them then overwrites it
     unbiased = kept.var * kept.n / ((kept.n - 1) * settings.target_std * settings.target_std)
-    var = rounded_for(running_var, old_var * (1 - momentum) + unbiased * momentum)
+    var = tiles.rounded_for(running_var, old_var * (1 - momentum) + unbiased * momentum)
     folded_eps = tl.full((), settings.eps, tl.float64) / settings.target_std / settings.target_std
     old_mean += tl.sqrt(old_var + folded_eps) * settings.target_mean
     mean = old_mean * (1 - momentum) + kept.mean * momentum
-    mean = rounded_for(
+    mean = tiles.rounded_for(
         running_mean, mean - tl.sqrt(widened(var) + folded_eps) * settings.target_mean
     )
     finite = (tl.abs(widened(mean)) < float("inf")) & (tl.abs(widened(var)) < float("inf"))
@@ -166,4 +160,4 @@ def update_tally(stats: Stats, own: Share, tally: tl.tensor) -> None:
     tl.debug_barrier()  # as in `update_running`
     dropped += (everything.n - kept.n) / everything.n
     collapsed += (kept.var < everything.var * COLLAPSE_RATIO).to(tl.float64)
-    store_rows(tally, contract.STEPS, own, (steps + 1, dropped, collapsed))
+    tiles.store_rows(tally, contract.STEPS, own, (steps + 1, dropped, collapsed))

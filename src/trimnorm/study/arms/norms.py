@@ -8,14 +8,9 @@ from torch import nn
 
 from trimnorm._torch import BatchNorm
 from trimnorm.errors import UserError
+from trimnorm.study.arms import replacements
 from trimnorm.study.arms.gains import Scaling, as_set, as_twin, scale_gammas
-from trimnorm.study.arms.replacements import (
-    NoNorm,
-    add_noise,
-    batch_norms,
-    group_norm,
-    replace_batch_norms,
-)
+from trimnorm.study.arms.replacements import NoNorm, batch_norms, group_norm
 from trimnorm.study.schema import NormConfig
 from trimnorm.surgery import convert, revert
 from trimnorm.surgery.folding import is_trained
@@ -43,7 +38,7 @@ def _replacing(make: Callable[[BatchNorm, NormConfig], nn.Module], *keys: str) -
     """A norm that puts a layer without batch statistics where each batch norm was."""
 
     def install(model: nn.Module, config: NormConfig) -> None:
-        replace_batch_norms(model, lambda stock: make(stock, config))
+        replacements.replace_batch_norms(model, lambda stock: make(stock, config))
 
     return Norm(keys, install=install, synchronisable=False)
 
@@ -59,7 +54,7 @@ NORMS = {
     "filtered-group": _replacing(
         lambda stock, arm: group_norm(stock, arm.groups, arm.threshold), "groups", "threshold"
     ),
-    "noisy": Norm(install=lambda model, _: add_noise(model)),
+    "noisy": Norm(install=lambda model, _: replacements.add_noise(model)),
 }
 
 

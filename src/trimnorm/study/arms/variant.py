@@ -17,7 +17,7 @@ def make_variant(
     """Give the model a trial's precision, norm and rounding, in place."""
     wide = config.train.precision == "float64"
     if wide:  # first, so that what is folded into the norms is not rounded to float32
-        model.double().register_forward_pre_hook(_widen_inputs)
+        model.double().register_forward_pre_hook(lambda _, inputs: widened(inputs))
     apply_norm(model, config.norm, sync=sync, calibrate=calibrate)
     if wide:
         model.double()  # any new layers
@@ -28,7 +28,3 @@ def make_variant(
 def widened(tensors: Any) -> Any:
     """Any nest of tensors, with its floating-point ones in float64."""
     return tree_map_only(Tensor, lambda x: x.double() if torch.is_floating_point(x) else x, tensors)
-
-
-def _widen_inputs(model: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    return widened(inputs)

@@ -3,14 +3,15 @@
 from collections import Counter
 from dataclasses import dataclass
 from enum import Enum
+from functools import partial
 
-from trimnorm.common.words import count
+from trimnorm.common.words import count, listed
 from trimnorm.study.reporting.results import Arm, Group, Summary, gather
 from trimnorm.study.store.records import ENDED
 from trimnorm.tasks.metrics import Metric
 
 _SENTENCES = 4  # with more arms than this, those with the same outcome share a sentence
-_NAMES = 6  # arms named in one sentence
+_list = partial(listed, most=6, more="{:,} more arms")  # the arms named in one sentence
 
 
 class Outcome(Enum):
@@ -165,9 +166,3 @@ def _diverged(arms: list[Arm], metric: Metric) -> str:
 
 def _name(arm: Arm) -> str:
     return f"“{arm.label}”"
-
-
-def _list(names: list[str]) -> str:
-    if len(names) > _NAMES:
-        names = [*names[: _NAMES - 1], f"{len(names) - _NAMES + 1:,} more arms"]
-    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))

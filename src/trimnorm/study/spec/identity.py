@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 
-from trimnorm.datasets import DataConfig, data_task, fingerprint_data
+from trimnorm.datasets import DataConfig, data_task, find_source
 from trimnorm.models import ModelConfig, check_model, fingerprint_model
 from trimnorm.study.schema import NormConfig, TrainConfig, TrialConfig
 from trimnorm.study.spec.plan import Study
@@ -21,11 +21,11 @@ _NOT_IDENTITY = {("data", "path"), ("data", "workers"), ("data", "download")}
 
 def assign_folders(study: Study, world_size: int = 1) -> Study:
     """Check the data and the models against what is on disk, and name every trial's folder."""
-    data_contents = cache(fingerprint_data)
+    data_contents = cache(lambda data: find_source(data, study.base).fingerprint())
 
     @cache
     def contents(data: DataConfig, model: ModelConfig) -> list[str]:
-        digest = data_contents(data, study.base)
+        digest = data_contents(data)
         check_model(model, study.base, data_task(data, study.base))
         return [digest, fingerprint_model(model, study.base)]
 

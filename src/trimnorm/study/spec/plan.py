@@ -9,26 +9,12 @@ from typing import Any
 
 from trimnorm.common.names import nearest
 from trimnorm.errors import UserError
+from trimnorm.study import schema
 from trimnorm.study.arms.norms import NORMS
-from trimnorm.study.schema import (
-    SHARED,
-    TABLES,
-    Header,
-    NormConfig,
-    TrainConfig,
-    TrialConfig,
-    write_value,
-)
+from trimnorm.study.schema import Header, NormConfig, TrainConfig, TrialConfig, write_value
+from trimnorm.study.spec import validation
 from trimnorm.study.spec.source import Source
-from trimnorm.study.spec.validation import (
-    check_controls,
-    check_distinct,
-    check_key,
-    check_paper,
-    check_value,
-    is_varied,
-    keys_of,
-)
+from trimnorm.study.spec.validation import check_key, check_value, keys_of
 from trimnorm.study.store.records import Json, Trial, check_version
 
 MAX_TRIALS = 100_000
@@ -63,7 +49,7 @@ def plan_study(source: Source) -> Study:
     header = _read_header(source.tables)
     shared = [
         _read_axis(table, key, written, f"{table}.{key}")
-        for table in SHARED
+        for table in schema.SHARED
         for key, written in getattr(header, table).items()
     ]
     arms = {name: _read_arm(name, table) for name, table in header.arms.items()}
@@ -83,7 +69,7 @@ def plan_study(source: Source) -> Study:
         for own in itertools.product(*axes)
         for trial in _trials(arm, own, condition, header.seeds, source.base)
     ]
-    check_controls(trials)
+    validation.check_controls(trials)
     paper = header.paper and _read_paper(header.paper, source.overridden)
     return Study(header.name or source.name, header.description, paper or None, source.base, trials)
 
@@ -97,7 +83,7 @@ def _read_header(tables: Json) -> Header:
     for key in tables:
         check_key(key, list(keys_of(Header)), key)
     header = Header(**{key: check_value(Header, key, value, key) for key, value in tables.items()})
-    check_distinct(header.seeds, "seeds")
+    validation.check_distinct(header.seeds, "seeds")
     if not header.arms:
         raise UserError('the study has no arms; add one, such as [arms.control] norm = "stock"')
     return header
@@ -129,15 +115,15 @@ def _read_arm(name: str, table: Json) -> list[_Axis]:
 
 
 def _read_axis(table: str, key: str, written: Any, where: str) -> _Axis:
-    schema = TABLES[table]
-    check_key(key, list(keys_of(schema)), where)
-    varied = is_varied(schema, key, written)
+    record = schema.TABLES[table]
+    check_key(key, list(keys_of(record)), where)
+    varied = validation.is_varied(record, key, written)
     items = written if varied else [written]
     if not items:
         raise UserError(f"{where} is an empty list; give at least one value")
-    values = [check_value(schema, key, item, where) for item in items]
-    check_distinct(values, where)
-    ambiguous = sum(key in keys_of(TABLES[other]) for other in SHARED) > 1
+    values = [check_value(record, key, item, where) for item in items]
+    validation.check_distinct(values, where)
+    ambiguous = sum(key in keys_of(schema.TABLES[other]) for other in schema.SHARED) > 1
     name = f"{table}.{key}" if ambiguous else key
     return [
         _Setting(table, key, name, item, value, varied)
@@ -153,8 +139,8 @@ def _trials(
     arm: str, own: tuple[_Setting, ...], shared: tuple[_Setting, ...], seeds: list[int], base: Path
 ) -> Iterator[Trial]:
     tables = {
-        table: schema(**{s.key: s.value for s in (*shared, *own) if s.table == table})
-        for table, schema in TABLES.items()
+        table: record(**{s.key: s.value for s in (*shared, *own) if s.table == table})
+        for table, record in schema.TABLES.items()
     }
     varied = {s.name: s.written for s in own if s.varied}
     condition = {s.name: s.written for s in shared if s.varied}
@@ -167,7 +153,7 @@ def _trials(
 
 
 def _read_paper(table: Json, overridden: tuple[str, ...]) -> Json:
-    paper = check_paper(table)
+    paper = validation.check_paper(table)
     changed = [key for key in overridden if key not in {"seeds", "data.path", "data.workers"}]
     if changed:
         warning = f"This run changed {', '.join(changed)}, so its figures may not be comparable."

@@ -47,14 +47,6 @@ class Journal:
                     steps + layer.steps,
                 ]
 
-    def take_loss(self) -> float:
-        losses, self.since_log = self.since_log, []
-        return _mean(losses)
-
-    def take_evaluation_loss(self) -> float:
-        losses, self.since_evaluation = self.since_evaluation, []
-        return _mean(losses)
-
     def take_filtered(self) -> Json:
         dropped, self.dropped = self.dropped, {}
         # Rounded, so that the moments at which checkpoints fell do not show in the last digits.
@@ -63,6 +55,13 @@ class Journal:
     def final_metrics(self) -> Json:
         last = next((line for line in reversed(self.lines) if line["kind"] == "eval"), {})
         return {k: v for k, v in last.items() if k not in ("kind", "step", "epoch", "filtered")}
+
+
+def take_mean(losses: list[float]) -> float:
+    """Empties the list."""
+    mean = sum(losses) / len(losses) if losses else math.nan
+    losses.clear()
+    return mean
 
 
 def make_line(kind: str, **values: object) -> Json:
@@ -86,7 +85,3 @@ def append_line(trial_folder: Path, line: Json) -> None:
 
 def _encode(line: Json) -> bytes:
     return f"{json.dumps(line)}\n".encode()
-
-
-def _mean(losses: list[float]) -> float:
-    return sum(losses) / len(losses) if losses else math.nan

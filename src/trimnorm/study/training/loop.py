@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from trimnorm.study.store.checkpoint import load_checkpoint, save_checkpoint
-from trimnorm.study.store.journal import Journal, append_line, make_line, rewrite_lines
+from trimnorm.study.store.journal import Journal, append_line, make_line, rewrite_lines, take_mean
 from trimnorm.study.store.records import Json
 from trimnorm.study.training.diagnostics import diagnose, is_due
 from trimnorm.study.training.signals import Stopped, stop_when_ready
@@ -87,13 +87,13 @@ class Loop:
     def _log_loss(self) -> None:
         self._read_losses()
         lr = self.trainer.optimizer.param_groups[0]["lr"]
-        self._log("train", loss=self.journal.take_loss(), lr=lr)
+        self._log("train", loss=take_mean(self.journal.since_log), lr=lr)
 
     def _evaluate(self) -> None:
         journal = self.journal
         journal.read_norms(self.trainer.model)
         journal.diverged |= not self.trainer.weights_are_finite()
-        metrics: Json = {TRAIN_LOSS.key: journal.take_evaluation_loss()}
+        metrics: Json = {TRAIN_LOSS.key: take_mean(journal.since_evaluation)}
         # A diverged model's accuracy would be an accident of how NaN sorts.
         blank = {metric.key: None for metric in self.trainer.task.metrics}
         metrics |= blank if journal.diverged else self.trainer.evaluate()

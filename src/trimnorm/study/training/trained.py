@@ -1,6 +1,6 @@
 """A trial's trained model, from its folder alone."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
@@ -16,14 +16,11 @@ from trimnorm.study.store.checkpoint import load_checkpoint
 from trimnorm.study.store.records import TRIAL_FILE, Trial, read_versioned
 
 
-@dataclass(frozen=True)
-class Trained:
-    model: nn.Module  # on the CPU, in eval mode
-    preprocess: Preprocessing | None  # None for a user's own data, and for detection
+def load_trained(trial_folder: Path) -> tuple[nn.Module, Preprocessing | None]:
+    """At its last checkpoint, on the CPU, in eval mode. A user's model runs their code to be built.
 
-
-def load_trained(trial_folder: Path) -> Trained:
-    """At its last checkpoint. A model named as `module:function` runs that code to be built."""
+    There is no preprocessing for a user's own data, or for detection.
+    """
     checkpoint = load_checkpoint(trial_folder) if (trial_folder / TRIAL_FILE).exists() else None
     if checkpoint is None:
         raise UserError(
@@ -39,7 +36,7 @@ def load_trained(trial_folder: Path) -> Trained:
     make_variant(model, trial.config)
     model.load_state_dict(checkpoint["model"])
     preprocessing = checkpoint["preprocessing"]
-    return Trained(model.eval(), Preprocessing(**preprocessing) if preprocessing else None)
+    return model.eval(), Preprocessing(**preprocessing) if preprocessing else None
 
 
 def load_model(model: str, weights: str | None) -> tuple[nn.Module, Preprocess]:
@@ -51,10 +48,10 @@ def load_model(model: str, weights: str | None) -> tuple[nn.Module, Preprocess]:
         return load_pretrained(model, weights)
     if weights is not None:
         raise UserError(f"the trial {model} has its own weights; leave out --weights")
-    trained = load_trained(folder)
-    if trained.preprocess is None:
+    trained, preprocess = load_trained(folder)
+    if preprocess is None:
         raise UserError(
             f"the trial {model} does not say how to prepare an image, as it ran on detection or "
             "your own data; call trimnorm.inspect on its model with your own batches"
         )
-    return trained.model, trained.preprocess
+    return trained, preprocess
