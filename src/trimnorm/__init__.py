@@ -1,4 +1,4 @@
-"""Filtered and scaled batch norm for PyTorch."""
+"""Filtered and scaled batch norm for PyTorch, and a guard against broken samples."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ from trimnorm.layers import (
     FilteredBatchNorm2d,
     FilteredBatchNorm3d,
     FilteredGroupNorm,
+    SampleGuard,
     SyncFilteredBatchNorm,
 )
 from trimnorm.surgery import calibrate, convert, revert, status
@@ -22,6 +23,7 @@ __all__ = [
     "FilteredBatchNorm2d",
     "FilteredBatchNorm3d",
     "FilteredGroupNorm",
+    "SampleGuard",
     "SyncFilteredBatchNorm",
     "backend",
     "calibrate",

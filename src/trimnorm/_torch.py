@@ -33,6 +33,10 @@ def under_fake_or_proxy_mode() -> bool:
     return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
 
 
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
 def compiler_is_loaded() -> bool:
     """It takes seconds to load, and until it is loaded nothing is compiled."""
     return "torch._dynamo" in sys.modules

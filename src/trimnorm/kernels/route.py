@@ -55,6 +55,11 @@ def needs_plain_torch() -> bool:
     return torch.compiler.is_exporting() or under_func_or_forward_mode() or torch.jit.is_tracing()
 
 
+def can_branch_on(x: Tensor) -> bool:
+    """Whether a look at x's values is free: there is no device to wait for, and nothing tracing."""
+    return x.is_cpu and not (needs_plain_torch() or _needs_operator(x))
+
+
 def _needs_operator(*tensors: Tensor | None) -> bool:
     return (
         torch.compiler.is_compiling()

@@ -2,6 +2,7 @@
 
 from trimnorm.layers.batch import FilteredBatchNorm1d, FilteredBatchNorm2d, FilteredBatchNorm3d
 from trimnorm.layers.group import FilteredGroupNorm
+from trimnorm.layers.sample_guard import SampleGuard
 from trimnorm.layers.sync import SyncFilteredBatchNorm
 
 __all__ = [
@@ -9,5 +10,6 @@ __all__ = [
     "FilteredBatchNorm2d",
     "FilteredBatchNorm3d",
     "FilteredGroupNorm",
+    "SampleGuard",
     "SyncFilteredBatchNorm",
 ]

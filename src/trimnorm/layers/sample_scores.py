@@ -1,0 +1,135 @@
+"""How far out of scale a sample is. The guard and the inspector both go by this.
+
+    centre    for each channel, the median over samples of the sample's mean
+    size      the root mean square of x − centre, with each NaN and inf counted as the centre
+    typical   the median size
+
+Medians, since a few equal outliers hide each other from a mean and a deviation.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trimnorm.kernels.route import can_branch_on
+
+DEFAULT_LIMIT = 6.0
+FEWEST_SAMPLES = 16  # to judge by
+# Of the typical size. Smaller loses a class that is rightly loud; larger lets a fault do harm.
+SHRUNK_SIZE = 2.0
+# One channel is held to a looser bound than a whole sample, since a column may have heavy tails.
+_CHANNEL_QUANTILE = 0.9
+
+
+class Moments(NamedTuple):
+    """Of each sample's finite values, as (N, C) tensors. Where it has none, all three are 0."""
+
+    mean: Tensor
+    deviation: Tensor
+    finite_share: Tensor
+
+
+class Usual(NamedTuple):
+    """What samples are like. A size of 0 is not known, and nothing is held to it."""
+
+    centre: Tensor  # (C,)
+    typical: Tensor  # ()
+    channel_size: Tensor  # (C,): that nine in ten samples stay within
+
+
+class Scores(NamedTuple):
+    size: Tensor  # (N,): over the typical one; 0 while that is not known
+    too_large: Tensor  # (N,)
+    not_finite: Tensor  # (N,)
+    shrink: Tensor  # (N, C): what to multiply x − centre by; exactly 1 where it is in scale
+
+
+def measure(samples: Tensor | Sequence[Tensor]) -> Moments:
+    """Of a batch (N, C, ...), or of a list of samples (C, ...) that may differ in size."""
+    if not isinstance(samples, Tensor):
+        each = [measure(sample[None]) for sample in samples]
+        return Moments(*(torch.cat(parts) for parts in zip(*each, strict=True)))
+    x = samples.detach().to(torch.promote_types(samples.dtype, torch.float32))
+    x = x.flatten(2) if x.dim() > 2 else x.unsqueeze(2)
+    if not can_branch_on(x):
+        return _careful_moments(x)
+    x = x.contiguous()  # the CPU is slow to reduce over anything but the last dimension in memory
+    mean = x.mean(2)
+    deviation = torch.linalg.vector_norm(x - mean.unsqueeze(2), dim=2) / math.sqrt(x.shape[2])
+    moments = Moments(mean, deviation, torch.ones_like(mean))
+    if not (sound := deviation.isfinite().all(1)).all():
+        for quick, careful in zip(moments, _careful_moments(x[~sound]), strict=True):
+            quick[~sound] = careful
+    return moments
+
+
+def usual_of(moments: Moments) -> Usual:
+    """Blank samples have no say in the sizes, or a blank majority would wipe out the rest."""
+    centre = _quantile(moments.mean, moments.finite_share > 0, 0.5, fewest=1)
+    sizes = _channel_sizes(moments, centre)
+    varies = sizes > 8 * torch.finfo(sizes.dtype).eps * centre.abs()  # by more than rounding
+    typical = _quantile(_root_mean_square(sizes), varies.any(1), 0.5, FEWEST_SAMPLES)
+    return Usual(centre, typical, _quantile(sizes, varies, _CHANNEL_QUANTILE, FEWEST_SAMPLES))
+
+
+def score(moments: Moments, usual: Usual, limit: float) -> Scores:
+    """A sample is too large beyond `limit` typical sizes, or with a channel beyond `limit`² of its.
+
+    The second rule finds a fault in a column of small units, which the largest column would hide.
+    """
+    sizes = _channel_sizes(moments, usual.centre)
+    size = _root_mean_square(sizes)
+    shrink = _shrink(size, usual.typical, limit).unsqueeze(1)
+    shrink = shrink * _shrink(sizes * shrink, usual.channel_size, limit * limit)
+    relative = torch.where(usual.typical > 0, size / usual.typical, 0)
+    return Scores(relative, (shrink < 1).any(1), (moments.finite_share < 1).any(1), shrink)
+
+
+def _shrink(size: Tensor, usual: Tensor, limit: float) -> Tensor:
+    return torch.where((size > limit * usual) & (usual > 0), SHRUNK_SIZE * usual / size, 1)
+
+
+def _careful_moments(x: Tensor) -> Moments:
+    """For (N, C, S) that may hold anything. In units of the largest value no sum overflows."""
+    finite = x.abs() < math.inf
+    x = torch.where(finite, x, 0)
+    unit = _largest(x)
+    x = x / unit
+    count = finite.sum(2, dtype=torch.int32)
+    mean = x.sum(2) / count.clamp(min=1)
+    squares = torch.linalg.vector_norm(torch.where(finite, x - mean.unsqueeze(2), 0), dim=2)
+    deviation = squares / count.clamp(min=1).to(x.dtype).sqrt()
+    share = count.to(x.dtype) / x.shape[2]
+    # Of over 2²⁴ values, one that is missing would round away.
+    share = torch.where(count < x.shape[2], share.clamp(max=1 - 2**-23), 1)
+    return Moments(mean * unit.squeeze(2), deviation * unit.squeeze(2), share)
+
+
+def _channel_sizes(moments: Moments, centre: Tensor) -> Tensor:
+    offset = (moments.mean - centre).abs()
+    unit = torch.maximum(offset, moments.deviation).clamp(min=torch.finfo(torch.float32).tiny)
+    squares = (offset / unit).square() + (moments.deviation / unit).square()
+    return (squares * moments.finite_share).sqrt() * unit
+
+
+def _root_mean_square(values: Tensor) -> Tensor:
+    unit = _largest(values)
+    return (values / unit).square().mean(1).sqrt() * unit.squeeze(1)
+
+
+def _largest(values: Tensor) -> Tensor:
+    return values.abs().amax(-1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
+
+
+def _quantile(values: Tensor, counted: Tensor, share: float, fewest: int) -> Tensor:
+    """Down the first dimension, of the counted values; 0 where there are too few.
+
+    By sorting: on a GPU, torch's median counts as not deterministic.
+    """
+    count = counted.sum(0, keepdim=True)
+    rank = (share * (count - 1).clamp(min=0)).long()
+    found = torch.where(counted, values, math.inf).sort(0).values.gather(0, rank)
+    return torch.where(count >= fewest, found, 0).squeeze(0)
