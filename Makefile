@@ -23,10 +23,10 @@ lint: .venv/.installed-dev  ## ruff, mypy and the order of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.installed  ## the whole benchmark on the CPU, then its main parts without page faults
+bench: .venv/.installed  ## the whole benchmark on the CPU, then the layers with page faults
 	$(BIN)/trimnorm bench --device cpu --part all --rounds 5 --json results/bench-cpu.json
-	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184 $(BIN)/trimnorm bench --device cpu \
-		--part layers --part fused --part models --rounds 5 --json results/bench-cpu-no-faults.json
+	$(BIN)/trimnorm bench --device cpu --page-faults --part layers --part fused --rounds 5 \
+		--json results/bench-cpu-page-faults.json
 
 gpu: .venv/.installed-dev  ## the layers' tests and the whole benchmark on a GPU
 	$(BIN)/python -c "import torch, sys; sys.exit(0 if torch.cuda.is_available() else 'no GPU')"

@@ -1,6 +1,7 @@
 """The benchmark measures the right things. How fast they are is not tested."""
 
 import json
+import platform
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ from tests.kernels.harness import assert_close
 from trimnorm.bench import cases, layers, memory, peers, suite, timing
 from trimnorm.bench.records import Setup
 
+GLIBC = platform.libc_ver()[0] == "glibc"
 CPU = torch.device("cpu")
 CASE = cases.Case("NCHW", torch.float32, "norm + residual + ReLU")
 
@@ -38,7 +40,16 @@ def test_half_a_percent_of_the_input_lies_beyond_the_threshold():
 def test_each_contender_does_the_work_it_is_named_for(name, threshold):
     x, residual = CASE.input((8, 3, 9, 9), CPU), torch.randn(8, 3, 9, 9)
     want = oracle.formula(x, residual=residual, threshold=threshold, activation="relu")
-    assert_close(peers.build(name, CASE, 3, CPU)(x, residual), want.y, 1e-5)
+    assert_close(peers.build(name, CASE, x.shape, CPU)(x, residual), want.y, 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("operation", "shape"), [("norm", (40, 3)), ("group norm", (2, 64, 5, 5))], ids=str
+)
+def test_ours_and_stock_agree_where_nothing_is_filtered(operation, shape):
+    case, x = cases.Case("channels-last", torch.float32, operation), torch.rand(shape)
+    ours, stock = (peers.build(name, case, shape, CPU) for name in ("ours", "stock"))
+    assert_close(ours(x), stock(x).detach(), 1e-5)
 
 
 def test_ratios_are_paired_by_round():
@@ -67,6 +78,28 @@ def test_command_writes_json_without_pydantic(tmp_path):
     tables = json.loads((tmp_path / "out.json").read_text())["tables"]
     assert [set(table["geometric_means"]) for table in tables] == [{"stock", "formula"}] * 4
     assert all(table["title"] in printed for table in tables)
+    assert ("Without page faults" in printed) == GLIBC
+
+
+REFILL = """
+import resource
+from trimnorm.bench import allocator
+
+def faults_of_a_large_buffer():
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    bytearray(64 << 20)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
+
+assert allocator.keep_freed_memory()
+first, second = faults_of_a_large_buffer(), faults_of_a_large_buffer()
+assert second < first / 10, (first, second)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not GLIBC, reason="only glibc has mallopt")
+def test_freed_memory_is_used_again_without_page_faults():
+    subprocess.run([sys.executable, "-c", REFILL], check=True)
 
 
 @pytest.mark.parametrize(

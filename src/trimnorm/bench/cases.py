@@ -8,8 +8,8 @@ from torch import Tensor
 
 from trimnorm.bench.records import Setup
 
-Shape = tuple[int, int, int, int]
-Operation = Literal["norm", "norm + ReLU", "norm + residual + ReLU"]
+Shape = tuple[int, ...]
+Operation = Literal["norm", "norm + ReLU", "norm + residual + ReLU", "group norm"]
 LAYOUTS = {"NCHW": torch.contiguous_format, "channels-last": torch.channels_last}
 
 # Channels and side of every distinct norm input of ResNet-50 at 224 pixels.
@@ -17,7 +17,8 @@ _RESNET50 = [(64, 112), (64, 56), (128, 56), (256, 56), (128, 28), (256, 28), (5
 _RESNET50 += [(256, 14), (512, 14), (1024, 14), (512, 7), (2048, 7)]
 # The end of each of its stages at 800 × 1344 pixels.
 DETECTION = [(2, 256, 200, 336), (2, 512, 100, 168), (2, 1024, 50, 84), (2, 2048, 25, 42)]
-SMALL = [(8, 16, 4, 4), (32, 2048, 1, 1), (256, 512, 1, 1), (64, 64, 7, 7), (64, 16, 28, 28)]
+SMALL = [(8, 16, 8, 8), (64, 128), (256, 512), (32, 2048), (64, 64, 7, 7)]
+GROUPS = 32
 
 
 def resnet50(batch: int) -> list[Shape]:
@@ -49,4 +50,5 @@ class Case:
         x = torch.randn(shape, device=device)
         if self.tails:
             x = torch.where(torch.rand(shape, device=device) < 0.012, 6 * x, x)
-        return x.to(self.dtype).contiguous(memory_format=LAYOUTS[self.layout])
+        layout = LAYOUTS[self.layout] if len(shape) == 4 else torch.contiguous_format
+        return x.to(self.dtype).contiguous(memory_format=layout)

@@ -27,6 +27,11 @@ def fused(setup: Setup) -> Iterator[Table]:
             yield from _resnet50(setup, Case(layout, cases.dtypes(setup)[0], operation), [STOCK])
 
 
+def group(setup: Setup) -> Iterator[Table]:
+    for layout in LAYOUTS:
+        yield from _resnet50(setup, Case(layout, cases.dtypes(setup)[0], "group norm"), [STOCK])
+
+
 def compiled(setup: Setup) -> Iterator[Table]:
     for layout in LAYOUTS:
         case = Case(layout, cases.dtypes(setup)[0], "norm + ReLU")
@@ -61,9 +66,9 @@ def measure(
         torch.compiler.reset()  # or the shapes would pass the limit on recompiling
     x = case.input(shape, setup.device).requires_grad_()
     grad, copy = torch.randn_like(x), torch.empty_like(x)
-    residual = torch.randn_like(x).requires_grad_() if "residual" in case.operation else None
-    modules = {name: peers.build(name, case, shape[1], setup.device) for name in [OURS, *against]}
-    runs = {name: _step(module, x, residual, grad) for name, module in modules.items()}
+    inputs = [x, torch.randn_like(x).requires_grad_()] if "residual" in case.operation else [x]
+    modules = {name: peers.build(name, case, shape, setup.device) for name in [OURS, *against]}
+    runs = {name: _step(module, inputs, grad) for name, module in modules.items()}
     timed: dict[str, timing.Work] = {**runs, "copy": functools.partial(copy.copy_, grad)}
     if graph:
         timed = {name: timing.graphed(work) for name, work in timed.items()}
@@ -73,18 +78,18 @@ def measure(
     row = timing.row_of("×".join(map(str, shape)), times)
     if STOCK in against:
         pair = OURS, STOCK
-        saved = [memory.saved_bytes(functools.partial(modules[name], x, residual)) for name in pair]
+        saved = [memory.saved_bytes(functools.partial(modules[name], *inputs)) for name in pair]
         peak = [memory.peak_bytes(runs[name], setup.device) for name in pair]
         row.figures = {"saved memory": saved[0] / saved[1], "peak memory": peak[0] / peak[1]}
         # No kernel can do with fewer passes over a tensor than these. A copy makes two.
-        passes = 5 if residual is None else 8
+        passes = 5 if len(inputs) == 1 else 8
         row.figures["bandwidth"] = (passes / row.ms.median) / (2 / copy_ms)
     return row
 
 
-def _step(module: nn.Module, x: Tensor, residual: Tensor | None, grad: Tensor) -> timing.Work:
-    inputs = [x, *module.parameters(), *([] if residual is None else [residual])]
-    return lambda: torch.autograd.grad(module(x, residual), inputs, grad)
+def _step(module: nn.Module, inputs: list[Tensor], grad: Tensor) -> timing.Work:
+    wanted = [*inputs, *module.parameters()]
+    return lambda: torch.autograd.grad(module(*inputs), wanted, grad)
 
 
 def _resnet50(setup: Setup, case: Case, against: Sequence[str]) -> Iterator[Table]:

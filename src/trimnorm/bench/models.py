@@ -1,4 +1,4 @@
-"""Whole training steps of converted networks."""
+"""Whole networks, converted: their training steps and their evaluation."""
 
 import copy
 from collections.abc import Iterator
@@ -14,11 +14,13 @@ from trimnorm.bench.records import Setup, Table
 from trimnorm.bench.timing import OURS
 from trimnorm.surgery import convert
 
+NETWORKS = "resnet18", "resnet50", "mobilenet_v2"
+
 
 def steps(setup: Setup) -> Iterator[Table]:
     for layout in cases.LAYOUTS:
         rows = []
-        for name in "resnet18", "resnet50":
+        for name in NETWORKS:
             stock = get_model(name)
             ours = convert(copy.deepcopy(stock), fuse=True)
             runs = {OURS: _step(ours, layout, setup), STOCK: _step(stock, layout, setup)}
@@ -27,6 +29,17 @@ def steps(setup: Setup) -> Iterator[Table]:
             row.figures["peak memory"] = peak[0] / peak[1]
             rows.append(row)
         yield Table(f"Training step with fuse=True: batch {setup.batch}, {layout}", rows)
+
+
+def evaluation(setup: Setup) -> Iterator[Table]:
+    for layout in cases.LAYOUTS:
+        rows = []
+        for name in NETWORKS:
+            stock = get_model(name).eval()
+            models = {OURS: convert(copy.deepcopy(stock), fuse=True), STOCK: stock}
+            runs = {run: _prediction(model, layout, setup) for run, model in models.items()}
+            rows.append(timing.row_of(name, timing.interleaved(runs, setup)))
+        yield Table(f"Evaluation with fuse=True: batch {setup.batch}, {layout}", rows)
 
 
 def compiled_steps(setup: Setup) -> Iterator[Table]:
@@ -45,12 +58,27 @@ def random_batch(setup: Setup, size: int) -> tuple[Tensor, Tensor]:
     return images, torch.randint(1000, (setup.batch,), device=setup.device)
 
 
-def _step(model: nn.Module, layout: str, setup: Setup) -> timing.Work:
-    device, memory_format = setup.device, cases.LAYOUTS[layout]
-    model.to(device, memory_format=memory_format)  # type: ignore[call-overload]
+def _place(model: nn.Module, layout: str, setup: Setup) -> tuple[Tensor, Tensor]:
+    """Move the model to the device and the layout, and return a batch for it."""
+    memory_format = cases.LAYOUTS[layout]
+    model.to(setup.device, memory_format=memory_format)  # type: ignore[call-overload]
     images, labels = random_batch(setup, 224)
-    images = images.to(memory_format=memory_format)
-    return training_step(model, images, labels, autocast=device.type == "cuda")
+    return images.to(memory_format=memory_format), labels
+
+
+def _step(model: nn.Module, layout: str, setup: Setup) -> timing.Work:
+    images, labels = _place(model, layout, setup)
+    return training_step(model, images, labels, autocast=images.is_cuda)
+
+
+def _prediction(model: nn.Module, layout: str, setup: Setup) -> timing.Work:
+    images, _ = _place(model, layout, setup)
+
+    def predict() -> Tensor:
+        with torch.no_grad(), torch.autocast(images.device.type, torch.bfloat16, images.is_cuda):
+            return model(images)
+
+    return predict
 
 
 def training_step(model: nn.Module, images: Tensor, labels: Tensor, autocast: bool) -> timing.Work:

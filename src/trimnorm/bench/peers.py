@@ -1,11 +1,13 @@
-"""Our layer and its peers, each as a module of (x, residual)."""
+"""Our layer and its peers, each a module of x and, where there is one, the residual."""
+
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trimnorm.bench.cases import Case
+from trimnorm.bench.cases import GROUPS, Case, Shape
 from trimnorm.bench.timing import OURS
-from trimnorm.layers import FilteredBatchNorm2d
+from trimnorm.layers import FilteredBatchNorm1d, FilteredBatchNorm2d, FilteredGroupNorm
 
 STOCK, FORMULA = "stock", "formula"
 COMPILED_STOCK, COMPILED_FORMULA = "compiled stock", "compiled formula"
@@ -15,38 +17,42 @@ class Formula(nn.BatchNorm2d):
     """The method as one would write it in plain torch, without the edge rules."""
 
     def forward(self, input: Tensor) -> Tensor:
-        x, over = input.to(self.weight.dtype), (0, 2, 3)
+        x, over = input.to(self.weight.dtype), (0, *range(2, input.dim()))
         with torch.no_grad():
             var, mean = torch.var_mean(x, over, correction=0, keepdim=True)
             kept = (x - mean).abs() <= 4 * torch.sqrt(var + self.eps)
             count = kept.sum(over, keepdim=True)
         centred = x - (x * kept).sum(over, keepdim=True) / count
         var = (centred.square() * kept).sum(over, keepdim=True) / count
-        scale = self.weight.view(-1, 1, 1) * torch.rsqrt(var + self.eps)
-        return (centred * scale + self.bias.view(-1, 1, 1)).to(input.dtype)
+        scale = self.weight.view_as(var) * torch.rsqrt(var + self.eps)
+        return (centred * scale + self.bias.view_as(var)).to(input.dtype)
 
 
-class Unfused(nn.Module):
+class WithReLU(nn.Module):
     """In place, as torchvision's blocks do it."""
 
-    def __init__(self, norm: nn.Module, relu: bool) -> None:
+    def __init__(self, norm: nn.Module) -> None:
         super().__init__()
-        self.norm, self.relu = norm, relu
+        self.norm = norm
 
-    def forward(self, x: Tensor, residual: Tensor | None) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         y = self.norm(x)
         if residual is not None:
             y += residual
-        return y.relu_() if self.relu else y
+        return y.relu_()
 
 
-def build(name: str, case: Case, channels: int, device: torch.device) -> nn.Module:
-    relu, dtype = case.operation != "norm", torch.promote_types(case.dtype, torch.float32)
+def build(name: str, case: Case, shape: Shape, device: torch.device) -> nn.Module:
+    channels, flat, relu = shape[1], len(shape) == 2, "ReLU" in case.operation
+    place: Any = {"device": device, "dtype": torch.promote_types(case.dtype, torch.float32)}
+    if case.operation == "group norm":
+        return (FilteredGroupNorm if name == OURS else nn.GroupNorm)(GROUPS, channels, **place)
     if name == OURS:
-        activation = "relu" if relu else None
-        return FilteredBatchNorm2d(channels, device=device, dtype=dtype, activation=activation)
-    norm = nn.BatchNorm2d if name in (STOCK, COMPILED_STOCK) else Formula
-    module = Unfused(norm(channels, device=device, dtype=dtype), relu)
+        ours = FilteredBatchNorm1d if flat else FilteredBatchNorm2d
+        return ours(channels, activation="relu" if relu else None, **place)
+    stock = nn.BatchNorm1d if flat else nn.BatchNorm2d
+    norm = (stock if name in (STOCK, COMPILED_STOCK) else Formula)(channels, **place)
+    module = WithReLU(norm) if relu else norm
     if name in (COMPILED_STOCK, COMPILED_FORMULA):
         module.compile(fullgraph=True, dynamic=False)
     return module

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from rich.console import Console
 
-from trimnorm.bench import tables
+from trimnorm.bench import allocator, tables
 from trimnorm.bench.records import Setup, Table
 from trimnorm.common.devices import choose_device
 from trimnorm.errors import UserError
@@ -22,10 +22,12 @@ FORMAT_VERSION = 1
 PARTS = {
     "layers": "layers.plain",
     "fused": "layers.fused",
+    "group": "layers.group",
     "compiled": "layers.compiled",
     "inputs": "layers.other_inputs",
     "growth": "layers.growth",
     "models": "models.steps",
+    "evaluation": "models.evaluation",
     "compiled-models": "models.compiled_steps",
     "startup": "startup.first_call",
     "runner": "runner.overhead",
@@ -34,7 +36,12 @@ PARTS = {
 
 
 def run(
-    parts: Sequence[str], device: str | None, rounds: int, batch: int | None, out: Path | None
+    parts: Sequence[str],
+    device: str | None,
+    rounds: int,
+    batch: int | None,
+    out: Path | None,
+    page_faults: bool = False,
 ) -> None:
     """Print each table as it is done; `out` holds all that are done so far."""
     for part in parts:
@@ -52,6 +59,8 @@ def run(
 
     console = Console(highlight=False, markup=False)
     machine = _machine(setup)
+    if timed_on.type == "cpu":
+        machine["page_faults"] = page_faults or not allocator.keep_freed_memory()
     results: dict[str, Any] = {"format_version": FORMAT_VERSION, "machine": machine, "tables": []}
     tables.introduce(console, machine)
     for part in chosen:

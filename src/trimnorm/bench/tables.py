@@ -7,9 +7,19 @@ from rich.console import Console
 from trimnorm.bench import records
 from trimnorm.common.tables import Cell, Table, numeric, print_table
 
+_WITHOUT_FAULTS = "Without page faults: the allocator keeps freed memory, as tcmalloc does."
+_WITH_FAULTS = (
+    "These times may include page faults, which flatter our layers. The benchmark rules them out "
+    "only with glibc, and without --page-faults."
+)
+
 
 def introduce(console: Console, machine: dict[str, Any]) -> None:
-    console.print(", ".join(f"{key} {value}" for key, value in machine.items()))
+    facts = dict(machine)
+    page_faults = facts.pop("page_faults", None)
+    console.print(", ".join(f"{key} {value}" for key, value in facts.items()))
+    if page_faults is not None:
+        console.print(_WITH_FAULTS if page_faults else _WITHOUT_FAULTS)
     console.print(
         "\nUnder '÷ peer' stands our time over that peer's, so below 1 we are faster: the median "
         "of interleaved rounds ± half the quartiles' range. A layer's time is forward plus "

@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 _PARTS = (
-    "What to time; may be repeated. layers (the default; a few minutes), fused, compiled, "
-    "inputs, growth, models, compiled-models, startup, runner, inspector, or all."
+    "What to time; may be repeated. layers (the default; a few minutes), fused, group, "
+    "compiled, inputs, growth, models, evaluation, compiled-models, "
+    "startup, runner, inspector, or all."
 )
 
 
@@ -22,10 +23,16 @@ def bench(
     rounds: Annotated[int, typer.Option(min=2, max=1000, help="Interleaved rounds.")] = 9,
     batch: Annotated[
         int | None,
-        typer.Option(min=1, max=1024, help="For the ResNets: by default 32, and 256 on a GPU."),
+        typer.Option(min=1, max=1024, help="For the networks: by default 32, and 256 on a GPU."),
     ] = None,
+    page_faults: Annotated[
+        bool,
+        typer.Option(
+            "--page-faults", help="Let the allocator hand memory back, as it does by default."
+        ),
+    ] = False,
 ) -> None:
     """Time the layers against stock batch norm."""
     from trimnorm.bench import suite
 
-    suite.run(part or [], device, rounds, batch, json)
+    suite.run(part or [], device, rounds, batch, json, page_faults)
