@@ -1,3 +1,4 @@
+import csv
 import json
 import sys
 
@@ -29,6 +30,9 @@ from torchvision.transforms.functional import to_tensor
 
 def build():
     return nn.Sequential(nn.BatchNorm2d(3)), to_tensor
+
+def normalised():
+    return nn.BatchNorm2d(3)
 
 def half():
     return nn.Sequential(nn.Conv2d(3, 2, 1), nn.BatchNorm2d(2)).half(), to_tensor
@@ -70,6 +74,19 @@ def test_a_users_model_is_inspected_and_inputs_are_named_by_file(run, tmp_path):
     assert "dogs/odd one.png" in (tmp_path / "a.html").read_text()
     hit = json.loads((tmp_path / "a.json").read_text())["layers"][0]["top_inputs"][0]
     assert (hit["id"], hit["label"], hit["position"]) == ("dogs/odd one.png", "dogs", [3, 4])
+
+
+@pytest.mark.parametrize("function", ["build", "normalised"])
+def test_an_image_that_was_divided_by_255_is_named_in_a_csv(run, tmp_path, function):
+    photos = np.random.default_rng(0).integers(256, size=(6, 224, 224), dtype=np.uint8)
+    photos[4] //= 200
+    (tmp_path / "photos").mkdir()
+    for index, pixels in enumerate(photos):
+        Image.fromarray(pixels).save(tmp_path / "photos" / f"{index}.png")
+    code, said = run("inspect", f"inspected_model:{function}", "--data", "photos", "--out", "a.csv")
+    assert (code, "1 is too small" in said) == (0, True)
+    rows = csv.DictReader((tmp_path / "a.csv").read_text().splitlines())
+    assert [(row["id"], row["reason"]) for row in rows] == [("4.png", "too small")]
 
 
 def test_a_torchvision_name_brings_its_preprocessing(run, tmp_path):

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 from torch import nn
@@ -22,6 +24,7 @@ def test_the_advice_converts_just_the_layer_with_planted_outliers():
     batches = planted_batches()
     advice = kinds(inspect(model, batches))["convert"]
     assert advice["layers"] == ["0"]
+    assert "threshold=2.0, variance_floor=0.01" in advice["code"]
     exec(advice["code"], {"trimnorm": surgery, "model": model, "batches": batches})
     assert [type(model[0]), type(model[2])] == [FilteredBatchNorm2d, nn.BatchNorm2d]
     after = kinds(inspect(model, batches))
@@ -33,6 +36,25 @@ def test_outliers_too_few_to_matter_need_nothing():
     batches = gaussian_batches(1, (64, 3, 16, 16))
     batches[0][0, 0, 0, 0] = 10
     assert "mild_outliers" in kinds(inspect(nn.BatchNorm2d(3), batches))
+
+
+def test_tails_that_a_network_makes_of_sound_inputs_get_no_warning():
+    torch.manual_seed(0)
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 1), nn.Softshrink(1.8), nn.BatchNorm2d(4), nn.LayerNorm(8)
+    )
+    found = inspect(model, gaussian_batches(6))
+    assert kinds(found)["own_tails"]["layers"]
+    assert {finding["level"] for finding in kinds(found).values()} <= {"good", "note"}
+    assert not re.search("convert|mend", str(found), re.IGNORECASE)
+
+
+def test_equal_outliers_that_hide_each_other_in_their_batch_are_not_gaussian():
+    x = gaussian_batches(1, (1024, 4))[0]
+    x[[5, 6, 300, 301], 2] = -9999
+    (layer,) = inspect(nn.BatchNorm1d(4), x.split(32)).to_dict()["layers"]
+    assert layer["max_z"] < 4
+    assert layer["verdict"] == "swayed"
 
 
 def test_a_layer_that_cannot_be_converted_gets_other_advice():
@@ -50,7 +72,7 @@ def test_flat_channels_are_told_from_ordinary_ones_with_a_huge_outlier():
     layer = found.to_dict()["layers"][0]
     assert (layer["dead"], layer["nearly_constant"]) == ([0], [1])
     assert layer["kurtosis"][0] is None
-    assert "variance_floor=0.01" in kinds(found)["convert"]["code"]
+    assert "convert" not in kinds(found)  # that input is a suspect
 
 
 def test_batches_too_small_to_show_outliers_get_no_clean_bill():

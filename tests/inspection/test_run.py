@@ -62,6 +62,13 @@ def test_looking_changes_nothing(train):
     np.testing.assert_equal(np.random.get_state()[1:3], states[2])
 
 
+def test_a_lazy_norm_keeps_fresh_statistics():
+    norm = nn.LazyBatchNorm2d()
+    inspect(norm, [5 + x for x in gaussian_batches()], train=True)
+    torch.testing.assert_close(norm.state_dict(), nn.BatchNorm2d(3).state_dict())
+    assert not has_hooks(norm)
+
+
 def test_the_model_computes_the_same_while_inspected():
     model, batches, outputs = small_net().eval(), gaussian_batches(), []
     inspect(model, batches, layers="*", forward=lambda model, x: outputs.append(model(x)))

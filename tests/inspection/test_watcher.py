@@ -147,6 +147,19 @@ def test_a_checkpointed_layer_counts_once(reentrant):
     assert layer["values"] == layer["tensors"]["gradient"]["values"] == 8 * 3 * 64
 
 
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_forward_passes_that_share_a_backward_pass_each_get_their_gradient(checkpointed):
+    class Model(nn.Sequential):
+        def forward(self, x):
+            x = self[0](x)
+            return checkpoint(self[1], x, use_reentrant=True) if checkpointed else self[1](x)
+
+    model, (a, b) = Model(nn.Conv2d(3, 3, 1), nn.GroupNorm(1, 3)), gaussian_batches(2)
+    with watch(model) as watcher:
+        (100 * model(a).sum() + model(b).sum()).backward()
+    assert series(watcher.result().to_dict()["timeline"], "1", "gradient")["peak"] == [100, 1]
+
+
 def test_labels_and_ids_name_the_inputs_of_full_samples():
     model, batches = nn.BatchNorm2d(3), gaussian_batches(3)
     batches[2][1, 0, 0, 0] = 40
@@ -178,6 +191,11 @@ def test_mistakes_are_named():
         watched(gaussian_batches(1), small_net().eval()).result()
 
 
+def test_a_loss_of_the_wrong_type_is_named():
+    with pytest.raises(UserError, match="a tensor or a number, got dict"):
+        watch(small_net()).loss({"box": 1.0})
+
+
 def test_a_batch_of_three_sequences_is_not_taken_for_an_image():
     watcher = watched(gaussian_batches(2, (3, 20, 4)), nn.LayerNorm(4), every=1)
     assert watcher.result().to_dict()["inputs"] == 6
@@ -198,12 +216,10 @@ def test_a_spike_past_float16_counts_against_that_format():
     assert kinds(watched(batches).result())["float16_overflow"]["layers"] == ["1"]
 
 
-def test_a_spike_past_float8_counts_against_that_format_and_qualifies_the_verdict():
+def test_a_spike_past_float8_counts_against_that_format():
     batches = gaussian_batches(9)
     batches[7] *= 1000
-    found = kinds(watched(batches).result())
-    assert found["float8_scale"]["layers"] == ["1"]
-    assert found["gaussian"]["title"] == "Nothing needs filtering in the sampled steps"
+    assert kinds(watched(batches).result())["float8_scale"]["layers"] == ["1"]
 
 
 def test_a_watched_model_and_its_copies_can_be_saved_whole():

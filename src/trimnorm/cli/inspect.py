@@ -17,7 +17,10 @@ def inspect(
     data: Annotated[Path, Option(help="A folder of images. Subfolders count as classes.")],
     out: Annotated[
         list[Path] | None,
-        Option(help="A .html or .json file; repeat it for both.  [default: inspection.html]"),
+        Option(
+            help="A .html page, a .json file, or a .csv of the suspects; may be repeated.  "
+            "[default: inspection.html]"
+        ),
     ] = None,
     threshold: Annotated[float, Option(help="Deviations beyond which a value is an outlier.")] = 4,
     layers: Annotated[
@@ -33,7 +36,7 @@ def inspect(
     train: Annotated[bool, Option("--train", help="Run the model in train mode.")] = False,
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
 ) -> None:
-    """Show a model's outliers, their causes, and which number formats fit."""
+    """Name the suspect images, and show a model's outliers and which number formats fit."""
     from trimnorm.inspection.folder import report_on_folder
     from trimnorm.study.training.trained import load_model
 

@@ -6,7 +6,7 @@ Shares run from 0 to 1. Files of earlier releases must open, so a new key is `No
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NotRequired, SupportsFloat, TypedDict, TypeGuard
+from typing import Any, Literal, NotRequired, SupportsFloat, TypedDict, TypeGuard, get_args
 
 import numpy as np
 
@@ -15,7 +15,11 @@ FORMAT_VERSION = 1
 Label = int | str  # an input's class
 Level = Literal["good", "note", "warn", "bad"]
 Mode = Literal["eval", "train", "training"]  # the last is a watcher's
+Reason = Literal["too large", "too small", "not finite"]
 Verdict = Literal["unknown", "gaussian", "mild", "swayed"]  # by rising severity
+
+REASONS: tuple[Reason, ...] = get_args(Reason)
+LOSS = "loss"  # the role of a watcher's loss, which belongs to no layer
 
 
 class Histogram(TypedDict):
@@ -121,6 +125,26 @@ class LayerWithInput(Layer, TensorFigures, CauseFigures):
     """A layer that got a floating-point input has that tensor's figures as its own."""
 
 
+class Suspect(TypedDict):
+    index: int  # in the order seen
+    id: str | None
+    reason: Reason
+    size: float | None  # over the typical; None while there are too few inputs to have one
+
+
+class Screening(TypedDict):
+    judged: int  # inputs; 0 if they are not floats, or too few
+    isolated: int  # inputs that are not suspect, but hold a value far beyond the usual range
+    widths_vary: bool  # dimension 1 does, so each input was taken as one channel
+
+
+class GuardFigures(TypedDict):
+    limit: float
+    has_learnt: bool
+    shrunk: int | None  # this and the next are inputs; None from a watcher
+    repaired: int | None
+
+
 class Series(TypedDict):
     layer: str
     tensor: str
@@ -140,13 +164,18 @@ class SpikeInput(TypedDict):
     thumbnail: str | None  # a data URI
 
 
-class SpikeFigures(TypedDict):
+class SpikeNote(TypedDict):
     step: int
     layer: str
     tensor: str
     peak: float | None
     usual: float | None
     nonfinite: int
+    ids: NotRequired[list[str] | None]  # of its batch
+    suspects: NotRequired[list[Suspect]]  # in its batch
+
+
+class SpikeFigures(SpikeNote):
     timeline: Timeline  # up to its step
     inputs: list[SpikeInput]
 
@@ -164,7 +193,8 @@ class HistoryFigures(TypedDict, total=False):
     scaler_overflows: int
     spike_count: int
     timeline: Timeline
-    spikes: list[SpikeFigures]
+    spikes: list[SpikeFigures]  # the first and the largest
+    all_spikes: list[SpikeNote]  # the latest `history` of them
 
 
 class Finding(TypedDict):
@@ -189,6 +219,10 @@ class Record(HistoryFigures):
     layers_not_run: list[str]
     thumbnails: dict[str, str]  # data URIs, by the input's index
     mode: Mode
+    suspects: NotRequired[list[Suspect]]
+    screening: NotRequired[Screening]
+    guard: NotRequired[GuardFigures | None]  # the model's first SampleGuard
+    plain_batches: NotRequired[bool]  # the model took each as it came, and all could be joined
 
 
 def json_number(value: SupportsFloat) -> Any:
@@ -212,7 +246,16 @@ def tensors_of(layer: Layer) -> dict[str, TensorFigures]:
     return {"input": layer, **layer["tensors"]} if has_input(layer) else layer["tensors"]
 
 
+def suspects_for(record: Record, reason: Reason) -> list[Suspect]:
+    """Worst first."""
+    found = [each for each in record.get("suspects", []) if each["reason"] == reason]
+    sign = {"too large": -1, "too small": 1, "not finite": 0}[reason]
+    return sorted(found, key=lambda each: sign * (each["size"] or 0))
+
+
 def kind_of(role: str) -> str:
+    if role == LOSS:
+        return LOSS
     return "gradients" if role.startswith("gradient") else "activations"
 
 

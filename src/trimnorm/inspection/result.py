@@ -8,8 +8,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self, cast
 
+from trimnorm.common.spreadsheet import csv_text
 from trimnorm.errors import UserError
-from trimnorm.inspection.record import FORMAT_VERSION, Record
+from trimnorm.inspection.record import FORMAT_VERSION, Record, Suspect
 from trimnorm.inspection.reporting.text import summarise
 from trimnorm.report.page import save_text
 
@@ -50,11 +51,10 @@ class Inspection:
         return _copied(self._record)
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Write a self-contained page (.html), or the figures (.json)."""
+        """Write a self-contained page (.html), the figures (.json), or the suspects (.csv)."""
         path = checked_destination(path)
-        as_json = path.suffix.lower() == ".json"
-        text = json.dumps(self._record, allow_nan=False) if as_json else self._page()
-        save_text(path, text)
+        writers = {".json": self._json, ".csv": self._suspects_csv}
+        save_text(path, writers.get(path.suffix.lower(), self._page)())
 
     def __repr__(self) -> str:
         return summarise(self._record)
@@ -65,6 +65,17 @@ class Inspection:
         # Without a base of its own, its links would load the notebook inside it.
         source = html.escape(self._page().replace("<head>", '<head><base href="about:srcdoc">', 1))
         return f'<iframe title="trimnorm inspection" style="{style}" srcdoc="{source}"></iframe>'
+
+    def _json(self) -> str:
+        return json.dumps(self._record, allow_nan=False)
+
+    def _suspects_csv(self) -> str:
+        if "suspects" not in self._record:
+            raise UserError(
+                f"{self._file} is from a release without suspects; inspect the model again"
+            )
+        with self._blaming_the_file():
+            return csv_text(list(Suspect.__annotations__), self._record["suspects"])
 
     def _page(self) -> str:
         from trimnorm.inspection.reporting.page import render_inspection  # loads matplotlib
@@ -88,8 +99,11 @@ class Inspection:
 
 def checked_destination(path: str | PathLike[str]) -> Path:
     path = Path(path).expanduser()
-    if path.suffix.lower() not in (".html", ".htm", ".json") or path.is_dir():
-        raise UserError(f"cannot save an inspection as {path}; name a .html or a .json file")
+    if path.suffix.lower() not in (".html", ".htm", ".json", ".csv") or path.is_dir():
+        raise UserError(
+            f"cannot save an inspection as {path}; name a .html or a .json file, "
+            "or a .csv for the suspects"
+        )
     return path
 
 

@@ -18,11 +18,15 @@ from trimnorm.formats.catalog import USUAL_FORMATS
 from trimnorm.inspection.findings import judge
 from trimnorm.inspection.measure import hooks
 from trimnorm.inspection.measure.collector import Collector
+from trimnorm.inspection.measure.guards import guard_of
 from trimnorm.inspection.measure.passes import extremes
+from trimnorm.inspection.measure.portraits import Portraits
 from trimnorm.inspection.measure.samples import file_names, inputs_of, labels_of, listed_ids
+from trimnorm.inspection.measure.screen import Screen, Sketch, sketch
 from trimnorm.inspection.measure.selection import float_tensors
 from trimnorm.inspection.record import FirstNonFinite
 from trimnorm.inspection.result import Inspection
+from trimnorm.layers import SampleGuard
 from trimnorm.layers.base import FilteredNorm
 from trimnorm.surgery.batches import Forward, check_batches, run_batches
 
@@ -38,7 +42,7 @@ def inspect(
     ids: Sequence[Any] | None = None,
     formats: Iterable[str] = USUAL_FORMATS,
 ) -> Inspection:
-    """Find a model's outliers, the inputs behind them, and the number formats that fit it.
+    """Find the suspect inputs, the model's outliers, and the number formats that fit it.
 
     Args:
         batches: tensors, or tuples of (inputs, labels, ids) of which only the first is needed.
@@ -52,6 +56,9 @@ def inspect(
     """
     collector = Collector(model, layers, threshold, formats)
     origin = _NonFiniteOrigin(collector)
+    screen, portraits = Screen(), Portraits()
+    shapes: set[torch.Size] = set()
+    guarded = any(isinstance(module, SampleGuard) for module in model.modules())
     check_batches(batches)
     names = file_names(batches) if ids is None else listed_ids(ids)
 
@@ -61,12 +68,20 @@ def inspect(
             inputs = inputs_of([batch] if forward else parts[:1])
             first = collector.inputs
             collector.start_batch(first, None if inputs is None else len(inputs))
-            origin.check_batch(inputs)
+            if not guarded:
+                origin.check_batch(inputs)
+            if (rows := sketch(inputs)) is not None:  # before the model can overwrite them
+                assert inputs is not None
+                portraits.add(inputs, first, Sketch.of(rows).span.cpu().numpy())
+                if len(shapes) < 2:
+                    shapes.add(inputs[0].shape)
             yield batch
             size = collector.batch_size
             labels, own_ids = (labels_of(part, size) for part in [*parts, None, None][1:3])
             batch_ids = own_ids if names is None else names[first : first + size]
             collector.finish_batch(inputs, labels, batch_ids)
+            if rows is not None:
+                screen.add(rows, first, batch_ids)
 
     with ExitStack() as stack:
         stack.enter_context(_state_kept(model))
@@ -79,6 +94,7 @@ def inspect(
             if not isinstance(module, torch.jit.ScriptModule):
                 hooks.after(stack, module, partial(origin.check_layer, name))
         run_batches(model, collected(), forward, train=train)
+        guard = guard_of(model, counted=True)
 
     record = collector.record("train" if train else "eval")
     if not record["layers"]:
@@ -86,6 +102,9 @@ def inspect(
             f"none of the {len(collector.layers)} chosen layers was called with a floating-point "
             "tensor; choose layers that the forward pass calls as modules"
         )
+    record["suspects"], record["screening"] = screen.result()
+    record["thumbnails"] |= portraits.of(record["suspects"])
+    record["guard"], record["plain_batches"] = guard, forward is None and len(shapes) == 1
     return Inspection(judge({**record, "first_nonfinite": origin.found}))
 
 
@@ -118,12 +137,22 @@ def _state_kept(model: nn.Module) -> Iterator[None]:
     """Let the model run on copies of its buffers and tallies, and put the random state back."""
     with ExitStack() as stack, random_state_kept({p.device for p in model.parameters()}):
         copies: dict[int, Tensor] = {}
-        for module in model.modules():
+
+        def copy_buffers(module: nn.Module, *call: Any) -> None:
             buffers = buffer_slots(module)
             for name, buffer in list(buffers.items()):
                 if buffer is not None and not nn.parameter.is_lazy(buffer):
                     stack.callback(buffers.__setitem__, name, buffer)
                     buffers[name] = copies.setdefault(id(buffer), buffer.detach().clone())
+
+        for module in model.modules():
+            copy_buffers(module)
+            if any(map(nn.parameter.is_lazy, module.buffers(recurse=False))):
+                # The layer's own hook has made them by then.
+                hooks.before(stack, module, partial(copy_buffers, module), once=True)
+            if isinstance(module, SampleGuard):
+                stack.callback(vars(module).update, counts=module.counts, flagged=module.flagged)
+                module.counts = torch.zeros_like(module.counts)
             if isinstance(module, FilteredNorm):
                 stack.callback(vars(module).update, _tally=module._tally, _warned=module._warned)
                 module._tally = copy.deepcopy(module._tally)

@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from numbers import Real
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,12 +17,19 @@ from trimnorm.formats.catalog import USUAL_FORMATS
 from trimnorm.inspection.findings import judge
 from trimnorm.inspection.measure import hooks
 from trimnorm.inspection.measure.collector import Collector
+from trimnorm.inspection.measure.guards import guard_of
 from trimnorm.inspection.measure.passes import extremes
+from trimnorm.inspection.measure.readout import Readout
 from trimnorm.inspection.measure.samples import labels_of, listed_ids
+from trimnorm.inspection.measure.screen import Screen, sketch
+from trimnorm.inspection.measure.selection import float_tensors
 from trimnorm.inspection.measure.spikes import History, Spike, Step
+from trimnorm.inspection.record import LOSS
 from trimnorm.inspection.result import Inspection
 
-_MOST_IN_FLIGHT = 16  # steps; each holds a copy of its batch
+# Steps; each holds a copy of its batch.
+_MOST_IN_FLIGHT = 16  # to the host
+_MOST_OPEN = 16  # forward passes that may share one backward pass
 
 
 def watch(
@@ -74,10 +81,15 @@ class Watcher:
         self._every, self._scaler = every, scaler
         self._hooks: ExitStack | None = None
         self._steps = self._inputs = 0
-        self._step: Step | None = None
+        self._step: Step | None = None  # the latest
+        self._open: deque[Step] = deque()  # that one, and earlier ones whose gradients may yet come
+        self._in_backward: Step | None = None
+        self._screen = Screen()
+        self._spikes: list[Spike] = []
+        self._spikes_as_of: tuple[int, ...] = ()
         self._training = self._in_forward = False
         self._next_labels: tuple[Any, Any] = None, None
-        self._in_flight: deque[_Readout] = deque()
+        self._in_flight: deque[Readout] = deque()
 
     def __enter__(self) -> Self:
         if self._hooks is not None:
@@ -94,21 +106,38 @@ class Watcher:
         assert self._hooks is not None
         self._hooks.close()
         self._hooks = None
-        self._finish_step()
+        self._finish_step(wait_for_gradients=False)
 
     def label(self, labels: Any = None, ids: Sequence[Any] | Tensor | None = None) -> None:
         """Give the classes and names of the next batch's inputs; the model sees neither."""
         self._next_labels = labels, ids
 
+    def loss(self, loss: Tensor | float) -> None:
+        """Give this step's loss, unscaled, so that a jump or a NaN in it is a spike too."""
+        if not isinstance(loss, Tensor | Real):
+            raise UserError(f"loss() takes a tensor or a number, got {type(loss).__name__}")
+        if (step := self._step) is None or not self._training:  # as in validation
+            return
+        peak, nonfinite = extremes(torch.as_tensor(loss).detach().float().reshape(-1))
+        # It comes ahead of the gradients that it causes, also if it is given after them.
+        at = sum(not role.startswith("gradient") for _, role in step.keys)
+        step.keys.insert(at, ("", LOSS))
+        step.peaks.insert(at, peak)
+        step.nonfinite.insert(at, nonfinite)
+
     @property
     def spikes(self) -> list[Spike]:
         """The first spike and the largest later ones, among the steps that have ended."""
         self._collect(wait=True)
-        return self._history.spikes
+        # A loop may ask at every step, so the inputs are judged again only when it could matter.
+        state = self._history.spike_count, self._inputs.bit_length(), self._hooks is None
+        if self._history.spike_count and state != self._spikes_as_of:
+            self._spikes, self._spikes_as_of = self._history.spikes(self._screen.result()[0]), state
+        return list(self._spikes)
 
     def result(self) -> Inspection:
         """What has been seen so far. Inside the loop, call it after the backward pass."""
-        self._finish_step()
+        self._finish_step(wait_for_gradients=False)
         self._collect(wait=True)
         record = self._collector.record("training")
         if not record["layers"]:
@@ -117,49 +146,69 @@ class Watcher:
                 "model(x), in train mode with gradients on, and before any compiled call"
             )
         record["steps"], record["every"] = self._steps, self._every
-        return Inspection(judge({**record, **self._history.record()}))
+        record["suspects"], record["screening"] = self._screen.result()
+        record["guard"], record["plain_batches"] = guard_of(self._model, counted=False), False
+        return Inspection(judge({**record, **self._history.record(record["suspects"])}))
 
     def _start_forward(self, args: tuple, kwargs: dict) -> None:
         self._training = self._in_forward = self._model.training and torch.is_grad_enabled()
         if not self._training:
             return
-        self._finish_step()
-        # A copy, since loaders reuse their buffers and a spike is known only later.
+        self._finish_step(wait_for_gradients=True)
+        (labels, ids), self._next_labels = self._next_labels, (None, None)
+        # Copies, since loaders reuse their buffers and a spike is known only later.
         args, kwargs = tree_map_only(Tensor, lambda x: x.detach().clone(), (args, kwargs))
-        step = self._step = Step(self._steps, args, kwargs)
+        if ids is not None:
+            ids = ids.detach().clone() if isinstance(ids, Tensor) else listed_ids(ids)
+        step = Step(self._steps, self._inputs, args, kwargs, labels=labels, ids=ids)
         size = None if step.inputs is None else len(step.inputs)
-        (step.labels, step.ids), self._next_labels = self._next_labels, (None, None)
-        for name, given in (("labels", step.labels), ("ids", step.ids)):
+        for name, given in (("labels", labels), ("ids", ids)):
             if given is not None and size is not None and len(given) != size:
-                self._step = None
                 raise UserError(
                     f"label() got {len(given)} {name} for a batch of {size}; "
                     "call it just before the forward pass, with one per input"
                 )
+        step.sketch = sketch(step.inputs)
+        self._step, self._in_backward = step, None
+        self._open.append(step)
         self._collector.start_batch(self._inputs, size)
         self._steps += 1
 
     def _end_forward(self, args: tuple, output: Any) -> None:
+        if self._in_forward and self._step:
+            for _, x in float_tensors(output):
+                hooks.on_gradient(x, partial(self._see_output_gradient, self._step.number))
         self._in_forward = False
+
+    def _see_output_gradient(self, number: int, gradient: Tensor) -> None:
+        self._start_backward(number)
+
+    def _start_backward(self, number: int) -> Step | None:
+        """Hooks hold a step's number, since a graph that the loop keeps must not keep its batch."""
+        step = self._in_backward = next((s for s in self._open if s.number == number), None)
+        if step:
+            step.backward_began = True
+        return step
 
     def _see(self, name: str, role: str, x: Tensor) -> None:
         # Checkpointing runs layers again outside the forward pass, for their gradients only.
+        if (step := self._step if self._in_forward else self._in_backward or self._step) is None:
+            return
         if self._in_forward:
-            self._measure(name, role, x)
+            self._measure(step, name, role, x)
         if self._training and role != "input" and x.requires_grad:
             gradient_role = "gradient" + role.removeprefix("output")
-            hooks.on_gradient(x, partial(self._see_gradient, name, gradient_role))
+            hooks.on_gradient(x, partial(self._see_gradient, step.number, name, gradient_role))
 
-    def _see_gradient(self, name: str, role: str, gradient: Tensor) -> None:
-        step = self._step
-        if step is not None and not step.scaled and self._scaler and self._scaler.is_enabled():
+    def _see_gradient(self, number: int, name: str, role: str, gradient: Tensor) -> None:
+        if (step := self._start_backward(number)) is None:
+            return
+        if not step.scaled and self._scaler and self._scaler.is_enabled():
             # get_scale() would wait for the device.
             step.scale, step.scaled = self._scaler.scale(gradient.new_ones(()).float()), True
-        self._measure(name, role, gradient)
+        self._measure(step, name, role, gradient)
 
-    def _measure(self, name: str, role: str, x: Tensor) -> None:
-        if (step := self._step) is None:
-            return
+    def _measure(self, step: Step, name: str, role: str, x: Tensor) -> None:
         x = x.detach()
         peak, nonfinite = extremes(x)
         step.keys.append((name, role))
@@ -170,16 +219,21 @@ class Watcher:
                 x = x.float() / torch.as_tensor(step.scale).to(x.device)
             self._collector.add(name, role, x)
 
-    def _finish_step(self) -> None:
+    def _finish_step(self, *, wait_for_gradients: bool) -> None:
+        """End the latest step, and send off all but those whose backward pass may yet come."""
         step, self._step = self._step, None
-        if step is None:
-            return
-        size = self._collector.batch_size
-        if step.number % self._every == 0:
-            ids = None if step.ids is None else listed_ids(step.ids)
-            self._collector.finish_batch(step.inputs, labels_of(step.labels, size), ids)
-        self._inputs += size
-        self._in_flight.append(_Readout(step))
+        if step is not None:
+            step.size = self._collector.batch_size
+            if step.number % self._every == 0:
+                ids = None if step.ids is None else listed_ids(step.ids)
+                self._collector.finish_batch(step.inputs, labels_of(step.labels, step.size), ids)
+            self._inputs += step.size
+        while self._open and (
+            not wait_for_gradients
+            or len(self._open) >= _MOST_OPEN
+            or any(each.backward_began for each in self._open)
+        ):
+            self._in_flight.append(Readout(self._open.popleft()))
         self._collect(wait=False)
 
     def _collect(self, *, wait: bool) -> None:
@@ -187,35 +241,8 @@ class Watcher:
             wait or len(self._in_flight) > _MOST_IN_FLIGHT or self._in_flight[0].arrived()
         ):
             readout = self._in_flight.popleft()
-            figures = readout.read()
-            peaks, nonfinite = figures[:-1].reshape(2, -1)
-            self._history.add(readout.step, peaks, nonfinite, figures[-1])
-
-
-class _Readout:
-    """A step's figures on their way to the host, in one copy per device and dtype."""
-
-    def __init__(self, step: Step) -> None:
-        self.step = step
-        self._figures: list[Any] = [*step.peaks, *step.nonfinite, step.scale]
-        groups: dict[tuple[torch.device, torch.dtype], list[int]] = {}
-        for index, figure in enumerate(self._figures):
-            if isinstance(figure, Tensor):
-                groups.setdefault((figure.device, figure.dtype), []).append(index)
-        self._copies, self._events = [], []
-        for (device, _), indices in groups.items():
-            stacked = torch.stack([self._figures[index] for index in indices])
-            self._copies.append((indices, stacked.to("cpu", non_blocking=device.type == "cuda")))
-            if device.type == "cuda":
-                self._events.append(torch.cuda.current_stream(device).record_event())
-
-    def arrived(self) -> bool:
-        return all(event.query() for event in self._events)
-
-    def read(self) -> np.ndarray:
-        for event in self._events:
-            event.synchronize()
-        for indices, copy in self._copies:
-            for index, value in zip(indices, copy.tolist(), strict=True):
-                self._figures[index] = value
-        return np.array(self._figures, np.float64)
+            figures, step = readout.read(), readout.step
+            step.ids = None if step.ids is None else listed_ids(step.ids)
+            if step.sketch is not None:
+                self._screen.add(step.sketch, step.first, step.ids)
+            self._history.add(step, *figures)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from trimnorm.common.tables import MISSING
 from trimnorm.common.words import count, listed
-from trimnorm.inspection.record import Record
+from trimnorm.inspection.record import LOSS, Record, Suspect, TopInput
 
 _MOST_NAMED = 4
 
@@ -16,6 +16,23 @@ def layer_name(name: str) -> str:
 
 def named(names: Sequence[str]) -> str:
     return listed([layer_name(name) for name in names], _MOST_NAMED)
+
+
+def tensor_name(layer: str, role: str) -> str:
+    return "the loss" if role == LOSS else f"the {role} of {layer_name(layer)}"
+
+
+def input_name(sample: Suspect | TopInput) -> str:
+    """An id such as "7" would read as a count."""
+    name = sample["id"]
+    return f"input {sample['index']}" if not name else f"id {name}" if name.isdigit() else name
+
+
+def size_text(suspect: Suspect) -> str:
+    size = suspect["size"]
+    if size is None or suspect["reason"] == "not finite":
+        return MISSING
+    return f"{size:,.0f}×" if 10 <= size < 1e6 else f"{size:.2g}×"
 
 
 def percent(share: float | None) -> str:

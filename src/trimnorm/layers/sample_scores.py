@@ -3,6 +3,7 @@
     centre    for each channel, the median over samples of the sample's mean
     size      the root mean square of x − centre, with each NaN and inf counted as the centre
     typical   the median size
+    spread    the deviation of x within its channels; for a table's row, across them
 
 Medians, since a few equal outliers hide each other from a mean and a deviation.
 """
@@ -22,6 +23,10 @@ FEWEST_SAMPLES = 16  # to judge by
 SHRUNK_SIZE = 2.0
 # One channel is held to a looser bound than a whole sample, since a column may have heavy tails.
 _CHANNEL_QUANTILE = 0.9
+LONG = 16  # values in a channel, from which chance alone hardly ever leaves a sample flat
+_FEWEST_VARYING = 8  # values in a typical sample, for a flat one to mean anything
+# The lower half of the spreads halves at their lower quartile. So many halvings leave 1 in 10⁶.
+_HALVINGS = 20
 
 
 class Moments(NamedTuple):
@@ -47,6 +52,11 @@ class Scores(NamedTuple):
     shrink: Tensor  # (N, C): what to multiply x − centre by; exactly 1 where it is in scale
 
 
+class UsualSpread(NamedTuple):
+    typical: Tensor  # (): 0 if it is not known, or says nothing
+    by_chance: Tensor  # (): how small a share of that a short sample's may be, and still be sound
+
+
 def measure(samples: Tensor | Sequence[Tensor]) -> Moments:
     """Of a batch (N, C, ...), or of a list of samples (C, ...) that may differ in size."""
     if not isinstance(samples, Tensor):
@@ -66,12 +76,12 @@ def measure(samples: Tensor | Sequence[Tensor]) -> Moments:
     return moments
 
 
-def usual_of(moments: Moments) -> Usual:
+def usual_of(moments: Moments, fewest: int = FEWEST_SAMPLES) -> Usual:
     """Blank samples have no say in the sizes, or a blank majority would wipe out the rest."""
     centre = _quantile(moments.mean, moments.finite_share > 0, 0.5, fewest=1)
     sizes = _channel_sizes(moments, centre)
     varies = sizes > 8 * torch.finfo(sizes.dtype).eps * centre.abs()  # by more than rounding
-    typical = _quantile(_root_mean_square(sizes), varies.any(1), 0.5, FEWEST_SAMPLES)
+    typical = _quantile(_root_mean_square(sizes), varies.any(1), 0.5, fewest)
     return Usual(centre, typical, _quantile(sizes, varies, _CHANNEL_QUANTILE, FEWEST_SAMPLES))
 
 
@@ -86,6 +96,44 @@ def score(moments: Moments, usual: Usual, limit: float) -> Scores:
     shrink = shrink * _shrink(sizes * shrink, usual.channel_size, limit * limit)
     relative = torch.where(usual.typical > 0, size / usual.typical, 0)
     return Scores(relative, (shrink < 1).any(1), (moments.finite_share < 1).any(1), shrink)
+
+
+def pooled(moments: Moments) -> Moments:
+    """As if each sample were one channel."""
+    mean, deviation, share = (part.double() for part in moments)
+    weight = share / share.sum(1, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
+    joint = (weight * mean).sum(1, keepdim=True)
+    variance = (weight * (deviation.square() + (mean - joint).square())).sum(1, keepdim=True)
+    parts = joint, variance.sqrt(), share.mean(1, keepdim=True)
+    return Moments(*(part.to(moments.mean.dtype) for part in parts))
+
+
+def usual_spread_of(moments: Moments, length: Tensor, centre: Tensor, fewest: int) -> UsualSpread:
+    """`length` is each sample's number of values in one channel.
+
+    How flat a short row can be by chance depends on how many of its columns really count, so it is
+    read off the data. Rows of a few flags or scores are often quite flat, and are not judged.
+    """
+    spread, counted = _spread(moments, length), moments.finite_share.any(1)
+    varying = ((moments.mean != centre) | (moments.deviation > 0)).sum(1) * length
+    telling = _quantile(varying, counted, 0.5, fewest) >= _FEWEST_VARYING
+    median, quartile = (_quantile(spread, counted, share, fewest) for share in (0.5, 0.25))
+    return UsualSpread(median * telling, (quartile / median).nan_to_num() ** _HALVINGS)
+
+
+def score_spread(moments: Moments, length: Tensor, usual: UsualSpread) -> tuple[Tensor, Tensor]:
+    """Each sample's spread over the typical one, and whether that is too small.
+
+    Its size would not tell: normalised, a black image lies at an ordinary distance from the centre.
+    """
+    relative = _spread(moments, length) / usual.typical
+    bound = torch.where(length >= LONG, 1, usual.by_chance).clamp(max=1 / DEFAULT_LIMIT)
+    return relative, (relative < bound) & (usual.typical > 0)
+
+
+def _spread(moments: Moments, length: Tensor) -> Tensor:
+    across = pooled(moments).deviation.squeeze(1)
+    return torch.where(length > 1, _root_mean_square(moments.deviation), across)
 
 
 def _shrink(size: Tensor, usual: Tensor, limit: float) -> Tensor:

@@ -43,6 +43,6 @@ def save_text(path: Path, text: str) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         # The file names in a text need not be valid Unicode.
-        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+        path.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
     except OSError as error:
         raise UserError(f"cannot write {path}: {error.strerror}; choose another path") from error

@@ -1,12 +1,14 @@
 """From figures to findings in plain words, each with what to do about it."""
 
-from trimnorm.inspection.findings import formats, stability, tails
+from trimnorm.inspection.findings import formats, stability, suspects, tails
 from trimnorm.inspection.record import FORMAT_VERSION, Record
 
 # Each takes the record and yields its findings, which are shown in this order.
 _RULES = (
+    suspects.suspects,
     stability.nonfinite,
     stability.spikes,
+    suspects.spoiled_statistics,
     tails.outliers,
     tails.unjudged,
     tails.flat_channels,

@@ -6,9 +6,15 @@ from trimnorm.inspection.record import Finding, Level
 
 
 def finding(
-    kind: str, level: Level, title: str, text: str, action: str = "", layers: Iterable[str] = ()
+    kind: str,
+    level: Level,
+    title: str,
+    text: str,
+    action: str = "",
+    layers: Iterable[str] = (),
+    code: str | None = None,
 ) -> Finding:
     names = list(layers)
     return Finding(
-        kind=kind, level=level, title=title, text=text, action=action, layers=names, code=None
+        kind=kind, level=level, title=title, text=text, action=action, layers=names, code=code
     )

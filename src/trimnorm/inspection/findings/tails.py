@@ -1,4 +1,4 @@
-"""Findings about tails: which layers to convert, flat channels, and the inputs to blame."""
+"""Findings about tails: whose they are, flat channels, and the inputs behind them."""
 
 import glob
 import math
@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from trimnorm.common.words import count
 from trimnorm.inspection.findings.finding import finding
+from trimnorm.inspection.findings.suspects import unguarded
 from trimnorm.inspection.measure.tails import FLOOR, gaussian_tail
 from trimnorm.inspection.record import (
     Finding,
@@ -16,13 +17,15 @@ from trimnorm.inspection.record import (
     Verdict,
     at_threshold,
     has_input,
+    largest,
     layers_with_input,
 )
-from trimnorm.inspection.words import named, percent
+from trimnorm.inspection.words import input_name, named, percent
 
 JUDGED_AT = 4.0  # the advice does not move with the threshold that the user chose to look at
 SWAY = 0.05  # of a channel's deviation, in its worst batch
 SPECIFIC = 0.5  # of a channel's outliers, from its top inputs or from one class
+HEAVY = 10.0  # a kurtosis that counts as swayed; a Gaussian's is 3
 _CHANCE = 1e-4
 
 
@@ -36,9 +39,16 @@ def verdict(layer: Layer) -> Verdict:
     expected = layer["values"] * gaussian_tail(JUDGED_AT)
     excess = judged["tail_fraction"] * layer["values"] > 2 * expected + 5 * math.sqrt(expected) + 5
     extreme = layer["values"] * gaussian_tail(layer["max_z"]) < _CHANCE
-    if not (excess or extreme):
+    # A few equal outliers hide each other from their batch's z, but not from all batches' kurtosis.
+    kurtosis = largest(layer["kurtosis"]) or 0
+    by_chance = 4 + 12 * math.sqrt(24 * layer["channels"] / layer["values"])  # standard errors
+    if not (excess or extreme or kurtosis > by_chance):
         return "gaussian"
-    return "swayed" if judged["worst_std_ratio"] <= 1 - SWAY else "mild"
+    return "swayed" if _narrows(layer) or kurtosis > HEAVY else "mild"
+
+
+def _narrows(layer: LayerWithInput) -> bool:
+    return at_threshold(layer, JUDGED_AT)["worst_std_ratio"] <= 1 - SWAY
 
 
 def _names(layers: Sequence[Layer]) -> list[str]:
@@ -49,16 +59,16 @@ def outliers(record: Record) -> Iterator[Finding]:
     judged = [layer for layer in layers_with_input(record) if layer["verdict"] != "unknown"]
     swayed = [layer for layer in judged if layer["verdict"] == "swayed"]
     mild = [layer for layer in judged if layer["verdict"] == "mild"]
-    if judged and not swayed:
+    if judged and not swayed and not unguarded(record):
         worst = max(mild or judged, key=lambda layer: layer["max_z"] or 0)
-        largest = f"The largest |z| is {worst['max_z']:.1f}, in {named([worst['name']])}."
+        peak = f"The largest |z| is {worst['max_z']:.1f}, in {named([worst['name']])}."
         if mild:
             text = (
                 f"Tails are heavier than a Gaussian's in {len(mild)} of {len(judged)} layers, but "
-                f"filtering would change no channel's deviation by {SWAY:.0%}. {largest}"
+                f"filtering would change no channel's deviation by {SWAY:.0%}. {peak}"
             )
         else:
-            text = f"No layer's input has more outliers than a Gaussian would. {largest}"
+            text = f"No layer's input has more outliers than a Gaussian would. {peak}"
         kind = "mild_outliers" if mild else "gaussian"
         title = "Nothing needs filtering"
         if record["mode"] == "training" and record["spikes"]:
@@ -66,57 +76,94 @@ def outliers(record: Record) -> Iterator[Finding]:
             text += " A spike between those steps is not in these figures."
         yield finding(kind, "good", title, text, "", _names(mild))
 
-    swayed.sort(key=lambda layer: at_threshold(layer, JUDGED_AT)["worst_std_ratio"])
-    for kind in ("convert", "already_filtered", "other_outliers"):
-        if layers := [layer for layer in swayed if _remedy(layer) == kind]:
-            yield _swayed(kind, layers, record)
+    swayed.sort(key=lambda layer: -(largest(layer["kurtosis"]) or 0))
+    for kind in dict.fromkeys(_kind(layer, record) for layer in swayed):
+        yield _swayed(kind, [layer for layer in swayed if _kind(layer, record) == kind], record)
 
 
-def _remedy(layer: Layer) -> str:
+def _spoiled(record: Record) -> bool:
+    """Whether suspects reach the layers at a size that would explain any tail."""
+    return "too large" in unguarded(record)
+
+
+def _kind(layer: Layer, record: Record) -> str:
+    """Nearly every trained network has heavy tails, so only the data can make them a fault."""
+    if _spoiled(record):
+        return "outliers_from_suspects"
     if layer["filtering"]:
         return "already_filtered"
-    return "convert" if layer["batch_norm"] else "other_outliers"
+    if not record["screening"]["isolated"]:
+        return "own_tails"
+    return "convert" if layer["batch_norm"] and not unguarded(record) else "other_outliers"
+
+
+def _evidence(layers: list[LayerWithInput]) -> str:
+    worst, name = layers[0], named(_names(layers[:1]))
+    text = f"They are in {named(_names(layers))}. Heaviest is" if len(layers) > 1 else "In"
+    text += (
+        f" {name}{', where' * (len(layers) > 1) or ','} one channel's kurtosis is "
+        f"{largest(worst['kurtosis']) or 0:,.0f} (a Gaussian's is 3) and |z| reaches "
+        f"{worst['max_z']:.1f}."
+    )
+    if _narrows(worst):
+        ratio = at_threshold(worst, JUDGED_AT)["worst_std_ratio"]
+        text += (
+            f" Without the values beyond {JUDGED_AT:g} deviations, a channel would be "
+            f"{percent(1 - ratio)} narrower in one batch."
+        )
+    return text
 
 
 def _swayed(kind: str, layers: list[LayerWithInput], record: Record) -> Finding:
-    worst, names = at_threshold(layers[0], JUDGED_AT), _names(layers)
+    names, text = _names(layers), _evidence(layers)
     share = f"{len(layers)} of {count(len(record['layers']), 'layer')}"
-    text = (
-        f"In {named(names)}, values beyond {JUDGED_AT:g} deviations widen some channel by "
-        f"{SWAY:.0%} or more. Worst is {named(names[:1])}: dropping "
-        f"{percent(worst['tail_fraction'])} of its input (a Gaussian would lose "
-        f"{percent(worst['gaussian_tail_fraction'])}) narrows one channel by "
-        f"{percent(1 - worst['worst_std_ratio'])} in one batch, and |z| reaches "
-        f"{layers[0]['max_z']:.1f}."
-    )
+    if kind == "outliers_from_suspects":
+        action = (
+            "The suspects may explain all of this, so deal with them and inspect again. A filtered "
+            "norm is no cure: it passes them on at full size, and training can diverge."
+        )
+        return finding(kind, "note", f"Outliers reach {share}", text, action, names)
     if kind == "already_filtered":
         action = "Keep filtering these layers."
         return finding(kind, "good", f"Filtering is at work in {share}", text, action, names)
-    if kind == "other_outliers":
+    if kind == "own_tails":
+        if record["screening"]["judged"]:
+            text += " No input that reaches them is too large, so the tails are the network's own."
+        else:
+            text += " The inputs' sizes were not judged, as they are not floats, or too few."
         action = (
-            "These are not trainable batch norms, so there is nothing to convert as they stand. "
-            "Keep them in a wide format, or scale them per channel when you quantise."
+            "Such tails are usual in a trained network, and call for no change. They matter when "
+            "you quantise."
         )
-        return finding(kind, "warn", f"Outliers dominate channels in {share}", text, action, names)
-    action = (
-        "Convert these layers if you train further, and compare with a control: steadier "
-        "statistics do not always mean better accuracy."
+        return finding(kind, "note", f"Heavy tails in {share}", text, action, names)
+
+    isolated = count(record["screening"]["isolated"], "input")
+    text += (
+        f" The data hold lone values far beyond their usual range, in {isolated} of otherwise "
+        "ordinary size, which a SampleGuard would let pass."
     )
-    floor = f", variance_floor={FLOOR}" if any(x["nearly_constant"] for x in layers) else ""
+    action = "If those values are faults, mend them, or clip the inputs to their known range."
+    if kind == "other_outliers":
+        return finding(kind, "warn", f"Outliers dominate channels in {share}", text, action, names)
+    action += (
+        " If they are sound, a filter keeps them out of the statistics. Compare it with a control: "
+        "steadier statistics do not always mean better accuracy."
+    )
     listing = chosen = ""
     if len(names) < record["batch_norms"]:
         listing, chosen = f"layers = {list(map(glob.escape, names))!r}\n", ", layers=layers"
     code = (
-        f"{listing}trimnorm.convert(model, threshold={JUDGED_AT}{floor}{chosen})\n"
+        f"{listing}trimnorm.convert(model, threshold=2.0, variance_floor={FLOOR}{chosen})\n"
         "trimnorm.calibrate(model, batches)  # if the model is trained"
     )
     title = f"Outliers sway the statistics of {share}"
-    return {**finding(kind, "warn", title, text, action, names), "code": code}
+    return finding(kind, "warn", title, text, action, names, code)
 
 
 def flat_channels(record: Record) -> Iterator[Finding]:
     layers = layers_with_input(record)
-    if names := _names([layer for layer in layers if layer["nearly_constant"]]):
+    flat = [layer for layer in layers if layer["nearly_constant"]]
+    if (names := _names(flat)) and not _spoiled(record):  # beside a huge input, all else is flat
         channels = count(sum(len(layer["nearly_constant"]) for layer in layers), "channel")
         text = (
             f"In {named(names)}, a few values hold over {1 - FLOOR:.0%} of some channel's "
@@ -124,7 +171,8 @@ def flat_channels(record: Record) -> Iterator[Finding]:
         )
         action = f"If you filter these layers, set variance_floor={FLOOR}."
         title = f"Nearly constant: {channels}"
-        yield finding("nearly_constant", "warn", title, text, action, names)
+        filtered = any(layer["filtering"] for layer in flat)
+        yield finding("nearly_constant", "warn" if filtered else "note", title, text, action, names)
     if names := _names([layer for layer in layers if layer["dead"]]):
         channels = count(sum(len(layer["dead"]) for layer in layers), "channel")
         text = f"In {named(names)}, some channels vary by less than eps over all the inputs."
@@ -139,13 +187,13 @@ def causes(record: Record) -> Iterator[Finding]:
         for channel in layer["worst_channels"]
         if layer["verdict"] in ("swayed", "mild") and channel["outliers"]
     ]
-    if not channels:
+    if not channels or _spoiled(record):
         return
     name, worst = max(channels, key=lambda pair: pair[1]["max_z"])
     top, leading = worst["top_inputs"][0], len(worst["top_inputs"])
     text = (
         f"The largest, z = {top['z']:.1f}, is in channel {worst['channel']} of {named([name])}, on "
-        f"{top['id'] or 'input ' + str(top['index'])}. That channel's top "
+        f"{input_name(top)}. That channel's top "
         f"{count(leading, 'input')} ({percent(worst['even_share'])} of all) give "
         f"{percent(worst['top_inputs_share'])} of its {count(worst['outliers'], 'outlier')}."
     )
@@ -161,7 +209,11 @@ def causes(record: Record) -> Iterator[Finding]:
     one_input = _specific(top["outliers"] / worst["outliers"], worst["even_share"] / leading)
     if one_input or _specific(worst["top_inputs_share"] or 0, worst["even_share"]):
         title = "The largest outliers come from a few inputs"
-        action = "Look at those inputs. If they are damaged or wrongly scaled, mend the data first."
+        action = (
+            "Look at those inputs, and at the values in those places."
+            if record["screening"]["isolated"]
+            else "That channel probably detects something rare in them."
+        )
     elif best and _specific(best["share"], best["even_share"]):
         title = "The largest outliers come from one class"
         action = "That channel probably detects the class; look at its top inputs to confirm."
@@ -187,7 +239,7 @@ def unjudged(record: Record) -> Iterator[Finding]:
             f"beyond {JUDGED_AT:g} deviations."
         )
         title = "Batches too small to show outliers"
-        yield finding("small_batches", "warn", title, text, "Inspect with larger batches.", names)
+        yield finding("small_batches", "note", title, text, "Inspect with larger batches.", names)
     if names := record["layers_not_run"]:
         text = f"The model never called {named(names)} on a floating-point tensor."
         title = f"{count(len(names), 'layer')} not seen"

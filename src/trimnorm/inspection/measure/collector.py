@@ -14,7 +14,7 @@ from trimnorm.errors import UserError
 from trimnorm.inspection.measure.causes import Causes
 from trimnorm.inspection.measure.fit import checked_formats, summarise_fit
 from trimnorm.inspection.measure.passes import BitCounts, measure_tensor
-from trimnorm.inspection.measure.samples import Sample, data_uri, make_samples, thumbnails
+from trimnorm.inspection.measure.samples import Inputs, Sample, data_uri, make_samples, thumbnails
 from trimnorm.inspection.measure.selection import channel_axis, select_layers
 from trimnorm.inspection.measure.tails import Tails
 from trimnorm.inspection.record import Label, Layer, Mode, Record
@@ -97,7 +97,7 @@ class Collector:
 
     def finish_batch(
         self,
-        inputs: Tensor | Sequence[Tensor] | None,
+        inputs: Inputs | None,
         labels: Sequence[Label] | None,
         ids: Sequence[Any] | None,
     ) -> None:

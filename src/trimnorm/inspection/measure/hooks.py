@@ -12,14 +12,18 @@ from trimnorm._torch import base_of_view, compiler_is_loaded
 from trimnorm.inspection.measure.selection import float_tensors
 
 
-def before(stack: ExitStack, module: nn.Module, look: Callable[[tuple, dict], None]) -> None:
+def before(
+    stack: ExitStack, module: nn.Module, look: Callable[[tuple, dict], None], *, once: bool = False
+) -> None:
     """Call `look(args, kwargs)` ahead of the module, which may then overwrite its input."""
 
     def hook(called: nn.Module, args: tuple, kwargs: dict) -> None:
         if called is module:  # not a shallow copy
             look(args, kwargs)
+            if once:
+                handle.remove()
 
-    stack.enter_context(module.register_forward_pre_hook(_wrapped(hook), with_kwargs=True))
+    handle = stack.enter_context(module.register_forward_pre_hook(_wrapped(hook), with_kwargs=True))
 
 
 def after(stack: ExitStack, module: nn.Module, look: Callable[[tuple, Any], None]) -> None:

@@ -18,6 +18,8 @@ from trimnorm.inspection.record import Label
 
 THUMBNAIL_SIDE = 80
 
+Inputs = Tensor | Sequence[Tensor]  # a batch, or a detector's list of images
+
 
 @dataclass(eq=False)
 class Sample:
@@ -30,7 +32,7 @@ class Sample:
     peak: float = 0.0  # its largest |z| anywhere
 
 
-def inputs_of(candidates: Iterable[Any]) -> Tensor | Sequence[Tensor] | None:
+def inputs_of(candidates: Iterable[Any]) -> Inputs | None:
     """The first tensor among nested values, or a detector's list of images.
 
     Vectors come last, since they tend to be labels, weights or time steps.
@@ -38,7 +40,7 @@ def inputs_of(candidates: Iterable[Any]) -> Tensor | Sequence[Tensor] | None:
     return min(_batched(candidates), key=lambda x: getattr(x, "ndim", None) == 1, default=None)
 
 
-def _batched(candidates: Iterable[Any]) -> Iterator[Tensor | Sequence[Tensor]]:
+def _batched(candidates: Iterable[Any]) -> Iterator[Inputs]:
     for item in candidates:
         if isinstance(item, Tensor) and item.dim() and not item.is_nested:
             yield item.detach()
@@ -49,7 +51,7 @@ def _batched(candidates: Iterable[Any]) -> Iterator[Tensor | Sequence[Tensor]]:
 
 
 def listed_ids(ids: Iterable[Any]) -> list[Any]:
-    return ids.tolist() if isinstance(ids, Tensor) else list(ids)
+    return ids.tolist() if isinstance(ids, Tensor | np.ndarray) else list(ids)
 
 
 def labels_of(candidate: Any, size: int) -> list[Label] | None:
@@ -94,7 +96,7 @@ def _is_image(x: Any) -> bool:
     return isinstance(x, Tensor) and x.dim() == 3 and x.shape[0] in (1, 3) and x.numel() > 0
 
 
-def thumbnails(inputs: Tensor | Sequence[Tensor], rows: list[int]) -> list[np.ndarray | None]:
+def thumbnails(inputs: Inputs, rows: list[int]) -> list[np.ndarray | None]:
     """Small (H, W, C) pictures, each stretched to full contrast since its scale is unknown."""
     if not rows or not _is_image(inputs[0]):
         return [None] * len(rows)

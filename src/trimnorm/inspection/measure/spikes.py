@@ -1,9 +1,10 @@
 """A bounded history of each step's extremes, and the steps that stand out from it."""
 
 import math
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,12 @@ import torch
 from torch import Tensor
 
 from trimnorm.inspection import record
-from trimnorm.inspection.measure.samples import data_uri, inputs_of, listed_ids, thumbnails
-from trimnorm.inspection.record import FirstNonFinite, HistoryFigures, SpikeInput, Timeline
+from trimnorm.inspection.measure.samples import Inputs, data_uri, inputs_of, thumbnails
+from trimnorm.inspection.record import SpikeInput, SpikeNote, Suspect, Timeline
 
 STEPS_BEFORE = 32  # judge what is usual, and are kept with a spike
 FEWEST_STEPS = 5  # before anything but an inf or NaN can be a spike
+LASTING = 4  # steps in a row at a higher level, which then is the usual one
 MOST_SPIKES = 8
 INPUTS_SHOWN = 8
 
@@ -28,6 +30,7 @@ class Spike:
 
     `layer` and `tensor` name the first place where it showed. `args` and `kwargs` are copies of
     what the model was called with, so `model(*spike.args, **spike.kwargs)` replays the batch.
+    `ids` are those given to `label` for it, and `suspects` its inputs that are out of scale.
     """
 
     step: int
@@ -38,6 +41,8 @@ class Spike:
     nonfinite: int
     args: tuple[Any, ...] = field(repr=False)
     kwargs: dict[str, Any] = field(repr=False)
+    ids: list[Any] | None = field(default=None, repr=False)
+    suspects: list[Suspect] = field(default_factory=list, repr=False)
 
 
 @dataclass
@@ -45,6 +50,7 @@ class Step:
     """One step's extremes, in the order in which they arose. They may still be on a device."""
 
     number: int
+    first: int  # the index of its first input
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     keys: list[Key] = field(default_factory=list)
@@ -54,9 +60,16 @@ class Step:
     scaled: bool = False
     labels: Any = None
     ids: Any = None
+    size: int = 0  # of its batch
+    sketch: Tensor | None = None  # of its inputs
+    backward_began: bool = False
 
     @property
-    def inputs(self) -> Tensor | Sequence[Tensor] | None:
+    def indices(self) -> range:
+        return range(self.first, self.first + self.size)
+
+    @property
+    def inputs(self) -> Inputs | None:
         return inputs_of([*self.args, self.kwargs])
 
 
@@ -73,13 +86,15 @@ class History:
         self.columns: dict[Key, int] = {}
         self.rows: deque[_Row] = deque(maxlen=length)
         self.spike_count = self.scaler_overflows = 0
-        self.first_nonfinite: FirstNonFinite | None = None
+        self.first_nonfinite: record.FirstNonFinite | None = None
         self._recent: deque[_Row] = deque(maxlen=STEPS_BEFORE)
         self._kept: list[tuple[Spike, Step, list[_Row]]] = []
+        self._notes: deque[tuple[SpikeNote, range]] = deque(maxlen=length)  # with inputs' indices
 
-    @property
-    def spikes(self) -> list[Spike]:
-        return [spike for spike, _, _ in self._kept]
+    def spikes(self, suspects: list[Suspect]) -> list[Spike]:
+        return [
+            replace(spike, suspects=_among(suspects, step.indices)) for spike, step, _ in self._kept
+        ]
 
     def add(self, step: Step, peaks: np.ndarray, nonfinite: np.ndarray, scale: float) -> None:
         """Take in a step whose figures have reached the host."""
@@ -109,7 +124,7 @@ class History:
             peak = math.inf if nonfinite[at] else float(peaks[at])
             figures = peak, float(usual[at]), int(nonfinite[at])
             layer, role = step.keys[at]
-            spike = Spike(step.number, layer, role, *figures, step.args, step.kwargs)
+            spike = Spike(step.number, layer, role, *figures, step.args, step.kwargs, step.ids)
             self._keep(spike, step, row)
         self.rows.append(row)
         self._recent.append(row)
@@ -122,25 +137,38 @@ class History:
         return table
 
     def _usual(self) -> np.ndarray:
-        """The upper decile of recent maxima: above their noise, but below an earlier spike."""
+        """The upper decile of recent maxima, which is above their noise, without earlier spikes.
+
+        Those lie further above the median than noise explains. The lower decile shows how wide
+        the noise is, however many spikes there are.
+        """
         if len(self._recent) < FEWEST_STEPS:
             return np.full(len(self.columns), np.nan)
-        table = np.sort(self._table(self._recent), 0)  # NaN goes last
+        recent = self._table(self._recent)
+        table = np.sort(recent, 0)  # NaN goes last
         known = np.isfinite(table).sum(0)
-        decile = table[(0.9 * (known - 1)).astype(int), np.arange(len(known))]
-        return np.where(known >= FEWEST_STEPS, decile, np.nan)
+
+        def quantile(share: float, among: np.ndarray) -> np.ndarray:
+            return table[(share * (among - 1)).astype(int), np.arange(len(among))]
+
+        median = quantile(0.5, known)
+        with np.errstate(all="ignore"):
+            reach = median * np.maximum(self.factor, (median / quantile(0.1, known)) ** 2)
+        decile = quantile(0.9, known - (table > reach).sum(0))
+        return np.where(known >= FEWEST_STEPS, np.fmax(decile, recent[-LASTING:].min(0)), np.nan)
 
     def _keep(self, spike: Spike, step: Step, row: _Row) -> None:
         self.spike_count += 1
         if spike.nonfinite and self.first_nonfinite is None:
             self.first_nonfinite = {"layer": spike.layer, "tensor": spike.tensor, "batch": row.step}
+        self._notes.append((_note(spike), step.indices))
         self._kept.append((spike, step, [*self._recent, row]))
         if len(self._kept) > MOST_SPIKES:
             # The first often causes the rest, so it stays; the mildest of the others goes.
-            heights = [math.inf if s.nonfinite else s.peak / s.usual for s in self.spikes]
+            heights = [math.inf if s.nonfinite else s.peak / s.usual for s, _, _ in self._kept]
             del self._kept[min(range(1, len(heights)), key=lambda i: (heights[i], -i))]
 
-    def record(self) -> HistoryFigures:
+    def record(self, suspects: list[Suspect]) -> record.HistoryFigures:
         return {
             "first_nonfinite": self.first_nonfinite,
             "scaler_overflows": self.scaler_overflows,
@@ -148,16 +176,15 @@ class History:
             "timeline": self._timeline(self.rows),
             "spikes": [
                 {
-                    "step": spike.step,
-                    "layer": spike.layer,
-                    "tensor": spike.tensor,
-                    "peak": record.json_number(spike.peak),
-                    "usual": record.json_number(spike.usual),
-                    "nonfinite": spike.nonfinite,
+                    **_note(spike),
+                    "suspects": _among(suspects, step.indices),
                     "timeline": self._timeline(rows),
                     "inputs": _largest_inputs(step),
                 }
                 for spike, step, rows in self._kept
+            ],
+            "all_spikes": [
+                {**note, "suspects": _among(suspects, indices)} for note, indices in self._notes
             ],
         }
 
@@ -178,6 +205,26 @@ class History:
         }
 
 
+def _note(spike: Spike) -> SpikeNote:
+    return {
+        "step": spike.step,
+        "layer": spike.layer,
+        "tensor": spike.tensor,
+        "peak": record.json_number(spike.peak),
+        "usual": record.json_number(spike.usual),
+        "nonfinite": spike.nonfinite,
+        "ids": None if spike.ids is None else list(map(str, spike.ids)),
+    }
+
+
+def _among(suspects: list[Suspect], indices: range) -> list[Suspect]:
+    start, stop = (
+        bisect_left(suspects, end, key=lambda each: each["index"])
+        for end in (indices.start, indices.stop)
+    )
+    return suspects[start:stop]
+
+
 def _largest_inputs(step: Step) -> list[SpikeInput]:
     """The inputs of a spike's batch that hold the largest values."""
     inputs = step.inputs
@@ -188,7 +235,7 @@ def _largest_inputs(step: Step) -> list[SpikeInput]:
     return [
         {
             "row": row,
-            "id": None if step.ids is None else str(listed_ids(step.ids)[row]),
+            "id": None if step.ids is None else str(step.ids[row]),
             "peak": record.json_number(peaks[row]),
             "thumbnail": None if pixels is None else data_uri(pixels),
         }

@@ -7,7 +7,15 @@ from markupsafe import Markup
 from matplotlib.axes import Axes
 
 from trimnorm.formats import get_format
-from trimnorm.inspection.record import Histogram, Layer, SpikeFigures, Timeline, kind_of, tensors_of
+from trimnorm.inspection.record import (
+    LOSS,
+    Histogram,
+    Layer,
+    SpikeFigures,
+    Timeline,
+    kind_of,
+    tensors_of,
+)
 from trimnorm.inspection.words import layer_name
 from trimnorm.report import charts
 from trimnorm.report.charts import COLOURS, DASHES, INK, MUTED, Line, chart, to_svg
@@ -78,7 +86,7 @@ def timeline_chart(timeline: Timeline, spikes: list[SpikeFigures], kind: str) ->
         peaks[peaks == 0] = np.nan
         if kind_of(series["tensor"]) == kind and np.isfinite(peaks).any():
             rise = np.nanmax(peaks) / np.nanmedian(peaks)
-            label = f"{layer_name(series['layer'])} {series['tensor']}"
+            label = LOSS if kind == LOSS else f"{layer_name(series['layer'])} {series['tensor']}"
             ranked.append((((series["layer"], series["tensor"]) in began, rise), label, peaks))
     if not ranked:
         return None
@@ -95,7 +103,7 @@ def timeline_chart(timeline: Timeline, spikes: list[SpikeFigures], kind: str) ->
         charts.draw_lines(axes, lines, log=True)
         axes.locator_params("x", integer=True)
         axes.set(xlabel="step", ylabel="largest |x|")
-        return to_svg(axes, f"Largest {kind.removesuffix('s')} by step")
+        return to_svg(axes, "Loss by step" if kind == LOSS else f"Largest {kind[:-1]} by step")
 
 
 def _bins(histogram: Histogram) -> tuple[np.ndarray, np.ndarray]:

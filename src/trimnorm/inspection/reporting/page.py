@@ -6,7 +6,16 @@ from typing import get_args
 from trimnorm.common.tables import MISSING
 from trimnorm.common.words import count
 from trimnorm.inspection import words
-from trimnorm.inspection.record import Layer, Record, Verdict, at_threshold, has_input, largest
+from trimnorm.inspection.record import (
+    REASONS,
+    Layer,
+    Record,
+    Verdict,
+    at_threshold,
+    has_input,
+    largest,
+    suspects_for,
+)
 from trimnorm.inspection.reporting import charts, tables
 from trimnorm.report.page import number, render_page
 
@@ -31,6 +40,7 @@ def render_inspection(record: Record) -> str:
         count=count,
         charts=charts,
         tables=tables,
+        suspects=[each for reason in REASONS for each in suspects_for(record, reason)],
         columns=_COLUMNS,
         rows=_layer_rows(record),
     )

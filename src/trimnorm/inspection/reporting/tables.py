@@ -6,11 +6,13 @@ from collections.abc import Iterable, Sequence
 
 from markupsafe import Markup
 
-from trimnorm.common.tables import Cell, Table, numeric
+from trimnorm.common.tables import MISSING, Cell, Table, numeric
 from trimnorm.inspection.record import (
     Layer,
     LayerWithInput,
     Record,
+    SpikeNote,
+    Suspect,
     ThresholdEffect,
     at_threshold,
     fits_of,
@@ -18,8 +20,35 @@ from trimnorm.inspection.record import (
     layers_with_input,
     tensors_of,
 )
-from trimnorm.inspection.words import change, layer_name, percent
+from trimnorm.inspection.words import (
+    change,
+    input_name,
+    layer_name,
+    percent,
+    size_text,
+    tensor_name,
+)
 from trimnorm.report.page import number
+
+
+def suspects_table(suspects: Sequence[Suspect]) -> Table:
+    rows = [
+        [*map(Cell, (input_name(each), each["reason"], str(each["index"]), size_text(each)))]
+        for each in suspects
+    ]
+    return _table(["suspect", "reason"], ["index", "size over typical"], rows)
+
+
+def spikes_table(spikes: Sequence[SpikeNote]) -> Table:
+    rows = []
+    for spike in spikes:
+        suspects = ", ".join(map(input_name, spike["suspects"])) or MISSING
+        where = tensor_name(spike["layer"], spike["tensor"])
+        peak = "not finite" if spike["nonfinite"] else number(spike["peak"])
+        rows.append(
+            [*map(Cell, (str(spike["step"]), where, suspects, peak, number(spike["usual"])))]
+        )
+    return _table(["Step", "First in", "Suspects in its batch"], ["Reached", "Usual"], rows)
 
 
 def outliers_table(layers: Sequence[LayerWithInput]) -> Table:

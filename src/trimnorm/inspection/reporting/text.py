@@ -3,12 +3,13 @@
 import textwrap
 
 from trimnorm.common.tables import printable, table_lines
-from trimnorm.inspection.record import Record, layers_with_input
-from trimnorm.inspection.reporting.tables import outliers_table
+from trimnorm.inspection.record import REASONS, Record, layers_with_input, suspects_for
+from trimnorm.inspection.reporting.tables import outliers_table, suspects_table
 from trimnorm.inspection.words import what_was_seen
 
 _WIDTH = 96
 _MOST_LAYERS = 8
+_MOST_SUSPECTS = 25  # for each reason
 _LEVELS = {"good": "ok", "note": "note", "warn": "warning", "bad": "problem"}
 
 
@@ -20,7 +21,7 @@ def summarise(record: Record) -> str:
         for line in (finding["code"] or "").splitlines():
             is_list = line.startswith("layers = ") and all(" " not in x for x in finding["layers"])
             lines += _wrapped(line, " " * 6) if is_list else [" " * 6 + line]
-    lines += _worst_layers(record)
+    lines += _worst_layers(record) + _suspects(record)
     return "\n".join(printable(line, "?") for line in lines)
 
 
@@ -33,6 +34,18 @@ def _wrapped(text: str, indent: str = "  ") -> list[str]:
         break_long_words=False,
         break_on_hyphens=False,
     )
+
+
+def _suspects(record: Record) -> list[str]:
+    if not record.get("suspects"):
+        return []
+    shown = [each for reason in REASONS for each in suspects_for(record, reason)[:_MOST_SUSPECTS]]
+    lines = ["", *table_lines(suspects_table(shown))]
+    if more := len(record["suspects"]) - len(shown):
+        lines.append(
+            f'and {more:,} more; save("suspects.csv") or --out suspects.csv lists them all'
+        )
+    return lines
 
 
 def _worst_layers(record: Record) -> list[str]:

@@ -1,11 +1,9 @@
 """Write what a study's folder shows of its results: summary.json, summary.csv and report.html."""
 
-import csv
-import io
 import json
 from pathlib import Path
-from typing import Any
 
+from trimnorm.common.spreadsheet import csv_text
 from trimnorm.study.reporting.page import render_report
 from trimnorm.study.reporting.results import Arm, Group, Summary, is_number
 from trimnorm.study.reporting.verdict import judge
@@ -57,13 +55,7 @@ def as_csv(summary: Summary) -> str:
     metrics = [metric.key for metric in summary.task.reported()]
     columns = ["arm", *settings, "seed", "status", *metrics]
     columns += ["backend", "weights_sha256", "folder", "error"]
-    text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(map(_as_cell, columns))
-    for trial in trials:
-        row = trial["settings"] | trial["metrics"] | trial
-        writer.writerow(_as_cell(row.get(column)) for column in columns)
-    return text.getvalue()
+    return csv_text(columns, (trial["settings"] | trial["metrics"] | trial for trial in trials))
 
 
 def _write_text(path: Path, text: str) -> None:
@@ -95,10 +87,3 @@ def _comparison(summary: Summary, group: Group, arm: Arm) -> Json:
         "verdict": judge(group, arm, summary.deciding).name.lower(),
         "differences": {key: vars(value) if value else None for key, value in differences.items()},
     }
-
-
-def _as_cell(value: Any) -> Any:
-    """Keep a spreadsheet from running text that looks like a formula."""
-    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
-        return f"'{value}"
-    return value

@@ -1,0 +1,202 @@
+import csv
+import html
+import json
+
+import pytest
+import torch
+from torch import nn
+
+from tests.inspection.helpers import gaussian_batches, kinds
+from trimnorm.inspection import inspect
+from trimnorm.inspection.measure import screen
+from trimnorm.inspection.reporting.page import render_inspection
+
+MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
+
+
+def noise(*shape):
+    return gaussian_batches(1, shape)[0]
+
+
+def suspects_in(batches, **options):
+    return inspect(nn.Identity(), batches, layers="*", **options).to_dict()["suspects"]
+
+
+def reasons_in(batches, **options):
+    return {each["index"]: each["reason"] for each in suspects_in(batches, **options)}
+
+
+def spoiled_images():
+    x = noise(40, 3, 8, 8)
+    x[0] *= 100
+    x[17] /= 255
+    x[33, 1, 2, 3] = torch.nan
+    return x
+
+
+SPOILED = {0: "too large", 17: "too small", 33: "not finite"}
+
+
+@pytest.mark.parametrize("size", [1, 8, 40])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+def test_suspects_do_not_depend_on_the_batches_which_are_read_once(size, dtype):
+    assert reasons_in(iter(spoiled_images().to(dtype).split(size))) == SPOILED
+
+
+def test_sizes_are_over_the_typical_one():
+    x = spoiled_images().double().nan_to_num()
+    sizes = x.square().mean((1, 2, 3)).sqrt()
+    found = [each["size"] for each in suspects_in(spoiled_images().split(8))]
+    assert found == pytest.approx((sizes[[0, 17, 33]] / sizes.median()).tolist(), rel=0.02)
+
+
+def test_a_first_batch_that_is_wholly_bad_is_named_whole():
+    batches = gaussian_batches(3)
+    batches[0] *= 255
+    assert reasons_in(batches) == dict.fromkeys(range(8), "too large")
+
+
+@pytest.mark.parametrize("normalised", [False, True])
+@pytest.mark.parametrize("divisor", [8, 255, float("inf")])
+def test_a_dimmed_image_is_too_small_with_or_without_normalisation(normalised, divisor):
+    x = noise(30, 3, 8, 8).sigmoid()
+    x[::3] /= divisor
+    x = (x - MEAN) / STD if normalised else x
+    assert reasons_in(x.split(8)) == dict.fromkeys(range(0, 30, 3), "too small")
+
+
+def test_an_image_filled_with_a_marker_is_too_large_although_it_is_flat():
+    x = noise(20, 3, 8, 8)
+    x[4] = -9999
+    assert reasons_in([x]) == {4: "too large"}
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        noise(5000, 2),
+        noise(5000, 6),
+        noise(5000, 12),
+        noise(5000, 12) * torch.tensor([1000.0] + [1] * 11),
+        (noise(5000, 40) > 1.5).float(),
+        noise(5000, 6).round(),
+    ],
+    ids=["2", "6", "12", "one large column", "flags", "scores"],
+)
+def test_no_row_of_a_clean_table_is_too_small(table):
+    assert "too small" not in reasons_in(table.split(1000)).values()
+
+
+def test_a_row_that_is_flatter_than_chance_allows_is_too_small():
+    x = noise(500, 12)
+    x[7] /= 1000
+    x[9] = 0
+    assert reasons_in([x]) == {7: "too small", 9: "too small"}
+
+
+def test_a_fault_in_a_column_of_small_units_is_sized_by_that_column():
+    x = noise(200, 4) * torch.tensor([1e5, 1e5, 1e5, 1])
+    x[3, 3] = -9999
+    (suspect,) = suspects_in([x])
+    assert (suspect["index"], suspect["reason"]) == (3, "too large")
+    assert suspect["size"] == pytest.approx(9999 / x[:, 3].abs().quantile(0.9).item(), rel=0.1)
+
+
+def test_a_detectors_images_may_differ_in_size_and_colour():
+    images = [x[: 1 + i % 2 * 2, : 6 + i % 3] for i, x in enumerate(spoiled_images())]
+    batches = [(images[i : i + 4], [{}] * 4) for i in range(0, 40, 4)]
+    assert reasons_in(batches, forward=lambda model, batch: model(torch.ones(4, 1))) == SPOILED
+
+
+def test_sequences_may_differ_in_length():
+    batches = [x.view(8, 12, 16)[:, : 12 - i // 2] for i, x in enumerate(spoiled_images().split(8))]
+    found = inspect(nn.LayerNorm(16), batches)
+    assert {each["index"]: each["reason"] for each in found.to_dict()["suspects"]} == SPOILED
+    assert "SampleGuard(channel_dim=-1)" in kinds(found)["suspects"]["code"]
+
+
+def test_inputs_are_judged_before_the_model_overwrites_them():
+    assert reasons_in(spoiled_images().split(8), forward=lambda m, x: m(x.zero_())) == SPOILED
+
+
+def test_integers_are_neither_suspect_nor_cleared():
+    tokens = torch.ones(20, 30, dtype=torch.long)
+    tokens[3] = 999
+    found = inspect(nn.Sequential(nn.Embedding(1000, 4), nn.LayerNorm(4)), [tokens])
+    assert found.to_dict()["suspects"] == []
+    assert "no_suspects" not in kinds(found)
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        torch.zeros(0, 3),
+        torch.zeros(20, 0),
+        torch.zeros(20),
+        torch.ones(20, 3, dtype=torch.complex64),
+        torch.eye(20).to_sparse(),
+        torch.ones(20, 3, requires_grad=True),
+        torch.cat([noise(20, 3).double() / 1e30, torch.full((1, 3), 1e300, dtype=torch.float64)]),
+    ],
+)
+def test_odd_inputs_still_get_an_inspection(odd):
+    found = inspect(
+        nn.Identity(), [odd], layers="*", forward=lambda m, x: m(torch.ones(len(x) + 1))
+    )
+    json.dumps(found.to_dict(), allow_nan=False)
+
+
+def test_too_few_inputs_for_a_typical_size_can_still_be_not_finite():
+    assert suspects_in([torch.tensor([[1.0, 2], [torch.inf, 3]])]) == [
+        {"index": 1, "id": None, "reason": "not finite", "size": None}
+    ]
+
+
+def test_data_past_what_is_held_are_judged_by_all_that_came_before(monkeypatch):
+    monkeypatch.setattr(screen, "MOST_HELD", 50)
+    x = noise(400, 3, 4, 4)
+    x[[3, *range(300, 350)]] *= 100
+    found = suspects_in(x.split(64), ids=range(1000, 1400))
+    assert [(s["index"], s["id"]) for s in found] == [
+        (i, str(1000 + i)) for i in (3, *range(300, 350))
+    ]
+
+
+def test_very_wide_rows_are_taken_as_one_channel(monkeypatch):
+    monkeypatch.setattr(screen, "MOST_CHANNELS", 100)
+    assert reasons_in(spoiled_images().flatten(1).split(8)) == SPOILED
+
+
+@pytest.fixture(scope="module")
+def found():
+    x = noise(300, 3, 4, 4)
+    x[::5] *= 100
+    x[1] /= 255
+    x[2, 0, 0, 0] = torch.nan
+    ids = ["=1+1", '<b>"a,\nb"', "café\x1b[2J.png", *(f"photo-{i}." for i in range(3, 300))]
+    return inspect(nn.BatchNorm2d(3), x.split(50), ids=ids)
+
+
+def test_the_csv_has_every_suspect_and_runs_no_formula(found, tmp_path):
+    found.save(tmp_path / "suspects.csv")
+    with open(tmp_path / "suspects.csv", newline="", encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    expected = [{key: str(x) for key, x in each.items()} for each in found.to_dict()["suspects"]]
+    expected[0]["id"] = "'=1+1"
+    assert rows == expected
+    assert len(rows) == 62
+
+
+def test_the_page_has_every_suspect_and_pictures_for_each_reason(found):
+    record = found.to_dict()
+    page = render_inspection(record)
+    assert all(each["id"] in html.unescape(page) for each in record["suspects"])
+    assert '<b>"a' not in page
+    worst = max(record["suspects"], key=lambda each: each["size"])
+    assert all(record["thumbnails"][str(index)] in page for index in (1, 2, worst["index"]))
+
+
+def test_the_summary_has_each_reason_and_says_how_to_get_the_rest(found):
+    assert 'and 35 more; save("suspects.csv")' in str(found)
+    assert "café?[2J.png" in str(found)
+    assert "café" in kinds(found)["nonfinite"]["text"]
