@@ -37,7 +37,7 @@ def test_a_few_bad_samples_are_named_and_get_the_guard_not_the_filter(case, filt
     summary = " ".join(str(found).split())
     assert all(f"input {index} too large" in summary for index in bad)
     assert "SampleGuard()" in summary
-    for wrong in ("would not remove", "gaussian", "Nothing needs", "threshold=", "Keep filtering"):
+    for wrong in ("many inputs", "gaussian", "Nothing needs", "threshold=", "Keep filtering"):
         assert wrong not in summary
 
 

@@ -28,7 +28,7 @@ def nonfinite(record: Record) -> Iterator[Finding]:
             "GradScaler, make sure that watch gets it as scaler=.",
         }.get(first["tensor"], "Check that layer's weights, and run it in float32 or bfloat16.")
     if names and not record["guard"]:
-        text += f" In the data, such values are in {listed(names, _NAMED)}."
+        text += f" Not finite in the data: {listed(names, _NAMED)}."
         action = "Mend the data first, or guard the model."
     text += " The other figures leave such values out."
     layers = [] if first["layer"] is None or first["tensor"] == LOSS else [first["layer"]]

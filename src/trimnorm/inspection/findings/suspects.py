@@ -5,15 +5,23 @@ from collections.abc import Iterator
 
 from trimnorm.common.words import count, listed
 from trimnorm.inspection.findings.finding import finding
-from trimnorm.inspection.record import REASONS, Finding, GuardFigures, Reason, Record, suspects_for
+from trimnorm.inspection.record import (
+    REASONS,
+    Finding,
+    GuardFigures,
+    Level,
+    Reason,
+    Record,
+    suspects_for,
+)
 from trimnorm.inspection.words import input_name, percent, size_text
 from trimnorm.surgery.state import MANY_TOO_LARGE
 
 _NAMED = 4  # for each reason; the list has them all
 _MEANINGS = {
-    "too large": "far out of scale",
-    "too small": "nearly flat, as when divided by 255 twice",
-    "not finite": "with a NaN or an inf",
+    "too large": "too large",
+    "too small": "too small (nearly flat, as when divided by 255 twice)",
+    "not finite": "not finite (with a NaN or an inf)",
 }
 _GUARD = """\
 import torch, trimnorm
@@ -74,7 +82,7 @@ def suspects(record: Record) -> Iterator[Finding]:
         )
         code = _GUARD.format("channel_dim=-1" * record["screening"]["widths_vary"])
     harmful = set(left) - {"too small"}
-    level = "bad" if harmful else "warn" if left else "note"
+    level: Level = "bad" if harmful else "warn" if left else "note"
     yield finding("suspects", level, title, text, action, code=code)
 
 
@@ -85,7 +93,7 @@ def _examples(record: Record, reason: Reason) -> str:
         for each in found
     ]
     verb = "is" if len(found) == 1 else "are"
-    return f"{len(found):,} {verb} {reason}, {_MEANINGS[reason]}: {listed(names, _NAMED)}."
+    return f"{len(found):,} {verb} {_MEANINGS[reason]}: {listed(names, _NAMED, '{:,} more')}."
 
 
 def _what_it_catches(guard: GuardFigures) -> str:

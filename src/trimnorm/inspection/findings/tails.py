@@ -27,6 +27,7 @@ SWAY = 0.05  # of a channel's deviation, in its worst batch
 SPECIFIC = 0.5  # of a channel's outliers, from its top inputs or from one class
 HEAVY = 10.0  # a kurtosis that counts as swayed; a Gaussian's is 3
 _CHANCE = 1e-4
+_FEWEST_OUTLIERS = 10  # of a channel, to say where they come from; any one comes from one input
 
 
 def verdict(layer: Layer) -> Verdict:
@@ -130,7 +131,7 @@ def _swayed(kind: str, layers: list[LayerWithInput], record: Record) -> Finding:
         if record["screening"]["judged"]:
             text += " No input that reaches them is too large, so the tails are the network's own."
         else:
-            text += " The inputs' sizes were not judged, as they are not floats, or too few."
+            text += " No input was checked: they are too few, or integers such as token ids."
         action = (
             "Such tails are usual in a trained network, and call for no change. They matter when "
             "you quantise."
@@ -181,11 +182,13 @@ def flat_channels(record: Record) -> Iterator[Finding]:
 
 
 def causes(record: Record) -> Iterator[Finding]:
+    isolated = record["screening"]["isolated"]
+    fewest = 1 if isolated else _FEWEST_OUTLIERS
     channels = [
         (layer["name"], channel)
         for layer in layers_with_input(record)
         for channel in layer["worst_channels"]
-        if layer["verdict"] in ("swayed", "mild") and channel["outliers"]
+        if layer["verdict"] in ("swayed", "mild") and channel["outliers"] >= fewest
     ]
     if not channels or _spoiled(record):
         return
@@ -211,7 +214,7 @@ def causes(record: Record) -> Iterator[Finding]:
         title = "The largest outliers come from a few inputs"
         action = (
             "Look at those inputs, and at the values in those places."
-            if record["screening"]["isolated"]
+            if isolated
             else "That channel probably detects something rare in them."
         )
     elif best and _specific(best["share"], best["even_share"]):
@@ -222,7 +225,7 @@ def causes(record: Record) -> Iterator[Finding]:
         action = "Inspect more inputs."
     else:
         title = "The largest outliers are spread over many inputs"
-        action = "Removing a few inputs would not remove them."
+        action = "No handful of inputs stands out."
     yield finding("causes", "note", title, text, action, [name])
 
 

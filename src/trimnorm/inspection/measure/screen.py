@@ -15,8 +15,9 @@ from trimnorm.layers import sample_scores
 from trimnorm.layers.sample_scores import DEFAULT_LIMIT, Moments
 
 MOST_CHANNELS = 4096  # past this, a sample is taken as one channel
-MOST_HELD = 1 << 16  # samples that wait to be judged; as many again stand for the whole data
-_HELD_NUMBERS, _REFERENCE_NUMBERS = 1 << 23, 1 << 22  # bound those two for wide samples
+MOST_HELD, _HELD_NUMBERS = 1 << 16, 1 << 23  # samples that wait to be judged, and their size
+# The usual values come from a random sample, since sorting all of a wide table would be slow.
+_FEWEST_DRAWN, _DRAWN_NUMBERS = 512, 1 << 18
 _FEWEST_LONG = 4  # images or traces to judge by; their sizes vary less than those of short rows
 _LARGEST = torch.finfo(torch.float32).max
 
@@ -127,7 +128,7 @@ class Screen:
     def _sample_of_all(self) -> tuple[np.ndarray, np.ndarray]:
         rows = np.concatenate([self._reference, self._rows[: self._held]])
         lots = np.concatenate([self._lots, np.random.default_rng(self._seen).random(self._held)])
-        kept = lots.argsort()[: min(MOST_HELD, _REFERENCE_NUMBERS // rows.shape[1])]
+        kept = lots.argsort()[: max(_FEWEST_DRAWN, _DRAWN_NUMBERS // rows.shape[1])]
         return rows[kept], lots[kept]
 
     def _judge(self) -> tuple[list[Suspect], int, bool]:

@@ -11,7 +11,7 @@ from trimnorm.inspection.record import (
     LOSS,
     Histogram,
     Layer,
-    SpikeFigures,
+    SpikeNote,
     Timeline,
     kind_of,
     tensors_of,
@@ -77,7 +77,7 @@ def exponents_chart(layer: Layer) -> Markup:
         return to_svg(axes, f"Exponents in {layer_name(layer['name'])}, and each format's range")
 
 
-def timeline_chart(timeline: Timeline, spikes: list[SpikeFigures], kind: str) -> Markup | None:
+def timeline_chart(timeline: Timeline, spikes: list[SpikeNote], kind: str) -> Markup | None:
     """Maxima by step, for the tensors where spikes began and those that rose most."""
     began = {(spike["layer"], spike["tensor"]) for spike in spikes}
     ranked = []
