@@ -121,6 +121,12 @@ def test_outliers_in_each_of_a_handful_of_inputs_blame_none():
     assert "Too few inputs" in kinds(inspect(nn.BatchNorm2d(1), [x]))["causes"]["title"]
 
 
+def test_one_outlier_in_sound_data_is_not_put_down_to_its_input():
+    (x,) = gaussian_batches(1, (80, 1, 8, 8))
+    x[3, 0, 0, 0] = 12
+    assert "Too few inputs" in kinds(inspect(nn.BatchNorm2d(1), [x]))["causes"]["title"]
+
+
 def test_no_format_is_said_to_fit_an_inf():
     batches = gaussian_batches()
     batches[0][0, 0, 0, 0] = torch.inf

@@ -183,12 +183,11 @@ def flat_channels(record: Record) -> Iterator[Finding]:
 
 def causes(record: Record) -> Iterator[Finding]:
     isolated = record["screening"]["isolated"]
-    fewest = 1 if isolated else _FEWEST_OUTLIERS
     channels = [
         (layer["name"], channel)
         for layer in layers_with_input(record)
         for channel in layer["worst_channels"]
-        if layer["verdict"] in ("swayed", "mild") and channel["outliers"] >= fewest
+        if layer["verdict"] in ("swayed", "mild") and channel["outliers"]
     ]
     if not channels or _spoiled(record):
         return
@@ -210,17 +209,20 @@ def causes(record: Record) -> Iterator[Finding]:
         text += f" Over the {len(channels)} worst channels, the top inputs' median share is "
         text += f"{percent(median)}."
     one_input = _specific(top["outliers"] / worst["outliers"], worst["even_share"] / leading)
-    if one_input or _specific(worst["top_inputs_share"] or 0, worst["even_share"]):
+    by_chance = not isolated and worst["outliers"] < _FEWEST_OUTLIERS
+    if not by_chance and (
+        one_input or _specific(worst["top_inputs_share"] or 0, worst["even_share"])
+    ):
         title = "The largest outliers come from a few inputs"
         action = (
             "Look at those inputs, and at the values in those places."
             if isolated
             else "That channel probably detects something rare in them."
         )
-    elif best and _specific(best["share"], best["even_share"]):
+    elif not by_chance and best and _specific(best["share"], best["even_share"]):
         title = "The largest outliers come from one class"
         action = "That channel probably detects the class; look at its top inputs to confirm."
-    elif worst["even_share"] >= SPECIFIC:
+    elif by_chance or worst["even_share"] >= SPECIFIC:
         title = "Too few inputs to tell what causes the outliers"
         action = "Inspect more inputs."
     else:
