@@ -93,8 +93,8 @@ class Harness:
             parameter.data.copy_(torch.randn(parameter.shape))
         arguments = x, layer.weight, layer.bias, residual
         grad = torch.randn(x.shape).to(x.dtype)
-        if settings.get("activation") == "relu":  # rounding decides the sign of what is nearly 0
-            grad = grad * (oracle.formula(*arguments, **settings).z.abs() > 1e-3)
+        for kink in oracle.KINKS.get(settings.get("activation"), []):  # rounding picks the side
+            grad = grad * ((oracle.formula(*arguments, **settings).z - kink).abs() > 1e-3)
         want = oracle.formula(*arguments, grad, **settings)
         if want.margin < 1e-4 and on_edge:
             on_edge()

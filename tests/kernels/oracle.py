@@ -7,8 +7,10 @@ import math
 from types import SimpleNamespace
 
 import torch
+import torch.nn.functional as F
 
-ACTIVATIONS = {None: lambda z: z, "relu": torch.relu, "silu": torch.nn.functional.silu}
+# Where the slope jumps.
+KINKS = {"relu": [0], "relu6": [0, 6], "leaky_relu": [0], "hardswish": [-3, 3]}
 
 
 def channel_statistics(values, threshold, eps, variance_floor):
@@ -51,7 +53,7 @@ def formula(
         outputs.append(z if bias is None else z + inputs["bias"][c])
         statistics.append([mean.item(), var.item() * kept / max(kept - 1, 1), kept, margin])
     z = torch.stack(outputs, 1) + inputs.get("residual", 0)
-    y = ACTIVATIONS[activation](z)
+    y = z if activation is None else getattr(F, activation)(z)
     mean, var, kept, margin = torch.tensor(statistics, dtype=torch.float64).T
     grads = {}
     if grad is not None:

@@ -1,19 +1,19 @@
 """Each row of the table says what is true of its stock module, and is all that fusion needs."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
 
 import trimnorm
+from tests.kernels.harness import TOLERANCE
 from trimnorm.errors import UserError
+from trimnorm.kernels import autograd, dispatch
 from trimnorm.kernels.activations import ACTIVATIONS, Activation
+from trimnorm.kernels.contract import MEAN, STAT_ROWS, VAR, Inputs, Saved, Settings
 
-LEAKY = Activation(
-    nn.LeakyReLU,
-    lambda z: torch.where(z <= 0, 0.2 * z, z),
-    lambda grad, z: torch.where(z <= 0, 0.2 * grad, grad),
-    arguments={"negative_slope": 0.2},
-)
+MISSING = Activation(nn.Tanh, torch.tanh, lambda grad, z: grad / torch.cosh(z) ** 2)
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
@@ -30,30 +30,59 @@ def test_row_agrees_with_its_stock_module(name):
 @pytest.mark.parametrize("backend", ["numba", "triton"])
 def test_activation_that_a_backend_lacks_raises_and_changes_nothing(backend, monkeypatch):
     pytest.importorskip(backend)
-    monkeypatch.setitem(ACTIVATIONS, "leaky", LEAKY)
+    monkeypatch.setitem(ACTIVATIONS, "tanh", MISSING)
     device = "cuda" if backend == "triton" and torch.cuda.is_available() else "cpu"
-    layer = trimnorm.FilteredBatchNorm1d(3, activation="leaky", device=device)
-    with trimnorm.backend(backend), pytest.raises(UserError, match=f"{backend} .* no 'leaky'"):
+    layer = trimnorm.FilteredBatchNorm1d(3, activation="tanh", device=device)
+    with trimnorm.backend(backend), pytest.raises(UserError, match=f"{backend} .* no 'tanh'"):
         layer(torch.randn(40, 3, device=device))
     assert layer.num_batches_tracked == 0
     assert not layer.running_mean.any()
 
 
-def test_module_is_fused_only_with_its_rows_arguments_and_gets_them_back(monkeypatch):
-    monkeypatch.setitem(ACTIVATIONS, "leaky", LEAKY)
-    model = nn.Sequential(
-        nn.BatchNorm1d(3),
-        nn.LeakyReLU(0.2),
-        nn.BatchNorm1d(3),
-        nn.LeakyReLU(0.5),
-        trimnorm.FilteredBatchNorm1d(3, activation="leaky"),
-    ).eval()
-    x = torch.randn(40, 3)
+@pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")  # Triton's interpreter
+@pytest.mark.parametrize("add", [False, True])
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_backend_equals_the_stock_module_at_kinks_and_beyond_the_finite(on, name, add):
+    kinks = [kink + step for kink in (-3, 0, 3, 6) for step in (-(2**-5), 0, 2**-5)]
+    values = [*kinks, -1e4, -20, 20, 1e4, -math.inf, math.inf, math.nan]
+    settings = Settings(math.inf, 0.0, activation=name)
+    stats = torch.zeros(STAT_ROWS, len(values), dtype=torch.float64, device=on.device)
+    stats[MEAN], stats[VAR] = 0, 1
+    for dtype in on.dtypes:
+        x = torch.tensor([values], dtype=dtype, device=on.device)
+        residual = torch.full_like(x, -(2**-8)) if add else None  # 6 less this rounds to 6
+        backend = dispatch.choose(x, on.backend)
+        y = backend.apply(Inputs(x, residual=residual), stats, settings)
+        saved = Saved(x, None, None, autograd.extra_for(y, residual, settings), stats)
+        slopes = backend.backward_sums(torch.ones_like(x), saved, settings)[0][0]
+
+        # One by one, as on a GPU: torch's vector code has other slopes at NaN.
+        z = (x.double() + (residual if add else 0)).cpu()[0].requires_grad_()
+        want = torch.stack([ACTIVATIONS[name].module()(value) for value in z])
+        for got, expected in (y[0], want), (slopes, torch.autograd.grad(want.sum(), z)[0]):
+            torch.testing.assert_close(
+                got.cpu().double(), expected, rtol=TOLERANCE[dtype], atol=1e-6, equal_nan=True
+            )
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_stock_module_is_fused_and_comes_back(name):
+    stock = ACTIVATIONS[name].module
+    built = trimnorm.FilteredBatchNorm1d(3, activation=name)
+    model, x = nn.Sequential(nn.BatchNorm1d(3), stock(), built).eval(), 5 * torch.randn(40, 3)
     want = model(x)
     trimnorm.convert(model, fuse=True)
-    assert [model[0].activation, model[2].activation] == ["leaky", None]
+    assert model[0].activation == name
     torch.testing.assert_close(model(x), want)
-    part = model[:2]
     trimnorm.revert(model)
-    assert [step.negative_slope for step in (*model[1::2], part[1])] == [0.2, 0.5, 0.2, 0.2]
+    assert [type(step) for step in model] == [nn.BatchNorm1d, stock] * 2
     torch.testing.assert_close(model(x), want)
+
+
+def test_module_with_other_arguments_is_not_fused():
+    edited = nn.ReLU6()
+    edited.max_val = 4.0
+    for module in nn.LeakyReLU(0.2), nn.GELU("tanh"), nn.Hardtanh(0, 4), edited:
+        model = trimnorm.convert(nn.Sequential(nn.BatchNorm1d(3), module), fuse=True)
+        assert model[0].activation is None
+        assert model[1] is module

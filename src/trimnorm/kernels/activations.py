@@ -3,12 +3,15 @@
 A new one also needs its forms in `cpu/activations.py` and `gpu/activations.py`.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+LEAKY_SLOPE = 0.01  # `nn.LeakyReLU`'s default
 
 
 class Activation(NamedTuple):
@@ -26,14 +29,36 @@ def _relu_backward(grad: Tensor, z: Tensor) -> Tensor:
     return torch.where(z <= 0, 0.0, grad)
 
 
+def _relu6_backward(grad: Tensor, z: Tensor) -> Tensor:
+    return torch.where((z <= 0) | (z >= 6), 0.0, grad)
+
+
+def _leaky_relu_backward(grad: Tensor, z: Tensor) -> Tensor:
+    return torch.where(z > 0, grad, grad * LEAKY_SLOPE)
+
+
+def _hardswish_backward(grad: Tensor, z: Tensor) -> Tensor:
+    return torch.where(z <= -3, 0.0, torch.where(z < 3, grad * (z / 3 + 0.5), grad))
+
+
 def _silu_backward(grad: Tensor, z: Tensor) -> Tensor:
     gate = torch.sigmoid(z)
     return grad * gate * (1 + z * (1 - gate))
 
 
+def _gelu_backward(grad: Tensor, z: Tensor) -> Tensor:
+    density = torch.exp(-0.5 * z * z) / math.sqrt(2 * math.pi)
+    return grad * (0.5 * (1 + torch.erf(z * math.sqrt(0.5))) + z * density)
+
+
 ACTIVATIONS = {
     "relu": Activation(nn.ReLU, F.relu, _relu_backward, from_output=True, idempotent=True),
+    # Not from the output: in bfloat16, all from 5.985 on is rounded to 6.
+    "relu6": Activation(nn.ReLU6, F.relu6, _relu6_backward, idempotent=True),
+    "leaky_relu": Activation(nn.LeakyReLU, F.leaky_relu, _leaky_relu_backward, from_output=True),
+    "hardswish": Activation(nn.Hardswish, F.hardswish, _hardswish_backward),
     "silu": Activation(nn.SiLU, F.silu, _silu_backward),
+    "gelu": Activation(nn.GELU, F.gelu, _gelu_backward),
 }
 
 
@@ -50,6 +75,13 @@ def saves_output(name: str | None) -> bool:
 def name_of(module: nn.Module | None) -> str | None:
     """The row that computes just what this module does, if there is one."""
     for name, row in ACTIVATIONS.items():
-        if type(module) is row.module and row.arguments.items() <= vars(module).items():
+        if type(module) is not row.module:
+            continue
+        if _constants(module) == _constants(row.module(**row.arguments)):
             return name
     return None
+
+
+def _constants(module: Any) -> dict[str, Any]:
+    """What decides a stock activation's values, such as a slope or bounds."""
+    return {name: vars(module).get(name) for name in module.__constants__ if name != "inplace"}

@@ -120,6 +120,13 @@ def test_half_types_round_as_torch_does(dtype):
     torch.testing.assert_close(got, every_value + added, rtol=0, atol=0, equal_nan=True)
 
 
+def test_gelu_keeps_its_precision_far_into_the_lower_tail():
+    x = torch.linspace(-12, 12, 40001)
+    want = x.double() * torch.special.erfc(-x.double() / math.sqrt(2)) / 2
+    # Rounding x² costs the more, the larger it is.
+    assert ((passed_through(x, "gelu") - want).abs() <= (5e-7 + 4e-8 * x * x) * want.abs()).all()
+
+
 def test_silu_is_accurate_over_the_whole_range():
     x = torch.cat([torch.linspace(-110, 110, 20001), torch.tensor([-1e30, 1e30, math.inf])])
     assert_close(passed_through(x, "silu"), torch.nn.functional.silu(x.double()), 5e-7, 1e-28)

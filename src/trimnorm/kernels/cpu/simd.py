@@ -209,32 +209,6 @@ def multiply_add(context: Any, builder: Any, kinds: Any, a: Any, b: Any, c: Any)
     return _call(builder, f"llvm.fmuladd.{_suffix(a.type)}", a.type, a, b, c)
 
 
-@_primitive(lambda a: a)
-def exp(context: Any, builder: Any, kinds: Any, a: Any) -> Any:
-    """In float32, 2ⁿ·eʳ with a series for |r| ≤ ln(2)/2: libm would take the lanes one by one."""
-    floats = a.type
-    if kinds[0].element == types.float64:
-        return _call(builder, f"llvm.exp.{_suffix(floats)}", floats, a)
-
-    def step(x: Any, y: Any, z: Any) -> Any:
-        return _call(builder, f"llvm.fmuladd.{_suffix(floats)}", floats, x, y, z)
-
-    # At the upper limit 2ⁿ comes out as inf, and at the lower one as 0.
-    for comparison, limit in ("<", -88.0), (">", 89.0):
-        a = builder.select(builder.fcmp_ordered(comparison, a, floats(limit)), floats(limit), a)
-    # Adding 1.5·2²³ rounds to an integer and leaves it in the low bits, biased as an exponent.
-    magic = floats(12582912.0 + 127)
-    biased = step(a, floats(1.4426950408889634), magic)
-    n = builder.fsub(biased, magic)
-    r = step(n, floats(2.12194440e-4), step(n, floats(-0.693359375), a))  # ln 2, in two parts
-    series = floats(1 / 5040)
-    for factorial in 720, 120, 24, 6, 2, 1, 1:
-        series = step(series, r, floats(1 / factorial))
-    bits = ir.VectorType(_I32, floats.count)
-    power = builder.bitcast(builder.shl(builder.bitcast(biased, bits), bits(23)), floats)
-    return builder.fmul(series, power)
-
-
 def _operator(symbol: Any, emit: Callable[..., Any], compares: bool = False) -> None:
     @type_callable(symbol)
     def _(context: Any) -> Any:
