@@ -70,10 +70,11 @@ def _seed():
 
 _GPU = torch.cuda.is_available()
 _TRITON = pytest.param(("triton", "cuda" if _GPU else "cpu"), marks=pytest.mark.slow)
-_PLACES = [("reference", "cpu"), ("numba", "cpu"), _TRITON]
+_PLACES = [("reference", "cpu"), ("torch", "cpu"), ("numba", "cpu"), _TRITON]
+_ON_GPU = [("reference", "cuda"), ("torch", "cuda")]
 
 
-@pytest.fixture(params=_PLACES + [("reference", "cuda")] * _GPU, ids="-".join, scope="session")
+@pytest.fixture(params=_PLACES + _ON_GPU * _GPU, ids="-".join, scope="session")
 def on(request):
     """Each backend in turn: Triton on the GPU if there is one, else in its interpreter."""
     return Harness(*request.param)

@@ -28,6 +28,11 @@ def under_func_or_forward_mode() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_exporting() -> bool:
+    """In torch 2.11, `torch.compiler.is_exporting()` is true under torch.compile as well."""
+    return torch.compiler._is_exporting_flag
+
+
 def under_fake_or_proxy_mode() -> bool:
     keys = torch._C._TorchDispatchModeKey
     return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))

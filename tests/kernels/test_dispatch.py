@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -48,6 +49,36 @@ def test_backward_uses_the_backend_of_forward(first, then, compiled, monkeypatch
             y = layer(torch.randn(40, 3))
         y.sum().backward()
     assert len(calls) == (first == "numba")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("value", "printed"), [("torch", "torch numba"), ("cudnn", "TRIMNORM_BACKEND must be")]
+)
+def test_environment_forces_a_backend_outside_any_block(value, printed):
+    code = """
+import torch, trimnorm
+def served():
+    layer = trimnorm.FilteredBatchNorm1d(3)
+    layer(torch.randn(40, 3))
+    return trimnorm.status(layer)[0].backend
+outside = served()
+with trimnorm.backend("numba"):
+    print(outside, served())
+"""
+    environment = {**os.environ, "TRIMNORM_BACKEND": value}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
+    )
+    assert printed in done.stdout + done.stderr
+
+
+def test_call_that_fails_is_not_counted(monkeypatch):
+    monkeypatch.setattr(NUMBA, "forward", lambda *arguments: 1 / 0)
+    layer = trimnorm.FilteredBatchNorm1d(3)
+    with pytest.raises(ZeroDivisionError):
+        layer(torch.randn(40, 3))
+    assert layer.num_batches_tracked == 0
 
 
 def test_import_loads_nothing_heavy():

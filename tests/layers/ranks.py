@@ -24,7 +24,7 @@ SCENARIOS = {
     "an inf on one rank": ((4, 4, 4), (4, 5), {}),
     "all empty": ((0, 0, 0), (4, 5), {}),
 }
-BACKENDS = ["reference", "numba", "triton"]
+BACKENDS = ["reference", "torch", "numba", "triton"]
 DEVICES = {"triton": "cuda" if torch.cuda.is_available() else "cpu"}
 
 

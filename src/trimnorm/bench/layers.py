@@ -68,7 +68,7 @@ def measure(
     grad, copy = torch.randn_like(x), torch.empty_like(x)
     inputs = [x, torch.randn_like(x).requires_grad_()] if "residual" in case.operation else [x]
     modules = {name: peers.build(name, case, shape, setup.device) for name in [OURS, *against]}
-    runs = {name: _step(module, inputs, grad) for name, module in modules.items()}
+    runs = {name: step(module, inputs, grad) for name, module in modules.items()}
     timed: dict[str, timing.Work] = {**runs, "copy": functools.partial(copy.copy_, grad)}
     if graph:
         timed = {name: timing.graphed(work) for name, work in timed.items()}
@@ -87,7 +87,7 @@ def measure(
     return row
 
 
-def _step(module: nn.Module, inputs: list[Tensor], grad: Tensor) -> timing.Work:
+def step(module: nn.Module, inputs: list[Tensor], grad: Tensor) -> timing.Work:
     wanted = [*inputs, *module.parameters()]
     return lambda: torch.autograd.grad(module(*inputs), wanted, grad)
 

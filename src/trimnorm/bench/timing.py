@@ -69,7 +69,10 @@ def _seconds(work: Work, repeats: int, device: torch.device) -> float:
         end.record()
         end.synchronize()
         return start.elapsed_time(end) / 1e3 / repeats
+    wait = torch.cpu.synchronize if device.type == "cpu" else torch.accelerator.synchronize
+    wait(device)
     started = time.perf_counter()
     for _ in range(repeats):
         work()
+    wait(device)
     return (time.perf_counter() - started) / repeats

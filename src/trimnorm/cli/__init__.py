@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from trimnorm.cli import bench, formats, inspect, presets, report, sweep
+from trimnorm.cli import bench, doctor, formats, inspect, presets, report, sweep
 from trimnorm.errors import UserError
 
 app = typer.Typer(
@@ -15,7 +15,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 _STUDIES = sweep.sweep, presets.presets, report.report
-for command in (*_STUDIES, inspect.inspect, formats.formats, bench.bench):
+for command in (*_STUDIES, inspect.inspect, formats.formats, bench.bench, doctor.doctor):
     app.command()(command)
 
 

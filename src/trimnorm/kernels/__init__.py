@@ -1,1 +1,1 @@
-"""The method, three times over: in plain torch, on Numba and on Triton."""
+"""The method, four times over: as specified, in portable torch ops, on Numba and on Triton."""

@@ -43,8 +43,9 @@ class Call:
         # A saved-tensor hook may hand back another dtype or other strides than it was given.
         x, weight, bias, extra, stats = saved
         x = layout.dense(x)
-        if stats.dtype is not reference.stats_dtype(x.device) or not stats.is_contiguous():
-            stats = stats.to(reference.stats_dtype(x.device)).contiguous()
+        dtype = self.backend.stats_dtype(x.device)
+        if stats.dtype is not dtype or not stats.is_contiguous():
+            stats = stats.to(dtype).contiguous()
         saved = Saved(x, weight, bias, None if extra is None else _readable_like(x, extra), stats)
         grad = _readable_like(x, grad)
         if self.group is None:

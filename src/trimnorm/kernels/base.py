@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Container
+from types import ModuleType
 
 import torch
 import torch.distributed as dist
@@ -21,6 +22,10 @@ class Backend(ABC):
 
     name: str
     activations: Container[str | None]  # those that it has a form of
+    arithmetic: ModuleType = channels  # `join`, `bounds` and `settle` for its kind of table
+
+    def stats_dtype(self, device: torch.device) -> torch.dtype:
+        return torch.float64
 
     def refusal(self, x: Tensor) -> str | None:
         """Why this backend cannot serve x, if it cannot."""
@@ -71,11 +76,11 @@ class Backend(ABC):
         group: "dist.ProcessGroup | None",
     ) -> tuple[Tensor, Tensor]:
         """Forward over the joined batch of `group`: two collectives, or one without filtering."""
-        kept = everything = _joined(self.moments(inputs.x), group)
-        bounds = channels.bounds(everything, settings)
+        kept = everything = self._of_all_ranks(self.moments(inputs.x), group)
+        bounds = self.arithmetic.bounds(everything, settings)
         if settings.threshold != math.inf:
-            kept = _joined(self.kept_moments(inputs.x, bounds), group)
-        stats = channels.settle(everything, kept, bounds, settings)
+            kept = self._of_all_ranks(self.kept_moments(inputs.x, bounds), group)
+        stats = self.arithmetic.settle(everything, kept, bounds, settings)
         channels.track(stats, settings, running and running.unversioned(), tally)
         return self.apply(inputs, stats, settings), stats
 
@@ -94,10 +99,12 @@ class Backend(ABC):
         grad_x = self.backward_apply(grad, saved, sums, settings)
         return Gradients(grad_x, grad_weight, grad_bias, grad_residual)
 
+    def _of_all_ranks(self, moments: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
+        return moments if group is None else self.arithmetic.join(gathered(moments, group))
 
-def _joined(moments: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
-    if group is None:
-        return moments
-    parts = [torch.empty_like(moments) for _ in range(group.size())]
-    dist.all_gather(parts, moments, group=group)
-    return channels.join(torch.stack(parts))
+
+def gathered(moments: Tensor, group: "dist.ProcessGroup") -> Tensor:
+    """Every rank's, along a new first dimension."""
+    parts = moments.new_empty((group.size(), *moments.shape))
+    dist.all_gather(list(parts.unbind()), moments, group=group)
+    return parts

@@ -20,14 +20,14 @@ def bounds(moments: Tensor, settings: Settings) -> Tensor:
 
 
 def settle(everything: Tensor, kept: Tensor, limits: Tensor, settings: Settings) -> Tensor:
-    """Apply the edge rules and the floor, and return `stats`."""
+    """Apply the edge rules and the floor, and return `stats`. Further rows go to its end."""
     has_spread = (kept[0] >= 2) & (kept[2] >= settings.eps)
     low = torch.where(has_spread, limits[0], -math.inf)
     high = torch.where(has_spread, limits[1], math.inf)
-    count, mean, var = torch.where(has_spread, kept, everything)
+    count, mean, var, *more = torch.where(has_spread, kept, everything)
     if settings.variance_floor:
         var = torch.maximum(var, settings.variance_floor * everything[2])
-    return torch.stack([low, high, *everything, count, mean, var])
+    return torch.stack([low, high, *everything[:3], count, mean, var, *everything[3:], *more])
 
 
 def join(parts: Tensor) -> Tensor:
@@ -69,6 +69,8 @@ def tally_step(stats: Tensor) -> Tensor:
 def track(stats: Tensor, settings: Settings, running: Running | None, tally: Tensor | None) -> None:
     if running is not None:
         update_running(running, stats, settings)
+        if running.steps is not None:
+            running.steps.add_(1)
     if tally is not None:
         tally.add_(tally_step(stats))
 

@@ -49,13 +49,14 @@ class Running(NamedTuple):
     mean: Tensor
     var: Tensor
     momentum: float | Tensor  # a float64 scalar on the device, for a cumulative average
+    steps: Tensor | None = None  # num_batches_tracked; a call that fails does not count
 
     def unversioned(self) -> "Running":
         """The same memory, but autograd does not see writes, as with the stock layer's update.
 
         The pending backward of an eval-mode call may hold these buffers.
         """
-        return Running(self.mean.data, self.var.data, self.momentum)
+        return Running(self.mean.data, self.var.data, self.momentum, self.steps)
 
 
 class Saved(NamedTuple):

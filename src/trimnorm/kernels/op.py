@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trimnorm._torch import process_group_named
-from trimnorm.kernels import autograd, dispatch, layout, reference
+from trimnorm.kernels import autograd, dispatch, layout, reference, two_part
 from trimnorm.kernels.contract import STAT_ROWS, Gradients, Inputs, Saved, Settings
 
 # Inductor moves convolutions to channels-last. Unless told that any layout will do, it copies back
@@ -56,8 +56,11 @@ def filtered_norm_backward(
 
 
 @filtered_norm.register_fake
-def _(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    stats = x.new_empty((STAT_ROWS, x.shape[1]), dtype=reference.stats_dtype(x.device))
+def _(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    if dispatch.avoids_float64(x, forced=rest[5]):
+        stats = x.new_empty((two_part.STAT_ROWS, x.shape[1]), dtype=torch.float32)
+    else:
+        stats = x.new_empty((STAT_ROWS, x.shape[1]), dtype=reference.stats_dtype(x.device))
     return _empty_dense(x), stats
 
 

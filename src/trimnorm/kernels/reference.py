@@ -18,6 +18,9 @@ class Reference(Backend):
     name = "reference"
     activations = frozenset([None, *ACTIVATIONS])
 
+    def stats_dtype(self, device: torch.device) -> torch.dtype:
+        return stats_dtype(device)
+
     def moments(self, x: Tensor) -> Tensor:
         return _moments_of(x, torch.ones_like(x, dtype=torch.bool))
 

@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trimnorm._torch import count_dispatch_modes, under_func_or_forward_mode
+from trimnorm._torch import count_dispatch_modes, is_exporting, under_func_or_forward_mode
 from trimnorm.errors import UserError
 from trimnorm.kernels import autograd, channels, dispatch, layout, op, reference
 from trimnorm.kernels.activations import activate
@@ -28,7 +28,7 @@ def normalise(
 
     forced = dispatch.choice.forced
     if needs_plain_torch():
-        if forced not in (None, "reference"):
+        if forced not in (None, "torch", "reference"):
             raise dispatch.refused(forced, "torch.func, tracing and export need plain torch")
         if group is not None:
             raise UserError(
@@ -52,7 +52,7 @@ def normalise(
 
 def needs_plain_torch() -> bool:
     """Whether something is recording or transforming the call that must see torch's own ops."""
-    return torch.compiler.is_exporting() or under_func_or_forward_mode() or torch.jit.is_tracing()
+    return is_exporting() or under_func_or_forward_mode() or torch.jit.is_tracing()
 
 
 def can_branch_on(x: Tensor) -> bool:

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, fx, nn
 
 from trimnorm._torch import BatchNorm
-from trimnorm.errors import UserError
-from trimnorm.kernels import checks, reference, route
+from trimnorm.kernels import checks, dispatch, route
 from trimnorm.kernels.activations import activate
 from trimnorm.kernels.contract import Inputs, Running
 from trimnorm.layers.base import FilteredNorm
@@ -95,17 +94,13 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
         steps = self.num_batches_tracked if self.training and self.track_running_stats else None
         running = None
         if self.track_running_stats and mean is not None and var is not None:
-            running = Running(mean, var, self._momentum(steps))
+            running = Running(mean, var, self._momentum(steps, input), steps)
         tally = self._tally.open_for(input, self.num_features)
-        if steps is not None:
-            steps.add_(1)  # first, since a checkpoint's second run stops once x is saved
         inputs = Inputs(input, weight, bias, residual)
-        try:
-            return route.normalise(inputs, settings, running, tally, group)[0]
-        except UserError:
-            if steps is not None:
-                steps.sub_(1)
-            raise
+        y = route.normalise(inputs, settings, running, tally, group)[0]
+        if running is None and steps is not None:
+            steps.add_(1)
+        return y
 
     def _plain_eps(self) -> float:
         return self.eps * self._target[1] ** 2
@@ -113,13 +108,13 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
     def _group(self) -> "dist.ProcessGroup | None":
         return None
 
-    def _momentum(self, steps: Tensor | None) -> float | Tensor:
+    def _momentum(self, steps: Tensor | None, x: Tensor) -> float | Tensor:
         if self.momentum is not None:
             return checks.number("momentum", self.momentum)
         if steps is None:
             return 0.0
         # A tensor: reading the count would wait for the device, and recompile at every step.
-        return 1 / (steps.to(reference.stats_dtype(steps.device)) + 1)
+        return 1 / (steps.to(dispatch.table_dtype(x, dispatch.choice.forced)) + 1)
 
 
 class FilteredBatchNorm1d(FilteredBatchNorm, nn.BatchNorm1d):

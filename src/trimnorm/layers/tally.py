@@ -38,15 +38,20 @@ class Tally:
         if route.needs_plain_torch() or x.is_meta:
             return None
         fits = self.counts.device == x.device and self.counts.shape[1] == channels
+        forced = dispatch.choice.forced
+        dtype = dispatch.table_dtype(x, forced)
         if torch.compiler.is_compiling():  # where setting an attribute would break checkpointing
-            return self.counts if fits else None
+            return self.counts if fits and self.counts.dtype in (dtype, torch.float64) else None
         if count_dispatch_modes() and under_fake_or_proxy_mode():
             return None
         if not fits:  # the layer was pruned or widened, or has no tensor that moves it
             if x.is_cuda and self.counts.is_cuda and self.counts.device != x.device:
                 return None  # replicas under DataParallel share this object; the first one counts
             self.counts = _zeros(channels, x.device)
-        self.served = x.dtype, dispatch.choice.forced
+        if self.counts.dtype is not dtype:
+            with torch.inference_mode(False):
+                self.counts = self.counts.to(dtype)
+        self.served = x.dtype, forced
         return self.counts
 
     def read(self) -> Reading:

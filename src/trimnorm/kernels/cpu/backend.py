@@ -82,11 +82,13 @@ class Numba(Backend):
         stats = layout.new_table(inputs.x, contract.STAT_ROWS)
         stages = _UNFILTERED_FORWARD | (0 if settings.threshold == math.inf else _KEPT_MOMENTS)
         fits = running is not None and _fits(running.mean, wide) and _fits(running.var, wide)
-        mean, var, momentum = running if running and fits else (None, None, 0.0)
+        mean, var, momentum = running[:3] if running and fits else (None, None, 0.0)
         tensors = Tensors(*inputs, stats, y, running_mean=mean, running_var=var, tally=tally)
         _launch(stages, tensors, settings, momentum)
         if running is not None and not fits:
             channels.update_running(running.unversioned(), stats, settings)
+        if running is not None and running.steps is not None:
+            running.steps.add_(1)
         return y, stats
 
     def backward(self, grad: Tensor, saved: Saved, settings: Settings) -> Gradients:

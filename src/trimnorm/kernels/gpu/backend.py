@@ -83,12 +83,14 @@ class Triton(Backend):
                 kept = layout.new_table(x, plan.splits, 3)
                 _pass(filter_kernel, plan, Tensors(x, stats=stats, out=kept, sums=parts), settings)
                 parts = self._joined(kept, plan.tile.parts)
-        mean, var, momentum = running or (None, None, 0.0)
+        mean, var, momentum, steps = running or (None, None, 0.0, None)
         tensors = Tensors(
             *inputs, stats, y, running_mean=mean, running_var=var, tally=tally, sums=parts
         )
         options = _options(settings.activation, filtered=filtered)
         _pass(forward_kernel, plan, tensors, settings, options, momentum)
+        if steps is not None:
+            steps.add_(1)
         return y, stats
 
     def backward(self, grad: Tensor, saved: Saved, settings: Settings) -> Gradients:
@@ -199,6 +201,6 @@ def _device_limits(index: int) -> Limits:
 @cache
 def _device_refusal(index: int) -> str | None:
     major, minor = torch.cuda.get_device_capability(index)
-    if major < 7:
-        return f"it needs compute capability 7.0 or later, and cuda:{index} has {major}.{minor}"
+    if major < 8:
+        return f"it needs compute capability 8.0 or later, and cuda:{index} has {major}.{minor}"
     return None

@@ -1,0 +1,209 @@
+"""The method in plain torch ops, for any device: float32 arithmetic, and no wait for the host.
+
+x is taken piece by piece, which bounds the temporaries and on the CPU keeps them in cache. An op
+has one per-channel operand at most, since with two the CPU's loops are not vectorised.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from trimnorm.kernels import channels, contract, layout, two_part
+from trimnorm.kernels.activations import ACTIVATIONS, activate
+from trimnorm.kernels.base import Backend
+from trimnorm.kernels.contract import Inputs, Saved, Settings
+
+CPU_PIECE = 2**17  # values for each thread
+DEVICE_PIECE, DEVICE_PIECES = 2**22, 8  # every op is a launch there, so pieces are few and large
+_BY_CHANNEL = (0, 2)
+
+
+class Affine(NamedTuple):
+    """With d = x − centre: x̂ = (d − rest)·inv_std, and γ·(s·x̂ + m) + β = d·gain + offset."""
+
+    centre: Tensor
+    rest: Tensor
+    inv_std: Tensor
+    gain: Tensor
+    offset: Tensor
+
+
+class Portable(Backend):
+    """With `narrow`, per-channel tables are those of `two_part`, and no tensor is float64.
+
+    Otherwise they are the contract's, so that it can stand in for a kernel on one rank among
+    several, or in a graph that is already compiled.
+    """
+
+    name = "torch"
+    activations = frozenset([None, *ACTIVATIONS])
+
+    def __init__(self, narrow: bool) -> None:
+        self.narrow = narrow
+        self.arithmetic = two_part if narrow else channels
+
+    def stats_dtype(self, device: torch.device) -> torch.dtype:
+        return torch.float32 if self.narrow else torch.float64
+
+    def moments(self, x: Tensor) -> Tensor:
+        return self._measure(x, None)
+
+    def kept_moments(self, x: Tensor, bounds: Tensor) -> Tensor:
+        return self._measure(x, _comparable(bounds, x))
+
+    def apply(self, inputs: Inputs, stats: Tensor, settings: Settings) -> Tensor:
+        x, weight, bias, residual = inputs
+        y, affine = torch.empty_like(x), _affine(x, weight, bias, stats, settings)
+        for values, out, added in _pieces(x, y, residual):
+            z = (values - affine.centre).mul_(affine.gain).add_(affine.offset)
+            out.copy_(activate(z, added, settings.activation))
+        return y
+
+    def backward_sums(
+        self, grad: Tensor, saved: Saved, settings: Settings
+    ) -> tuple[Tensor, Tensor | None]:
+        x, weight, bias, extra, stats = saved
+        affine = _affine(x, weight, bias, stats, settings)
+        grad_residual = None if extra is None else torch.empty_like(x)
+        parts = [affine.centre.new_zeros(x.shape[1])] * 2
+        for values, above, added, out in _pieces(x, grad, extra, grad_residual):
+            d = values - affine.centre
+            g = _below_activation(above, d, added, affine, settings)
+            parts += g.sum(_BY_CHANNEL), d.mul_(g).sum(_BY_CHANNEL)
+            if out is not None:
+                out.copy_(g)
+        sum_g, sum_g_d = torch.stack(parts).unflatten(0, (-1, 2)).sum(0, dtype=stats.dtype)
+        sum_g_x_hat = (sum_g_d - affine.rest[:, 0] * sum_g) * affine.inv_std[:, 0]
+        return torch.stack([sum_g, sum_g_x_hat]), grad_residual
+
+    def backward_apply(
+        self, grad: Tensor, saved: Saved, sums: Tensor, settings: Settings
+    ) -> Tensor:
+        """gain·[g − f·(d·slope + level)], less a second line for all where the floor binds."""
+        x, weight, bias, _, stats = saved
+        floor, affine = settings.variance_floor, _affine(x, weight, bias, stats, settings)
+        bounds = _comparable(stats[contract.LOW : contract.HIGH + 1], x)
+        sum_g, sum_g_x_hat = sums[..., None].to(bounds.dtype)
+        count, kept = stats[contract.COUNT : contract.KEPT + 1 : 3, :, None].to(bounds.dtype)
+        slope = sum_g_x_hat * affine.inv_std / kept
+        if floor:
+            binds = (stats[contract.VAR] <= floor * stats[contract.ALL_VAR])[:, None]
+            floor_slope = torch.where(binds, slope * floor * kept / count, 0.0)
+            mean, rest = _mean(stats, contract.ALL_MEAN, x)
+            floor_level = floor_slope * (affine.centre - mean - rest)
+            slope = torch.where(binds, 0.0, slope)
+        level = sum_g / kept - slope * affine.rest
+
+        grad_x = torch.empty_like(x)
+        for values, above, out in _pieces(x, grad, grad_x):
+            values = values.to(bounds.dtype)
+            d, mask = values - affine.centre, _mask(values, bounds)
+            g = _below_activation(above, d, None, affine, settings)
+            if floor:
+                g = g - (d * floor_slope).add_(floor_level)
+            line = d.mul_(mask).mul_(slope).add_(level)  # masked first, so that it stays finite
+            torch.mul(torch.addcmul(g, line, mask, value=-1, out=line), affine.gain, out=out)
+        return grad_x
+
+    def _measure(self, x: Tensor, bounds: Tensor | None) -> Tensor:
+        rows = [row for (values,) in _pieces(x) for row in _sums(values.to(_working(x)), bounds)]
+        if not rows:
+            rows = [x.new_zeros(x.shape[1], dtype=_working(x))] * 4 + [x.new_ones(x.shape[1])]
+        count, centre, first, second, unit = torch.stack(rows).unflatten(0, (-1, 5)).unbind(1)
+        drift, mean_square = first / count.clamp(min=1), second / count.clamp(min=1)
+        std = (mean_square - (drift * unit).square()).clamp(min=0).sqrt() / unit
+        parts = two_part.moments_of(count, centre, drift, std)
+        whole = parts[0] if len(parts) == 1 else two_part.join(parts)
+        if self.narrow:
+            return whole
+        count, mean, rest, std = whole.double()
+        return torch.stack([count, mean + rest, std.square()])
+
+
+NARROW, WIDE = Portable(narrow=True), Portable(narrow=False)
+
+
+def _sums(values: Tensor, bounds: Tensor | None) -> tuple[Tensor, ...]:
+    """Count, centre, Σ d, Σ (d·unit)² and unit, where d = x − centre for the values that count."""
+    if bounds is None:
+        centre = values.mean(_BY_CHANNEL)
+        count, d = torch.full_like(centre, values[:, 0].numel()), values - centre[:, None]
+    else:
+        mask = _mask(values, bounds)
+        count, d = mask.sum(_BY_CHANNEL), values * mask
+        centre = d.sum(_BY_CHANNEL) / count.clamp(min=1)
+        d.addcmul_(mask, centre[:, None], value=-1)
+    first, unit = d.sum(_BY_CHANNEL), torch.ones_like(centre)
+    if bounds is None:
+        # A value whose square would overflow drags the centre far out. No d but 0 is small there.
+        d.mul_(unit.masked_fill_(centre.abs() > 2.0**32, 2.0**-68)[:, None])
+    return count, centre, first, d.square_().sum(_BY_CHANNEL), unit
+
+
+def _mask(values: Tensor, bounds: Tensor) -> Tensor:
+    """1 within the bounds and else 0, as floats: the CPU is slow to make and use bool tensors."""
+    return values.clamp(min=bounds[0]).clamp_(max=bounds[1]).eq_(values)
+
+
+def _below_activation(
+    grad: Tensor, d: Tensor, extra: Tensor | None, affine: Affine, settings: Settings
+) -> Tensor:
+    grad = grad.to(d.dtype)
+    if settings.activation is None:
+        return grad
+    row = ACTIVATIONS[settings.activation]
+    if extra is not None and row.from_output:
+        return row.backward(grad, extra.to(d.dtype))
+    z = (d * affine.gain).add_(affine.offset)
+    return row.backward(grad, z if extra is None else z.add_(extra))
+
+
+def _affine(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, stats: Tensor, settings: Settings
+) -> Affine:
+    """Each number as a (C, 1) column."""
+    centre, rest = _mean(stats, contract.MEAN, x)
+    inv_std = (stats[contract.VAR, :, None] + settings.eps).rsqrt().to(centre.dtype)
+    gain = inv_std * settings.target_std
+    offset = settings.target_mean - rest * gain
+    if weight is not None:
+        gamma = weight[:, None].to(centre.dtype)
+        gain, offset = gain * gamma, offset * gamma
+    if bias is not None:
+        offset = offset + bias[:, None].to(centre.dtype)
+    return Affine(centre, rest, inv_std, gain, offset)
+
+
+def _mean(stats: Tensor, row: int, x: Tensor) -> tuple[Tensor, Tensor]:
+    """In two parts, from either kind of table."""
+    mean = stats[row, :, None]
+    if len(stats) == two_part.STAT_ROWS:
+        return mean, stats[two_part.RESTS[row], :, None]
+    nearest = mean.to(_working(x))
+    return nearest, (mean - nearest).to(nearest.dtype)
+
+
+def _comparable(bounds: Tensor, x: Tensor) -> Tensor:
+    nearest = bounds.to(_working(x))
+    return (bounds if nearest is bounds else two_part.inward(nearest, nearest - bounds))[..., None]
+
+
+def _working(x: Tensor) -> torch.dtype:
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def _pieces(x: Tensor, *others: Tensor | None) -> Iterator[list]:
+    """The same piece of x and of each of the others, as (rows, C, values)."""
+    if not x.numel():
+        return
+    shape = rows, width, plane = layout.extent(x)
+    most = max(DEVICE_PIECE, x.numel() // DEVICE_PIECES)
+    each = max(1, (CPU_PIECE * torch.get_num_threads() if x.is_cpu else most) // width)
+    last = 1 if x.is_contiguous() else -1
+    views = [None if t is None else t.movedim(1, last).view(shape) for t in (x, *others)]
+    step = max(1, each // plane)
+    for row in range(0, rows, step):
+        for start in range(0, plane, each):
+            yield [t if t is None else t[row : row + step, :, start : start + each] for t in views]

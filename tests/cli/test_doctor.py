@@ -1,0 +1,19 @@
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+
+
+@pytest.mark.slow
+def test_doctor_explains_a_fallback_and_needs_no_pydantic():
+    code = (
+        "import sys; sys.modules.update(pydantic=None, numba=None);"
+        "from trimnorm.cli import main; main()"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code, "doctor"], text=True)
+    assert f"torch {torch.__version__.partition('+')[0]}" in printed
+    assert "backend: torch, in place of numba: numba is not installed" in printed
+    assert "self-check: torch agrees with the reference" in printed
+    assert re.search(r"channels-last.* [\d.]+ ms, [\d.]+ of stock's time", printed)

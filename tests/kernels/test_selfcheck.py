@@ -1,0 +1,87 @@
+"""Kernels that do not build, or give wrong numbers, cost one warning and never a step."""
+
+import pytest
+import torch
+
+import trimnorm
+from tests.kernels import oracle
+from tests.kernels.harness import DENSE, assert_close, with_tails
+from trimnorm.kernels import dispatch, selfcheck
+from trimnorm.kernels.portable import Portable
+
+
+class Sound(Portable):
+    name = "triton"
+
+
+class WithoutCompiler(Sound):
+    def moments(self, x):
+        raise RuntimeError("Failed to find C compiler.")
+
+
+class WrongGradient(Sound):
+    def backward_apply(self, *arguments):
+        return 1.01 * super().backward_apply(*arguments)
+
+
+class NotANumber(Sound):
+    def apply(self, *arguments):
+        return super().apply(*arguments) * torch.nan
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Have the CPU treated as a GPU on first use, with these kernels."""
+    monkeypatch.setattr(dispatch, "fastest", lambda x: "triton")
+    monkeypatch.setattr(dispatch, "_faults", {})
+    monkeypatch.setattr(dispatch, "_loaded", {})
+    return lambda kind: dispatch._loaded.update(triton=kind(narrow=False))
+
+
+@pytest.mark.parametrize(
+    ("kind", "message"),
+    [
+        (WithoutCompiler, "Failed to find C compiler.*python3-dev"),
+        (WrongGradient, "input gradient disagrees.*trimnorm doctor"),
+        (NotANumber, "output disagrees"),
+    ],
+)
+def test_faulty_kernels_give_way_to_the_portable_backend(install, kind, message):
+    install(kind)
+    layer, x = trimnorm.FilteredBatchNorm2d(3), with_tails(8, 3, 4, 4).requires_grad_()
+    with pytest.warns(UserWarning, match=message) as warned:
+        outputs = [layer(x), layer(x)]
+    outputs[1].sum().backward()
+    assert len(warned) == 1
+    assert_close(outputs[0], oracle.formula(x).y, 2e-5)
+    assert layer.num_batches_tracked == 2
+    assert trimnorm.status(layer)[0].backend == "torch"
+    assert dispatch.obstacle(x) in str(warned[0].message)
+
+
+@pytest.mark.filterwarnings("error")
+def test_check_leaves_no_trace_in_the_callers_state(install):
+    install(Sound)
+    layer, x = trimnorm.FilteredBatchNorm2d(3), with_tails(8, 3, 4, 4)
+    random = torch.get_rng_state()
+    with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
+        layer(x)
+    assert trimnorm.status(layer)[0].backend == "triton"
+    assert torch.equal(torch.get_rng_state(), random)
+
+
+def test_package_that_fails_to_import_gives_way_too(install, monkeypatch):
+    monkeypatch.setattr(dispatch, "fastest", lambda x: "numba")
+    monkeypatch.setitem(dispatch._MODULES, "numba", "trimnorm.kernels.broken")
+    layer = trimnorm.FilteredBatchNorm1d(3)
+    with pytest.warns(UserWarning, match="ModuleNotFoundError.*reinstall numba"):
+        layer(torch.randn(40, 3))
+    assert trimnorm.status(layer)[0].backend == "torch"
+
+
+@pytest.mark.parametrize("layout", DENSE)
+def test_every_backend_passes_in_every_dtype(on, layout):
+    for dtype in on.dtypes:
+        x = layout(torch.zeros(2, 2, 2, dtype=dtype, device=on.device))
+        backend = dispatch.choose(x, on.backend)
+        assert selfcheck.fault(backend, x.device, dtype, x.is_contiguous()) is None
