@@ -1,14 +1,18 @@
+import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image
+from PIL import Image
+from pycocotools import mask as rle
 from torchvision.ops import masks_to_boxes
 
-from tests.datasets.files import edit_json, write_coco
+from tests.datasets.files import edit_json, exif_with, noise, write_coco
 from trimnorm.datasets import DataConfig, DataInfo, data_task, find_source, load_data
+from trimnorm.datasets.coco_masks import _unpack
 from trimnorm.errors import UserError
 
 HERE = DataConfig(path=".", workers=0)
 TRAIN = "annotations/instances_train2017.json"
+VAL = "annotations/instances_val2017.json"
 
 
 @pytest.fixture
@@ -101,9 +105,105 @@ def test_an_image_resized_after_annotation_is_named(root):
         val_boxes(root)
 
 
-def test_annotations_that_ignore_an_exif_turn_are_refused_with_that_cause(root):
-    file, turned = root / "val2017/0.png", Image.Exif()
-    turned[ExifTags.Base.Orientation] = 6
-    Image.new("RGB", (64, 48)).save(file, exif=turned)
-    with pytest.raises(UserError, match=r"0\.png is 48 × 64.*EXIF"):
-        val_boxes(root)
+def masks_lie_on_the_objects(root):
+    (batch,) = load_data(HERE, root).val_batches(8)
+    annotated = zip(batch.inputs[:4], batch.targets[:4], strict=True)
+    return all(torch.equal(target["masks"].float(), image[:1]) for image, target in annotated)
+
+
+def tag(file, orientation, stored_as=None):
+    picture = Image.open(file).copy()
+    picture = picture if stored_as is None else picture.transpose(stored_as)
+    picture.save(file, exif=exif_with(orientation))
+
+
+@pytest.mark.parametrize("orientation", [2, 3, 4])
+def test_a_turn_that_keeps_the_size_leaves_the_masks_on_the_stored_pixels(root, orientation):
+    tag(root / "val2017/0.png", orientation)
+    with pytest.warns(UserWarning, match=r"0\.png has a tag.*as stored"):
+        assert masks_lie_on_the_objects(root)
+
+
+@pytest.mark.filterwarnings("error:.*has a tag")
+@pytest.mark.parametrize("orientation", [5, 6, 7, 8])
+def test_a_sideways_photo_annotated_as_stored_shows_that_the_others_are(root, orientation):
+    tag(root / "val2017/0.png", 3)
+    tag(root / "val2017/1.png", orientation)
+    assert masks_lie_on_the_objects(root)
+
+
+@pytest.mark.filterwarnings("error:.*has a tag")
+def test_a_sideways_photo_annotated_upright_shows_that_the_others_are(root):
+    tag(root / "val2017/0.png", 3, Image.Transpose.ROTATE_180)
+    tag(root / "train2017/1.png", 6, Image.Transpose.ROTATE_90)
+    assert masks_lie_on_the_objects(root)
+
+
+def test_a_file_name_may_have_its_accent_in_the_other_form(root):
+    (root / "val2017/0.png").rename(root / "val2017/e\u0301.png")
+    edit_json(root / VAL, lambda file: file["images"][0].update(file_name="\u00e9.png"))
+    assert masks_lie_on_the_objects(root)
+
+
+def set_mask(root, segmentation, **more):
+    """Of an object whose box is [4, 6, 20, 12], in an image of 64 × 48."""
+    edit_json(root / VAL, lambda f: f["annotations"][0].update(segmentation=segmentation, **more))
+
+
+POINTS = [[4, 6], [24, 6], [4, 18]]
+
+
+@pytest.mark.parametrize("outline", [POINTS, [POINTS], [4, 6, 24, 6, 4, 18]])
+def test_a_polygon_may_be_a_list_of_points_or_lack_its_outer_list(root, outline):
+    set_mask(root, outline)
+    (batch,) = load_data(HERE, root).val_batches(8)
+    expected = rle.decode(rle.frPyObjects([[4, 6, 24, 6, 4, 18]], 48, 64))[..., 0]
+    assert np.array_equal(batch.targets[0]["masks"][0], expected)
+
+
+def runs(counts, size=(48, 64)):
+    return {"size": size, "counts": counts}
+
+
+@pytest.mark.parametrize(
+    ("segmentation", "message"),
+    [
+        (runs([205, 10]), "add up to 215"),
+        (runs([205, 10, 5000]), "add up to 5215"),
+        (runs([3000, -8, 80]), "must be lengths"),
+        (runs("]6:"), "add up to 215"),
+        (runs("b']6:'"), "not in COCO's compressed form"),
+        (runs([3072], (64, 48)), r"size \[64, 48\]"),
+        ([[4 / 64, 6 / 48, 24 / 64, 6 / 48, 4 / 64, 18 / 48]], "in pixels"),
+        ([[40, 30, 50, 30, 50, 40]], "spans x 40 to 50"),
+        ([[4, 6, 24, 6, 4, 1e9]], "far outside"),
+        ([[4, 6, 24, 6, 4, None]], "nan"),
+        ([[4, 6, 24, 6, 4, 18, 5]], "7 numbers"),
+        ([runs([3072])], "dict"),
+    ],
+)
+def test_a_mask_that_cannot_be_right_is_named(root, segmentation, message):
+    set_mask(root, segmentation, id=77)
+    with pytest.raises(UserError, match=rf"val2017\.json.*id 77 at annotations\[0\]: .*{message}"):
+        load_data(HERE, root)
+
+
+def test_boxes_in_other_units_or_as_corners_are_refused(root):
+    def to_corners(content):
+        for item in content["annotations"]:
+            x, y, w, h = item["bbox"]
+            item["bbox"] = [x, y, x + w, y + h]
+
+    edit_json(root / VAL, to_corners)
+    with pytest.raises(UserError, match="right, bottom"):
+        load_data(HERE, root)
+    set_mask(root, [], bbox=[0.1, 0.1, 0.3, 0.25])
+    with pytest.raises(UserError, match=r"annotations\[0\].*scaled to 0 to 1"):
+        load_data(HERE, root)
+
+
+@pytest.mark.parametrize("threshold", [0, 1, 128, 255, 256])
+def test_compressed_counts_unpack_to_the_runs_that_pycocotools_packed(threshold):
+    mask = np.asfortranarray(noise(300, 200) < threshold, np.uint8)
+    lengths = _unpack(rle.encode(mask)["counts"].decode())
+    assert np.array_equal((np.arange(len(lengths)) % 2).repeat(lengths), mask.ravel("F"))

@@ -59,7 +59,8 @@ def test_stray_files_and_folders_change_nothing(tmp_path):
     shutil.copy(tmp_path / "train/ant/0.png", tmp_path / "train/cover.png")
     (tmp_path / "train/ant/0.png").rename(tmp_path / "train/ant/0.PNG")
     (tmp_path / "train/bee/._0.png").touch()
-    found = joined(load_data(HERE, tmp_path).train_batches(8, seed=0, epoch=0))
+    with pytest.warns(UserWarning, match=r"1 file .*a notes folder/notes\.txt"):
+        found = joined(load_data(HERE, tmp_path).train_batches(8, seed=0, epoch=0))
     assert all(map(torch.equal, found, expected))
 
 
@@ -111,3 +112,23 @@ def test_stray_thumbnails_do_not_shrink_a_set_of_photos(tmp_path):
     for number, file in enumerate(sorted(tmp_path.glob("train/*/*.png"))[2:]):
         Image.new("RGB", (100 + number, 80)).save(file)
     assert load_data(HERE, tmp_path).info.shape == (3, 224, 224)
+
+
+def test_pictures_of_an_unread_kind_are_named_and_no_class_vanishes(tmp_path):
+    write_image_folders(tmp_path, 8)
+    (tmp_path / "train/ant/IMG_1.HEIC").touch()
+    with pytest.warns(UserWarning, match=r"ant/IMG_1\.HEIC"):
+        load_data(HERE, tmp_path)
+    (tmp_path / "train/dog").mkdir()
+    (tmp_path / "train/dog/IMG_2.HEIC").touch()
+    with pytest.raises(UserError, match=r"dog has 1 file .*IMG_2\.HEIC"):
+        find_source(HERE, tmp_path)
+
+
+def test_an_accent_in_either_form_is_the_same_class_and_the_same_path(tmp_path):
+    root = tmp_path / "e\u0301te\u0301"
+    write_image_folders(root, 8)
+    (root / "train/cat").rename(root / "train/caf\u00e9")
+    (root / "val/cat").rename(root / "val/cafe\u0301")
+    data = load_data(DataConfig(path="\u00e9t\u00e9"), tmp_path)
+    assert joined(data.val_batches(9))[1].tolist() == [0, 0, 0, 1, 1, 1, 2, 2, 2]

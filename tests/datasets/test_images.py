@@ -1,8 +1,10 @@
+import struct
+
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps, PngImagePlugin
 
-from tests.datasets.files import noise
+from tests.datasets.files import exif_with, noise
 from trimnorm.datasets import Preprocessing, list_images, read_image
 from trimnorm.errors import UserError
 
@@ -24,11 +26,49 @@ def test_every_mode_reads_as_the_colour_that_a_viewer_shows(tmp_path, name, mode
     assert read_image(tmp_path / name).getpixel((3, 3)) == expected
 
 
-def test_a_photo_taken_sideways_is_turned_upright(tmp_path):
-    exif = Image.Exif()
-    exif[0x0112] = 6
+@pytest.mark.parametrize("name", ["photo.jpg", "photo.png", "photo.tif", "photo.webp"])
+def test_a_photo_is_turned_upright_once_as_pillow_would(tmp_path, name):
+    for orientation in range(10):
+        Image.fromarray(noise(4, 8, 3)).save(tmp_path / name, exif=exif_with(orientation))
+        picture = read_image(tmp_path / name)
+        assert picture.size == ((4, 8) if 5 <= orientation <= 8 else (8, 4))
+        with Image.open(tmp_path / name) as stored:
+            assert np.array_equal(picture, ImageOps.exif_transpose(stored))
+        assert np.array_equal(picture, ImageOps.exif_transpose(picture))
+
+
+def test_a_tag_of_the_wrong_type_does_not_hide_the_orientation(tmp_path):
+    orientation = struct.pack("<HHII", 0x0112, 3, 1, 6)
+    resolution_as_text = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0\x08\0\0\0\x02\0" + orientation + resolution_as_text + bytes(4)
     Image.new("RGB", (8, 4)).save(tmp_path / "photo.jpg", exif=exif)
     assert read_image(tmp_path / "photo.jpg").size == (4, 8)
+
+
+@pytest.mark.parametrize(
+    ("exif", "text", "turned"),
+    [
+        (b"no header here", {}, False),
+        (b"II*\0\xff", {}, False),
+        (b"", {"Raw profile type exif": "\n\n\nnot hex"}, False),
+        (b"", {"xmp": "<x/>"}, False),
+        (b"", {"xmp": '<x tiff:Orientation="6"/>'}, True),
+        (b"no header here", {"XML:com.adobe.xmp": "<tiff:Orientation>6<"}, True),
+    ],
+)
+def test_odd_metadata_leaves_the_pixels_readable(tmp_path, exif, text, turned):
+    pixels, chunks = noise(4, 8, 3), PngImagePlugin.PngInfo()
+    for key, value in text.items():
+        chunks.add_text(key, value)
+    Image.fromarray(pixels).save(tmp_path / "odd.png", exif=exif, pnginfo=chunks)
+    assert np.array_equal(read_image(tmp_path / "odd.png"), np.rot90(pixels, -turned))
+
+
+@pytest.mark.parametrize("size", [(30000, 1), (2, 2001)])
+def test_a_thin_strip_is_refused_by_name(tmp_path, size):
+    Image.new("L", size).save(tmp_path / "strip.png")
+    with pytest.raises(UserError, match=r"strip\.png .*at most 1000 times"):
+        read_image(tmp_path / "strip.png")
 
 
 @pytest.mark.parametrize("kept_bytes", [0, 20, 900])
@@ -55,6 +95,16 @@ def test_listing_finds_images_at_any_depth_and_nothing_else(tmp_path):
 def test_a_folder_without_images_is_refused(tmp_path):
     with pytest.raises(UserError, match="holds no images"):
         list_images(tmp_path)
+
+
+def test_listing_names_the_pictures_that_it_cannot_read(tmp_path):
+    (tmp_path / "a.HEIC").touch()
+    with pytest.raises(UserError, match=r"a\.HEIC.*convert"):
+        list_images(tmp_path)
+    for name in "b.jpg", "b.nef":
+        (tmp_path / name).touch()
+    with pytest.warns(UserWarning, match=r"1 file .*\(a\.HEIC\)"):
+        assert [file.name for file in list_images(tmp_path)] == ["b.jpg"]
 
 
 def test_the_default_preprocessing_is_torchvisions_for_imagenet():

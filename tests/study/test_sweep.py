@@ -1,8 +1,10 @@
 import json
+import shutil
 
 import pytest
 from rich.console import Console
 
+from tests.datasets.files import write_image_folders
 from tests.study.studies import FAULTY, plan, sweep
 from trimnorm.errors import UserError
 from trimnorm.study.dry_run import print_plan
@@ -94,6 +96,14 @@ def test_a_mistake_in_a_later_trial_s_model_is_refused_before_training(tmp_path,
     with pytest.raises(UserError, match=message):
         sweep(tmp_path, *FAULTY, *mistake)
     assert not list(tmp_path.glob("out/*/metrics.jsonl"))
+
+
+def test_a_folder_with_one_class_is_refused_as_such(tmp_path):
+    write_image_folders(tmp_path / "photos", 8)
+    for other in tmp_path.glob("photos/*/[bc]*"):
+        shutil.rmtree(other)
+    with pytest.raises(UserError, match="only one class"):
+        sweep(tmp_path, "data.name=", f"data.path={tmp_path / 'photos'}")
 
 
 def test_another_program_s_summary_is_not_replaced(tmp_path):

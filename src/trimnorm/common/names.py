@@ -1,6 +1,8 @@
-"""The endings of messages about a wrong name or path."""
+"""Names and paths as users write them, and the endings of messages about wrong ones."""
 
 import difflib
+import os
+import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -24,8 +26,19 @@ def nearest(given: str, valid: Iterable[str]) -> str:
     return f"; expected one of {', '.join(names[:_MOST_LISTED])}{more}" if names else ""
 
 
+def composed(name: str) -> str:
+    """With é as one character. Names from macOS often have two, an e and an accent."""
+    return unicodedata.normalize("NFC", name)
+
+
+def as_on_disk(name: str, folder: Path) -> str:
+    """The name of a file below `folder`, with its accents in the form that the file has."""
+    spellings = name, composed(name), unicodedata.normalize("NFD", name)
+    return next((each for each in spellings if os.path.exists(folder / each)), name)
+
+
 def resolve(given: str, base: Path) -> Path:
-    return (base / Path(given).expanduser()).absolute()
+    return (base / as_on_disk(str(Path(given).expanduser()), base)).absolute()
 
 
 def existing_path(key: str, given: str, base: Path) -> Path:

@@ -10,11 +10,15 @@ import torch
 from torch import Tensor
 
 from trimnorm.common.fingerprints import combine, digest_file, digest_files
+from trimnorm.common.names import as_on_disk
 from trimnorm.datasets.batches import Batch, Data, DataInfo
 from trimnorm.datasets.coco_file import CocoFile, CocoImage, is_target, read_coco
+from trimnorm.datasets.coco_masks import decode_mask
+from trimnorm.datasets.coco_pictures import CocoPictures
 from trimnorm.datasets.config import DataConfig
+from trimnorm.datasets.deep_grey import measure_levels
 from trimnorm.datasets.folders import VAL_NAMES
-from trimnorm.datasets.images import read_image, walk_images
+from trimnorm.datasets.images import walk_images
 from trimnorm.datasets.streamed import Sample, StreamedSplit
 from trimnorm.datasets.subsets import scattered
 from trimnorm.errors import UserError
@@ -30,6 +34,7 @@ class CocoSamples:
     images: list[CocoImage]
     label_of: dict[int, int]
     flip: bool
+    pictures: CocoPictures
 
     def __len__(self) -> int:
         return len(self.images)
@@ -37,15 +42,7 @@ class CocoSamples:
     def __getitem__(self, index: int) -> tuple[Tensor, dict[str, Tensor]]:
         entry = self.images[index]
         width, height = entry.width, entry.height
-        picture = read_image(self.folder / entry.file_name)
-        if picture.size != (width, height):
-            remedy = "use the original image"
-            if picture.size == (height, width):
-                remedy = "if an EXIF tag turns it and the annotations ignore that, remove the tag"
-            raise UserError(
-                f"{self.folder / entry.file_name} is {picture.width} × {picture.height}, but was "
-                f"annotated at {width} × {height}; {remedy}"
-            )
+        picture = self.pictures.read(self.folder, entry)
         image = torch.from_numpy(np.array(picture)).permute(2, 0, 1).contiguous() / 255
         objects = [item for item in entry.objects if is_target(item, width, height)]
         boxes = torch.tensor([item["bbox"] for item in objects]).reshape(-1, 4)
@@ -53,7 +50,7 @@ class CocoSamples:
         boxes = boxes.clamp(min=0).minimum(torch.tensor([width, height] * 2))
         masks = torch.zeros(len(objects), height, width, dtype=torch.uint8)
         for mask, item in zip(masks, objects, strict=True):
-            mask.copy_(_decode(item["segmentation"], entry))
+            mask.copy_(torch.from_numpy(decode_mask(item["segmentation"], width, height)))
         if self.flip and torch.rand(()) < 0.5:
             image, masks = image.flip(2), masks.flip(2)
             boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
@@ -78,19 +75,6 @@ class CocoSamples:
             # From 1: pycocotools scores a match with annotation 0 as a miss.
             "annotations": [item | {"id": number} for number, item in enumerate(annotations, 1)],
         }
-
-
-def _decode(segmentation: Any, entry: CocoImage) -> Tensor:
-    from pycocotools import mask as rle
-
-    size = [entry.height, entry.width]
-    if isinstance(segmentation, list):
-        segmentation = rle.merge(rle.frPyObjects(segmentation, *size))
-    elif segmentation["size"] != size:
-        raise UserError(f"a mask of {entry.file_name} has size {segmentation['size']}, not {size}")
-    elif isinstance(segmentation["counts"], list):
-        segmentation = rle.frPyObjects(segmentation, *size)
-    return torch.from_numpy(rle.decode(segmentation))
 
 
 def _as_lists(samples: list[Sample]) -> Batch:
@@ -136,11 +120,15 @@ class CocoFolder:
         label_of = {key: label for label, key in enumerate(sorted(train_file.categories), 1)}
         annotated = [entry for entry in train_file.images if entry.has_targets]
         train = _limited(annotated, config.train_limit, self.train)
-        val = train if config.validate_on_train else self._read_val(train_file).images
-        val = _limited(val, config.val_limit, self.val)
+        val_images = train if config.validate_on_train else self._read_val(train_file).images
+        val = _limited(val_images, config.val_limit, self.val)
+        used = (self.train.images, train), (self.val.images, val)
+        levels = measure_levels(folder / each.file_name for folder, part in used for each in part)
+        listed = (self.train.images, train_file.images), (self.val.images, val_images)
+        pictures = CocoPictures(listed, levels)
 
         def streamed(files: _SplitFiles, images: list[CocoImage], flip: bool) -> StreamedSplit:
-            samples = CocoSamples(files.images, images, label_of, flip)
+            samples = CocoSamples(files.images, images, label_of, flip, pictures)
             return StreamedSplit(samples, device, config.workers, _as_lists)
 
         shape = (3, config.image_size, config.image_size) if config.image_size else None
@@ -172,7 +160,10 @@ def _val_annotations(train_annotations: Path) -> Path:
 
 
 def _limited(images: list[CocoImage], limit: int | None, files: _SplitFiles) -> list[CocoImage]:
-    chosen = [images[index] for index in scattered(len(images), limit)]
+    chosen = [
+        images[index]._replace(file_name=as_on_disk(images[index].file_name, files.images))
+        for index in scattered(len(images), limit)
+    ]
     if not chosen:
         raise UserError(f"{files.annotations} has no image with an object to learn")
     for entry in chosen:

@@ -2,13 +2,14 @@
 
 import json
 import math
-import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trimnorm.common.names import composed
+from trimnorm.datasets import coco_masks
 from trimnorm.errors import UserError
 
 
@@ -62,24 +63,28 @@ def _parse(content: dict[str, Any]) -> CocoFile:
     categories = {}
     for number, entry in enumerate(content["categories"]):
         with _blaming(f"categories[{number}]"):
-            categories[int(entry["id"])] = unicodedata.normalize("NFC", entry["name"]).strip()
-    objects: dict[str, list[dict[str, Any]]] = {_id(i["id"]): [] for i in content["images"]}
-    if len(objects) != len(content["images"]):
+            categories[int(entry["id"])] = composed(entry["name"]).strip()
+    images = {}
+    for number, entry in enumerate(content["images"]):
+        with _blaming(f"images[{number}]"):
+            file_name = entry["file_name"].replace("\\", "/")
+            images[_id(entry["id"])] = file_name, int(entry["width"]), int(entry["height"])
+    if len(images) != len(content["images"]):
         raise ValueError("two of its images have the same id")
     if not any(entry.get("segmentation") for entry in content["annotations"]):
         raise ValueError("no annotation has a segmentation, and Mask R-CNN needs masks")
+    objects: dict[str, list[dict[str, Any]]] = {key: [] for key in images}
     for number, entry in enumerate(content["annotations"]):
-        with _blaming(f"annotations[{number}]"):
-            if _id(entry["image_id"]) not in objects:
+        by_id = f"the id {entry['id']!r} at " if "id" in entry else ""
+        with _blaming(f"{by_id}annotations[{number}]"):
+            if (key := _id(entry["image_id"])) not in images:
                 raise ValueError(f"no image has the id {entry['image_id']!r}")
             if int(entry["category_id"]) not in categories:
                 raise ValueError(f"no category has the id {entry['category_id']!r}")
-            objects[_id(entry["image_id"])].append(_regular_object(entry))
-    images = []
-    for number, entry in enumerate(content["images"]):
-        with _blaming(f"images[{number}]"):
-            images.append(_image(entry, objects.pop(_id(entry["id"]))))
-    return CocoFile(images, categories)
+            objects[key].append(_regular_object(entry, *images[key][1:]))
+    if coco_masks.boxes_hold_corners(item for items in objects.values() for item in items):
+        raise ValueError("each bbox is [left, top, right, bottom]; write [x, y, width, height]")
+    return CocoFile([_image(*images[key], objects.pop(key)) for key in images], categories)
 
 
 def _id(value: Any) -> str:
@@ -87,33 +92,27 @@ def _id(value: Any) -> str:
     return str(value).removesuffix(".0")
 
 
-def _image(entry: dict[str, Any], objects: list[dict[str, Any]]) -> CocoImage:
-    width, height = int(entry["width"]), int(entry["height"])
+def _image(file_name: str, width: int, height: int, objects: list[dict[str, Any]]) -> CocoImage:
     has_targets = any(is_target(annotation, width, height) for annotation in objects)
-    file_name = entry["file_name"].replace("\\", "/")
     return CocoImage(file_name, width, height, has_targets, json.dumps(objects))
 
 
-def _regular_object(entry: dict[str, Any]) -> dict[str, Any]:
+def _regular_object(entry: dict[str, Any], width: int, height: int) -> dict[str, Any]:
     box = [float(value) for value in entry["bbox"]]
     if len(box) != 4 or not all(map(math.isfinite, box)):
         raise ValueError(f"the bbox is {entry['bbox']}, not [x, y, width, height]")
-    x, y, w, h = box
-    segmentation = entry.get("segmentation") or []
-    if isinstance(segmentation, list):
-        # pycocotools takes a polygon of two points for a box, and fails on a shorter one.
-        polygons = [list(map(float, polygon)) for polygon in segmentation if len(polygon) >= 6]
-        segmentation = polygons or [[x, y, x + w, y, x + w, y + h, x, y + h]]
-    else:
-        counts = segmentation["counts"]
-        segmentation = {
-            "size": list(map(int, segmentation["size"])),
-            "counts": counts if isinstance(counts, str) else list(map(int, counts)),
-        }
-    return {
+    if max(box) <= 1 and 0 < box[2] * box[3] < 1:
+        raise ValueError(f"the bbox {box} is scaled to 0 to 1; give it in pixels")
+    regular: dict[str, Any] = {
         "bbox": box,
-        "segmentation": segmentation,
-        "area": float(entry.get("area") or w * h),
+        "area": float(entry.get("area") or box[2] * box[3]),
         "iscrowd": int(entry.get("iscrowd") or 0),
         "category_id": int(entry["category_id"]),
     }
+    segmentation = entry.get("segmentation") or []
+    if not isinstance(segmentation, list):
+        return regular | {"segmentation": coco_masks.regular_runs(segmentation, width, height)}
+    polygons = coco_masks.regular_polygons(segmentation, box, max(width, height))
+    if is_target(regular, width, height):
+        coco_masks.check_outline(polygons, box)
+    return regular | {"segmentation": polygons}

@@ -1,7 +1,10 @@
 """Image folders in the ILSVRC2012 layout: train/CLASS/... beside val/CLASS/... or test/CLASS/..."""
 
 import os
+import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +12,12 @@ import torch
 from torch import Tensor
 
 from trimnorm.common.fingerprints import combine, digest_files, spread
-from trimnorm.common.names import nearest
+from trimnorm.common.names import composed, nearest
+from trimnorm.datasets import images
 from trimnorm.datasets.batches import Data, DataInfo
 from trimnorm.datasets.config import DataConfig
-from trimnorm.datasets.images import read_image, visible_entries, walk_images
+from trimnorm.datasets.deep_grey import Levels, measure_levels
+from trimnorm.datasets.images import read_image, walk_files, walk_images
 from trimnorm.datasets.resident import LabelledImages, resident_data
 from trimnorm.datasets.streamed import StreamedSplit
 from trimnorm.datasets.subsets import balanced
@@ -41,14 +46,17 @@ class _Listing:
     def path(self, index: int) -> Path:
         return self.folder / os.fsdecode(self.names[index])
 
+    def paths(self) -> Iterator[Path]:
+        return map(self.path, range(len(self.names)))
+
     def limited(self, limit: int | None) -> "_Listing":
         chosen = balanced(self.labels, limit)
         return _Listing(self.folder, self.names[chosen], self.labels[chosen])
 
-    def read_all(self, size: tuple[int, int]) -> LabelledImages:
+    def read_all(self, size: tuple[int, int], levels: Levels | None) -> LabelledImages:
         pixels = np.empty((len(self.names), size[1], size[0], 3), np.uint8)
-        for index in range(len(pixels)):
-            pixels[index] = np.asarray(read_image(self.path(index)).resize(size))
+        for index, path in enumerate(self.paths()):
+            pixels[index] = np.asarray(read_image(path, levels).resize(size))
         return LabelledImages(pixels.transpose(0, 3, 1, 2), self.labels)
 
 
@@ -56,12 +64,13 @@ class _Listing:
 class _FolderSamples:
     listing: _Listing
     preprocess: Preprocess
+    levels: Levels | None
 
     def __len__(self) -> int:
         return len(self.listing.names)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        image = read_image(self.listing.path(index))
+        image = read_image(self.listing.path(index), self.levels)
         return self.preprocess(image), int(self.listing.labels[index])
 
 
@@ -89,30 +98,41 @@ class ImageFolders:
         train = self._list(self.train).limited(config.train_limit)
         val = train if config.validate_on_train else self._list(self.val)
         val = val.limited(config.val_limit)
+        levels = measure_levels(chain(train.paths(), val.paths()))
         width, height = _median_size(train)
         small = max(width, height) <= _LARGEST_RESIDENT_SIDE
         side = config.image_size or (max(width, height) if small else IMAGENET_SIZE)
         held_bytes = 3 * max(side, width, height) ** 2 * (len(train.names) + len(val.names))
         if small and held_bytes <= _MOST_RESIDENT_BYTES:
-            splits = train.read_all((width, height)), val.read_all((width, height))
-            return resident_data(*splits, len(self.classes), config, device)
+            splits = train.read_all((width, height), levels), val.read_all((width, height), levels)
+            return resident_data(*splits, len(self.classes), config, device, levels)
 
-        centre_crop = Preprocessing(side, side)
+        centre_crop = Preprocessing(side, side, levels=levels)
         train_crop = RandomCrop(centre_crop) if config.augment else centre_crop
         sizes = len(train.names), len(val.names)
         return Data(
             DataInfo("classification", len(self.classes), (3, side, side), *sizes),
-            StreamedSplit(_FolderSamples(train, train_crop), device, config.workers),
-            StreamedSplit(_FolderSamples(val, centre_crop), device, config.workers),
+            StreamedSplit(_FolderSamples(train, train_crop, levels), device, config.workers),
+            StreamedSplit(_FolderSamples(val, centre_crop, levels), device, config.workers),
             config,
             centre_crop,
         )
 
     def _list(self, folder: Path) -> _Listing:
-        names = _labelled_images(folder)
+        files = [name for name in walk_files(folder) if "/" in name]
+        names = list(filter(images.is_image, files))
+        with_images = {_class_of(name) for name in names}
+        skipped = images.unread_pictures(files)
+        skipped += [name for name in files if _class_of(name) not in with_images]
+        if skipped:
+            warnings.warn(images.describe_skipped(folder, skipped), stacklevel=2)
         label_of = {name: label for label, name in enumerate(self.classes)}
-        labels = np.array([label_of[name.partition("/")[0]] for name in names])
+        labels = np.array([label_of[_class_of(name)] for name in names])
         return _Listing(folder, np.array([os.fsencode(name) for name in names]), labels)
+
+
+def _class_of(name: str) -> str:
+    return composed(name.partition("/")[0])
 
 
 def _labelled_images(folder: Path) -> list[str]:
@@ -121,11 +141,13 @@ def _labelled_images(folder: Path) -> list[str]:
 
 def _class_names(folder: Path) -> list[str]:
     """The sorted names of the subfolders that hold an image."""
-    return [
-        path.name
-        for path in visible_entries(folder)
-        if path.is_dir() and any(walk_images(Path(path)))
-    ]
+    names = []
+    for path in (Path(entry) for entry in images.visible_entries(folder) if entry.is_dir()):
+        if any(walk_images(path)):
+            names.append(composed(path.name))
+        elif unread := images.unread_pictures(list(walk_files(path))):
+            raise UserError(f"{images.describe_skipped(path, unread)}, or remove that class")
+    return list(dict.fromkeys(names))
 
 
 def _first_with_classes(folders: list[Path]) -> Path:

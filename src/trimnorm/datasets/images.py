@@ -1,21 +1,46 @@
 """Finding and reading image files."""
 
 import os
-from collections.abc import Iterator
+import re
+import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
+from PIL.Image import Transpose
 
+from trimnorm.common.words import count, listed
+from trimnorm.datasets.deep_grey import Levels, is_deep, to_bytes
 from trimnorm.errors import UserError
 
 _SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".webp", ".avif"),
     *(".tif", ".tiff", ".ppm", ".pgm"),
 )
+# Pictures that would be missed if they were skipped like any other file.
+_UNREAD_SUFFIXES = (
+    *(".heic", ".heif", ".hif", ".jxl", ".jp2", ".j2k", ".exr", ".hdr", ".tga", ".pbm", ".pnm"),
+    *(".psd", ".svg", ".dcm", ".nii", ".nii.gz", ".fits"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".raf", ".orf", ".rw2"),
+)
 # What file managers, archivers and notebooks leave beside the images.
 _LITTER = (".", "__MACOSX", "__pycache__", "@eaDir")
+
+# Models' preprocessing enlarges the shorter side, which takes gigabytes for a thinner strip.
+_MOST_ELONGATED = 1000
+
+# What brings the stored pixels upright, by the value of the orientation tag.
+_TURNS = {
+    2: Transpose.FLIP_LEFT_RIGHT,
+    3: Transpose.ROTATE_180,
+    4: Transpose.FLIP_TOP_BOTTOM,
+    5: Transpose.TRANSPOSE,
+    6: Transpose.ROTATE_270,
+    7: Transpose.TRANSVERSE,
+    8: Transpose.ROTATE_90,
+}
+_ORIENTATION_HOLDERS = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
 
 
 class ImageFile(NamedTuple):
@@ -45,38 +70,85 @@ def walk_files(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[str]:
             yield entry.name
 
 
+def is_image(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
 def walk_images(folder: Path) -> Iterator[str]:
-    return (name for name in walk_files(folder) if name.lower().endswith(_SUFFIXES))
+    return filter(is_image, walk_files(folder))
+
+
+def unread_pictures(names: Sequence[str]) -> list[str]:
+    """Less those with a readable twin, as a camera writes a JPEG beside each raw file."""
+    unread = [name for name in names if name.lower().endswith(_UNREAD_SUFFIXES)]
+    read = {name.rpartition(".")[0] for name in names if is_image(name)} if unread else ()
+    return [name for name in unread if name.rpartition(".")[0] not in read]
+
+
+def describe_skipped(folder: Path, names: Sequence[str]) -> str:
+    return (
+        f"{folder} has {count(len(names), 'file')} of a kind that is not read "
+        f"({listed(names, 4)}); convert pictures to PNG or JPEG"
+    )
 
 
 def list_images(folder: str | Path) -> list[ImageFile]:
     """Every image below `folder`, at any depth, sorted by name."""
     folder = Path(folder)
+    names = list(walk_files(folder))
     files = [
         ImageFile(folder / name, name, PurePosixPath(name).parent.name or None)
-        for name in walk_images(folder)
+        for name in filter(is_image, names)
     ]
+    if unread := unread_pictures(names):
+        if not files:
+            raise UserError(describe_skipped(folder, unread))
+        warnings.warn(describe_skipped(folder, unread), stacklevel=2)
     if not files:
         raise UserError(f"{folder} holds no images; expected files ending in {' '.join(_SUFFIXES)}")
     return files
 
 
-def read_image(path: str | Path) -> Image.Image:
-    """The picture as a viewer shows it: upright, in RGB, on white where it is transparent."""
+def read_image(path: str | Path, levels: Levels | None = None) -> Image.Image:
+    """The picture as a viewer shows it: upright, in RGB, on white where it is transparent.
+
+    `levels` are those of the set that it belongs to, for grey of more than 8 bits.
+    """
+    return read_with_turn(path, levels)[0]
+
+
+def read_with_turn(path: str | Path, levels: Levels | None) -> tuple[Image.Image, Transpose | None]:
+    """`read_image`, and the turn that has brought the picture upright."""
     try:
         with Image.open(path) as image:
+            if max(image.size) > _MOST_ELONGATED * min(image.size):
+                raise ValueError(
+                    f"it is {image.width} × {image.height}, and one side may be at most "
+                    f"{_MOST_ELONGATED} times the other"
+                )
+            # Pillow turns a TIFF as it loads it, and forgets the tag.
+            turned = _find_turn(image) if image.format == "TIFF" else None
             image.load()
-            ImageOps.exif_transpose(image, in_place=True)
-            return _as_rgb(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+            turn, picture = _find_turn(image), _as_rgb(image, levels)
+    except Exception as error:  # Pillow's decoders raise errors of many types
         raise UserError(f"cannot read the image {path} ({error}); replace or remove it") from error
+    for key in _ORIENTATION_HOLDERS:  # or a user's preprocessing might turn it again
+        picture.info.pop(key, None)
+    return (picture, turned) if turn is None else (picture.transpose(turn), turn)
 
 
-def _as_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F":
-        raise ValueError("its pixels are floats, whose range is unknown")
-    if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip at 255
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+def _find_turn(image: Image.Image) -> Transpose | None:
+    """Not `ImageOps.exif_transpose`, which writes every tag anew and fails on any odd one."""
+    try:
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # the pixels are sound, and the orientation in the XMP text may be too
+        found = re.search(r'tiff:Orientation(?:="|>)(\d)', str(image.info))
+        return _TURNS.get(int(found[1])) if found else None
+
+
+def _as_rgb(image: Image.Image, levels: Levels | None) -> Image.Image:
+    if is_deep(image):  # convert() would clip it at 255
+        image = to_bytes(image, levels)
     if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trimnorm.datasets.batches import Batch, Data, DataInfo
 from trimnorm.datasets.config import DataConfig
+from trimnorm.datasets.deep_grey import Levels
 from trimnorm.datasets.subsets import balanced
 from trimnorm.datasets.transforms import Preprocessing
 from trimnorm.errors import UserError
@@ -73,6 +74,7 @@ def resident_data(
     classes: int,
     config: DataConfig,
     device: torch.device,
+    levels: Levels | None = None,
 ) -> Data:
     """Both splits on `device`, standardised by the training images' channel statistics."""
     train = train.limited(config.train_limit)
@@ -86,12 +88,13 @@ def resident_data(
 
     shape = tuple(train_pixels.shape[1:])
     augmentation = _standard_augmentation(train_pixels) if config.augment else Augmentation()
+    moments = _in_unit_range(mean), _in_unit_range(std)
     return Data(
         DataInfo("classification", classes, shape, len(train.labels), len(val.labels)),
         on_device(train_pixels, train.labels, augmentation),
         on_device(val_pixels, val.labels, Augmentation()),
         config,
-        Preprocessing(shape[1], shape[2], _in_unit_range(mean), _in_unit_range(std), crop=False),
+        Preprocessing(shape[1], shape[2], *moments, crop=False, levels=levels),
     )
 
 

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from trimnorm.datasets.deep_grey import Levels
+
 IMAGENET_SIZE = 224
 
 Preprocess = Callable[[Image.Image], torch.Tensor]
@@ -21,6 +23,7 @@ class Preprocessing:
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)  # one value for a grey input
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     crop: bool = True  # a square from the centre, 7/8 of the shorter side; or the whole image
+    levels: Levels | None = None  # at which the training set's deep grey images were read
 
     def __call__(self, image: Image.Image) -> torch.Tensor:
         if not self.crop:

@@ -11,7 +11,8 @@ from rich.progress import track
 from torch import Tensor, nn
 
 from trimnorm.common.devices import choose_device
-from trimnorm.datasets import ImageFile, list_images, read_image
+from trimnorm.datasets import ImageFile, Preprocessing, list_images, read_image
+from trimnorm.datasets.deep_grey import measure_levels
 from trimnorm.datasets.transforms import Preprocess
 from trimnorm.errors import UserError
 from trimnorm.inspection.record import Record
@@ -63,11 +64,14 @@ def report_on_folder(
 
 
 def _batches(files: Sequence[ImageFile], preprocess: Preprocess, size: int) -> Iterator[Batch]:
+    # A trial's preprocessing has the scale that its model was trained at.
+    trained_at = preprocess.levels if isinstance(preprocess, Preprocessing) else None
+    levels = trained_at or measure_levels(file.path for file in files)
     console = Console(stderr=True)
     starts, quiet = range(0, len(files), size), not console.is_terminal
     for start in track(starts, "Inspecting", console=console, transient=True, disable=quiet):
         chosen = files[start : start + size]
-        images = [preprocess(read_image(file.path)) for file in chosen]
+        images = [preprocess(read_image(file.path, levels)) for file in chosen]
         for file, image in zip(chosen, images, strict=True):
             if not isinstance(image, Tensor):
                 raise UserError(

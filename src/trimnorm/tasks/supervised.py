@@ -34,6 +34,11 @@ class Supervised(Task):
         self.criterion = criterion() if isinstance(criterion, type) else criterion
 
     def default_loss(self, outputs: Any, targets: Any) -> Tensor:
+        if self.data.info.classes == 1:
+            raise UserError(
+                "the data has only one class, so there is nothing to tell apart; give it at least "
+                "two, for images as the folders train/cat/ and train/dog/"
+            )
         if not _are_class_scores(outputs, targets):
             raise UserError(
                 "the default loss takes a row of class scores and an integer label for each "

@@ -26,15 +26,16 @@ def trials_to_check(trials: Sequence[Trial]) -> list[Trial]:
 
 
 def check_trial(trial: Trial, device: torch.device, threads: int) -> None:
-    """Raises `UserError` only. A crash or a warning is left for the trial to meet and record."""
+    """Raises `UserError` only. A crash is left for the trial to meet and record."""
     base, config = Path(trial.base), trial.config
     try:
         # Loaded exactly as a trial would, since the next one may be handed this very copy.
-        with repeatable(device, threads=threads, tf32=False), catch_warnings(action="ignore"):
+        with repeatable(device, threads=threads, tf32=False):
             reseed(device, "data")
             data = load_data(config.data, base, device)
-            build_task(config.model, data, base)
-            make_variant(build_model(config.model, data.info, base), config)
+            with catch_warnings(action="ignore"):  # the trial builds these again, and warns then
+                build_task(config.model, data, base)
+                make_variant(build_model(config.model, data.info, base), config)
     except UserError:
         raise
     except Exception:
