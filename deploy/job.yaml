@@ -31,6 +31,7 @@ spec:
         runAsNonRoot: true
         runAsUser: 1000
         fsGroup: 1000
+        fsGroupChangePolicy: OnRootMismatch # or every pod first walks the whole volume
       containers:
         - name: trial
           image: trimnorm:0.1.0 # built from deploy/Dockerfile; put your registry in front

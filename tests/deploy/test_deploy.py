@@ -55,6 +55,11 @@ def test_job_retries_each_index_by_itself(job):
     assert spec["podFailurePolicy"]["rules"][1]["onExitCodes"]["containerName"] == container["name"]
 
 
+def test_a_pod_does_not_walk_the_volume_to_change_its_owners(job):
+    security = job["spec"]["template"]["spec"]["securityContext"]
+    assert security["fsGroupChangePolicy"] == "OnRootMismatch"
+
+
 def test_job_has_one_pod_for_each_trial_on_the_shared_volume(job):
     (container,) = job["spec"]["template"]["spec"]["containers"]
     given = parsed([word.replace("$(JOB_COMPLETION_INDEX)", "7") for word in container["args"]])

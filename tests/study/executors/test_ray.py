@@ -11,6 +11,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -18,6 +19,7 @@ from tests.study.executors.commands import Command
 from tests.study.reporting.samples import trial
 from trimnorm.errors import UserError
 from trimnorm.study.executors import ray as executor
+from trimnorm.study.store.records import load_trial
 
 STUDY = """
 [data]
@@ -189,3 +191,62 @@ def test_a_trial_reserves_what_some_node_can_give(offers, device, cpus, gpus):
     nodes = [{"Alive": True, "Resources": offer} for offer in offers]
     nodes.append({"Alive": False, "Resources": {"CPU": 128, "GPU": 8}})
     assert executor.resources(nodes, device, threads=16) == {"num_cpus": cpus, "num_gpus": gpus}
+
+
+class RayError(Exception):
+    pass
+
+
+class OutOfMemoryError(RayError):
+    pass
+
+
+class StandIn:
+    """Ray's interface on one node, which runs no task and kills the first few for memory."""
+
+    exceptions = SimpleNamespace(RayTaskError=(), RaySystemError=(), RayError=RayError)
+
+    def __init__(self, offer, kills=0):
+        self.offer, self.kills, self.devices = offer, kills, []
+
+    def init(self, **_):
+        pass
+
+    shutdown = init
+
+    def nodes(self):
+        return [{"Alive": True, "Resources": self.offer}]
+
+    def remote(self, **options):
+        self.options = options
+        return lambda _: SimpleNamespace(remote=self.submit)
+
+    def submit(self, folder, trial, device, threads):
+        self.devices.append(device)
+        return len(self.devices)
+
+    def wait(self, results, timeout):
+        return results[:1], results[1:]
+
+    def get(self, result):
+        if result <= self.kills:
+            raise OutOfMemoryError
+
+
+def run_on(ray, folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    executor.run(folder, [trial("control", 0)], address="auto", device="auto", threads=1)
+    return load_trial(folder, trial("control", 0))
+
+
+@pytest.mark.parametrize(("gpus", "device"), [(0, "cpu"), (1, "auto")])
+def test_a_trial_gets_a_fresh_worker_and_no_gpu_but_its_own(tmp_path, monkeypatch, gpus, device):
+    run_on(ray := StandIn({"CPU": 2, "GPU": gpus}), tmp_path, monkeypatch)
+    assert (ray.options["max_calls"], ray.options["num_gpus"], ray.devices) == (1, gpus, [device])
+
+
+@pytest.mark.parametrize("kills", [3, 4, 100])
+def test_a_trial_killed_for_memory_is_retried_three_times(tmp_path, monkeypatch, kills):
+    record = run_on(ray := StandIn({"CPU": 2}, kills), tmp_path, monkeypatch)
+    assert (len(ray.devices), ray.options["max_retries"]) == (4, 0)
+    assert ("OutOfMemoryError" in (record.error or "")) == (kills > 3)

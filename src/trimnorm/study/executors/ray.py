@@ -9,9 +9,9 @@ import logging
 import os
 import signal
 import socket
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -52,19 +52,27 @@ def run(
         )
     # Signals are only noted: inside its own calls, Ray turns any into a plain KeyboardInterrupt.
     with _joined(_named(address)) as ray, stop_when_ready() as signals:
-        task = ray.remote(_run_on_worker).options(
-            max_retries=RETRIES, **resources(ray.nodes(), device, threads)
-        )
-        waiting = iter(trials)
-        running: dict[Any, Trial] = {}
-        while not signals:
-            for trial in islice(waiting, _QUEUED - len(running)):
-                running[task.remote(folder.resolve(), trial, device, threads)] = trial
-            if not running:
-                break
+        reserved = resources(ray.nodes(), device, threads)
+        # A task that reserved no GPU may still see those of its node, which are other tasks'.
+        device = device if reserved["num_gpus"] else "cpu"
+        # A worker that is used again keeps its GPU memory. The retries are counted here, since
+        # Ray leaves the tasks that it kills for memory out of its own count.
+        task = ray.remote(max_calls=1, max_retries=0, **reserved)(_run_on_worker)
+        waiting = deque((trial, RETRIES) for trial in trials)
+        running: dict[Any, tuple[Trial, int]] = {}
+        while (waiting or running) and not signals:
+            while waiting and len(running) < _QUEUED:
+                trial, retries = waiting.popleft()
+                running[task.remote(folder.resolve(), trial, device, threads)] = trial, retries
             done, _ = ray.wait(list(running), timeout=1)
             for result in done:
-                _collect(ray, result, folder, running.pop(result))
+                trial, retries = running.pop(result)
+                loss = _collect(ray, result, folder, trial)
+                if loss and retries:
+                    waiting.appendleft((trial, retries - 1))
+                elif loss:
+                    message = f"its Ray worker was lost on every attempt ({loss})"
+                    record_failure(folder, trial, message)
 
 
 def resources(nodes: Sequence[dict[str, Any]], device: str, threads: int) -> dict[str, float]:
@@ -124,7 +132,8 @@ def _joined(address: str) -> Iterator[Any]:
         ray.shutdown()  # also ends the tasks that are still running
 
 
-def _collect(ray: Any, result: Any, folder: Path, trial: Trial) -> None:
+def _collect(ray: Any, result: Any, folder: Path, trial: Trial) -> str | None:
+    """If the task's worker was lost, Ray's name for the cause."""
     try:
         ray.get(result)
     except ray.exceptions.RayTaskError as error:
@@ -134,8 +143,8 @@ def _collect(ray: Any, result: Any, folder: Path, trial: Trial) -> None:
     except ray.exceptions.RaySystemError as error:
         raise UserError(f"the Ray cluster failed ({error}); run this again to go on") from error
     except ray.exceptions.RayError as error:
-        cause = type(error).__name__
-        record_failure(folder, trial, f"its Ray worker was lost on every attempt ({cause})")
+        return type(error).__name__
+    return None
 
 
 def _run_on_worker(folder: Path, trial: Trial, device: str, threads: int) -> None:
@@ -150,5 +159,5 @@ def _run_on_worker(folder: Path, trial: Trial, device: str, threads: int) -> Non
         run_trial(folder, trial, device=device, threads=threads)
     except KeyboardInterrupt:
         # SIGTERM, as when a node is preempted; the trial has saved. Ray would take the exception
-        # for a cancellation, but it retries a worker that is gone.
+        # for a cancellation, whereas a worker that is gone is retried.
         os._exit(1)

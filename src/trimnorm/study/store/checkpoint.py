@@ -2,8 +2,8 @@
 
 import hashlib
 import io
-import pickle
 from pathlib import Path
+from zipfile import ZipFile
 
 import torch
 from torch import nn
@@ -25,12 +25,31 @@ def load_checkpoint(trial_folder: Path) -> Json | None:
     if not path.exists():
         return None
     try:
-        state = torch.load(path, map_location="cpu", weights_only=True)
+        content = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {error.strerror}") from error
+    try:
+        state = torch.load(_verified(content), map_location="cpu", weights_only=True)
         version = state["format_version"]
-    except (RuntimeError, OSError, EOFError, LookupError, pickle.UnpicklingError) as error:
+    except MemoryError:
+        raise
+    except Exception as error:  # a damaged header raises errors of many types
         raise UserError(f"{path} is damaged; delete it to run that trial from its start") from error
     check_version(version, path)
     return state
+
+
+def _verified(archive: bytes) -> io.BytesIO:
+    """A new zip of the same entries, each checked against its CRC, which `torch.load` ignores.
+
+    Testing the old one is not enough: torch heeds bits of its directory that no checksum covers.
+    """
+    buffer = io.BytesIO()
+    with ZipFile(io.BytesIO(archive)) as stored, ZipFile(buffer, "w") as checked:
+        for name in stored.namelist():
+            checked.writestr(name, stored.read(name))
+    buffer.seek(0)
+    return buffer
 
 
 def weights_sha256(model: nn.Module) -> str:

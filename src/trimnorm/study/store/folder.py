@@ -5,6 +5,8 @@ The locks are the operating system's, so they end with the process that holds th
 
 import json
 import os
+import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
@@ -77,4 +79,21 @@ def _lock(folder: Path) -> FileLock:
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         path.touch()
+        _require_flock(folder)
     return FileLock(path)
+
+
+def _require_flock(folder: Path) -> None:
+    """Without it filelock waits for ever, or falls back on a lock that outlives a killed holder."""
+    if sys.platform == "win32":
+        return
+    import fcntl
+
+    with tempfile.TemporaryFile(dir=folder) as probe:
+        try:
+            fcntl.flock(probe, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            raise UserError(
+                f"cannot lock files in {folder} (flock: {error.strerror}); keep the study's folder "
+                "on another file system, or mount this one with locks, as by Lustre's option flock"
+            ) from error

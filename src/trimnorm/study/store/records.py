@@ -1,12 +1,14 @@
 """A study's folder as plain records. Reading one needs no pydantic."""
 
 import json
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from trimnorm.errors import UserError
-from trimnorm.study.schema import TABLES, TrialConfig
+from trimnorm.study.schema import Paper, TrialConfig
+from trimnorm.study.store.checking import blaming, build, check_numbers
+from trimnorm.study.store.history import read_history
 
 FORMAT_VERSION = 1
 
@@ -21,6 +23,9 @@ ENDED = (*DONE, "failed")
 Json = dict[str, Any]
 
 _VARIED_KEY = "swept"  # what the files call `Trial.varied`
+
+_MEND_STUDY = "mend it, or move it away and the next sweep writes it again"
+_MEND_TRIAL = "mend it, or move it away and the next sweep goes on from the trial's checkpoint"
 
 
 @dataclass(frozen=True)
@@ -46,9 +51,7 @@ class Trial:
     @staticmethod
     def from_json(stored: Json) -> "Trial":
         """A key of the config that is newer than the file takes its default."""
-        tables = (table(**_known(table, stored["config"][name])) for name, table in TABLES.items())
-        read = {"config": TrialConfig(*tables), "varied": stored[_VARIED_KEY]}
-        return Trial(**_known(Trial, stored | read))
+        return build(Trial, stored | {"varied": stored[_VARIED_KEY]})
 
 
 @dataclass(frozen=True)
@@ -82,28 +85,43 @@ def load_study(folder: Path) -> StudyRecord:
             f"{folder} holds no {STUDY_FILE}; give the folder that `trimnorm sweep` wrote"
         )
     stored = read_versioned(folder / STUDY_FILE)
-    trials = [load_trial(folder, Trial.from_json(trial)) for trial in stored["trials"]]
-    return StudyRecord(stored["name"], stored["description"], stored["paper"], trials)
+    with blaming(folder / STUDY_FILE, _MEND_STUDY):
+        plan = [Trial.from_json(trial) for trial in stored["trials"]]
+        if not plan:
+            raise ValueError("it has no trials")
+        study = build(StudyRecord, stored | {"trials": []})
+        paper = study.paper and asdict(build(Paper, study.paper))
+    return replace(study, paper=paper, trials=[load_trial(folder, trial) for trial in plan])
 
 
 def load_trial(study_folder: Path, trial: Trial) -> TrialRecord:
     folder = study_folder / trial.folder
-    outcome = read_versioned(folder / TRIAL_FILE) if (folder / TRIAL_FILE).exists() else {}
     # The plan wins over the trial's copy of it: labels change when a study gains a list.
-    known = _known(TrialRecord, outcome) | _known(Trial, vars(trial))
-    history = _read_history(folder / METRICS_FILE)
+    planned = {key.name: getattr(trial, key.name) for key in fields(Trial)}
+    record = read_trial(folder) if (folder / TRIAL_FILE).exists() else TrialRecord(**planned)
+    history = read_history(folder / METRICS_FILE)
+    if record.status == "finished":
+        _check_agreement(folder, record.metrics, history)
     # The record is written only when the trial starts and when it ends.
-    if history and known.get("status") not in DONE:
-        known["steps"] = history[-1]["step"]
-    return TrialRecord(**known, history=history)
+    steps = history[-1]["step"] if history and record.status not in DONE else record.steps
+    return replace(record, **planned, steps=steps, history=history)
+
+
+def read_trial(trial_folder: Path) -> TrialRecord:
+    """As the trial itself wrote it, without its history."""
+    stored = read_versioned(trial_folder / TRIAL_FILE)
+    with blaming(trial_folder / TRIAL_FILE, _MEND_TRIAL):
+        record = build(TrialRecord, stored | {"varied": stored[_VARIED_KEY]})
+        if stored["status"] not in ("pending", "running", *ENDED):
+            raise ValueError(f"status cannot be {record.status!r:.40}")
+        check_numbers(record.metrics)
+    return record
 
 
 def read_versioned(path: Path) -> Json:
-    try:
+    with blaming(path, _MEND_STUDY if path.name == STUDY_FILE else _MEND_TRIAL):
         stored = json.loads(path.read_bytes())
         check_version(stored["format_version"], path)
-    except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged or not trimnorm's ({error}); move it away") from error
     return stored
 
 
@@ -115,19 +133,11 @@ def check_version(version: int, path: Path | str) -> None:
         )
 
 
-def _read_history(path: Path) -> list[Json]:
-    if not path.exists():
-        return []
-    # What follows the last newline is a line still being written.
-    *lines, _ = path.read_bytes().split(b"\n")
-    try:
-        history = [json.loads(line) for line in lines]
-        if all(isinstance(line, dict) and {"kind", "step"} <= line.keys() for line in history):
-            return history
-    except ValueError:
-        pass
-    raise UserError(f"{path} is damaged; delete it, and the next sweep restores it")
-
-
-def _known(record: type, stored: Json) -> Json:
-    return {key.name: stored[key.name] for key in fields(record) if key.name in stored}
+def _check_agreement(folder: Path, metrics: Json, history: list[Json]) -> None:
+    """A metric that is misspelt in either file would pass for one that was not measured."""
+    for line in history:
+        if line["kind"] == "eval" and (lacking := metrics.keys() - line.keys()):
+            raise UserError(
+                f"{folder / METRICS_FILE} has no {min(lacking)!r} at step {line['step']}, though "
+                f"{TRIAL_FILE} has; delete the wrong one, and the next sweep restores it"
+            )

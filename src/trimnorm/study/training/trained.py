@@ -13,7 +13,7 @@ from trimnorm.models import build_model, load_pretrained
 from trimnorm.models.config import RANDOM_WEIGHTS
 from trimnorm.study.arms.variant import make_variant
 from trimnorm.study.store.checkpoint import load_checkpoint
-from trimnorm.study.store.records import TRIAL_FILE, Trial, read_versioned
+from trimnorm.study.store.records import TRIAL_FILE, read_trial
 
 
 def load_trained(trial_folder: Path) -> tuple[nn.Module, Preprocessing | None]:
@@ -27,7 +27,7 @@ def load_trained(trial_folder: Path) -> tuple[nn.Module, Preprocessing | None]:
             f"{trial_folder} holds no trained trial; give a folder within a study's folder, "
             "once its trial has saved a checkpoint"
         )
-    trial = Trial.from_json(read_versioned(trial_folder / TRIAL_FILE))
+    trial = read_trial(trial_folder)
     untrained = replace(
         trial.config.model, weights=RANDOM_WEIGHTS, backbone_weights=None, loss=None
     )
