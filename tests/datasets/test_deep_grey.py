@@ -1,3 +1,6 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 import torch
@@ -81,3 +84,22 @@ def test_a_file_that_blanks_the_others_is_named(tmp_path):
     files.append(write_ramp(tmp_path / "gap.tif", np.float32, 1, bottom=-9999))
     with pytest.warns(UserWarning, match=r"nearly blank.*gap\.tif has values from -9999"):
         measure_levels(files)
+
+
+def write_deep_colour(path, value):
+    """One pixel, by hand: Pillow writes no such PNG."""
+    header, row = struct.pack(">IIBB3x", 1, 1, 16, 2), struct.pack(">x3H", value, value, value)
+    content = b"\x89PNG\r\n\x1a\n"
+    for chunk in b"IHDR" + header, b"IDAT" + zlib.compress(row), b"IEND":
+        content += struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    path.write_bytes(content)
+    return path
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_deep_colour_that_would_read_as_black_is_named(tmp_path):
+    dim, bright = (write_deep_colour(tmp_path / f"{top}.png", top) for top in (4095, 65535))
+    assert measure_levels([dim, bright]) is None
+    assert shades(bright).tolist() == [255]
+    with pytest.warns(UserWarning, match=r"4095\.png use at most 12"):
+        measure_levels([dim])

@@ -16,10 +16,14 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from trimnorm.common.fingerprints import spread
+
 Levels = tuple[float, float]  # the values that show as black and as white
 
 _DEEP_SUFFIXES = (".png", ".tif", ".tiff", ".pgm", ".ppm")
 _READERS = 8
+_COLOUR_IMAGES_MEASURED = 32
+_HIGH_BYTE_OF_12_BITS = 16
 _FEWEST_SHADES = 8  # of 256, for an image to count as visible
 
 
@@ -42,7 +46,15 @@ def to_bytes(image: Image.Image, levels: Levels | None) -> Image.Image:
 
 def measure_levels(paths: Iterable[Path]) -> Levels | None:
     """Of the deep images among `paths`, if any. A broken file is left for its reader to name."""
-    deep = [path for path in paths if path.suffix.lower() in _DEEP_SUFFIXES and _opens_deep(path)]
+    deep, colour = [], []
+    for path in paths:
+        if path.suffix.lower() in _DEEP_SUFFIXES:
+            with suppress(Exception), Image.open(path) as image:
+                if is_deep(image):
+                    deep.append(path)
+                elif ";16" in str(image.tile):
+                    colour.append(path)
+    _check_colour(colour)
     with ThreadPoolExecutor(_READERS) as pool:
         read = zip(deep, pool.map(_read_span, deep), strict=True)
         spans = {path: span for path, span in read if span}
@@ -61,6 +73,17 @@ def measure_levels(paths: Iterable[Path]) -> Levels | None:
     return black, white
 
 
+def _check_colour(paths: list[Path]) -> None:
+    """Of 16-bit colour Pillow gives only the high byte, so no scale can bring the rest back."""
+    spans = filter(None, map(_read_span, spread(paths, _COLOUR_IMAGES_MEASURED)))
+    if max((span.high for span in spans), default=255) < _HIGH_BYTE_OF_12_BITS:
+        warnings.warn(
+            f"16-bit colour images such as {paths[0]} use at most 12 of their bits, and read as "
+            "nearly black; rescale them to 8 bits, or to all 16",
+            stacklevel=3,
+        )
+
+
 def _levels(spans: list[_Span]) -> Levels:
     """Rounded up to 8, 10, 12, ... bits, or for floats to a power of two, so like sets agree."""
     black = min(0, *(span.low for span in spans))
@@ -77,13 +100,7 @@ def _span(image: Image.Image) -> _Span:
     return _Span(float(low), float(high), image.mode != "F")
 
 
-def _opens_deep(path: Path) -> bool:
-    with suppress(Exception), Image.open(path) as image:
-        return is_deep(image)
-    return False
-
-
 def _read_span(path: Path) -> _Span | None:
     with suppress(Exception), Image.open(path) as image:
-        return _span(image)
+        return _span(image if is_deep(image) else image.convert("RGB"))
     return None
