@@ -51,6 +51,14 @@ def process_group_named(name: Any) -> "dist.ProcessGroup | None":
     return None if name is None else dist.distributed_c10d._resolve_process_group(name)
 
 
+def end_data_workers(loader: Any) -> None:
+    """Those of a persistent `DataLoader`, even one that is stuck and does not heed SIGTERM."""
+    if (iterator := loader._iterator) is not None:
+        iterator._shutdown_workers()
+        for worker in iterator._workers:
+            worker.kill()
+
+
 def child_slots(module: nn.Module) -> dict[str, Any]:
     """The module's own dict: unlike `named_children`, it has repeats and None, and is writable."""
     return module._modules

@@ -106,6 +106,13 @@ def test_a_folder_with_one_class_is_refused_as_such(tmp_path):
         sweep(tmp_path, "data.name=", f"data.path={tmp_path / 'photos'}")
 
 
+def test_a_diagnostic_with_nothing_to_measure_says_so(tmp_path):
+    code, printed, _ = sweep(tmp_path, "train.diagnostics=[gamma]", "arms.bare.norm=none")
+    assert code == 0
+    assert '"gamma" measured nothing in arms.bare, whose model has no norm with a γ' in printed
+    assert "nothing in arms.control" not in printed
+
+
 def test_another_program_s_summary_is_not_replaced(tmp_path):
     theirs = tmp_path / "out" / "summary.csv"
     theirs.parent.mkdir()

@@ -1,17 +1,20 @@
 """Samples that are read as they are needed, by worker processes."""
 
+import math
 import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import Dataset, default_collate
 
 from trimnorm._torch import tree_map_only
 from trimnorm.common.state import random_state_kept, seed_generators
+from trimnorm.datasets import workers
 from trimnorm.datasets.batches import Batch
 from trimnorm.errors import UserError
 
@@ -41,7 +44,7 @@ def _at_most_float32(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
-@dataclass
+@dataclass(eq=False)
 class _BatchReader(Dataset):
     samples: Samples
     collate: Callable[[list[Sample]], Batch]
@@ -58,10 +61,6 @@ class _BatchReader(Dataset):
         return self.samples[index]
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
 @dataclass(frozen=True)
 class StreamedSplit:
     samples: Samples
@@ -73,21 +72,21 @@ class StreamedSplit:
         return len(self.samples)
 
     def batches(self, plan: Sequence[np.ndarray], seeds: np.ndarray | None) -> Iterator[Batch]:
+        if not plan:
+            return
         draws = np.arange(len(self)) if seeds is None else seeds
         requests = (list(zip(part.tolist(), draws[part].tolist(), strict=True)) for part in plan)
-        loader = DataLoader(
-            _BatchReader(self.samples, self.collate),
-            batch_size=None,
-            sampler=requests,
-            num_workers=min(self._worker_count(), len(plan)),
-            collate_fn=_unchanged,
-            pin_memory=self.device.type == "cuda",
-            generator=torch.Generator(),  # or the loader would draw from the global one
-        )
-        for batch in loader:
+        # By the whole split and not by this plan, which may be the end of an epoch.
+        count = min(self._worker_count(), math.ceil(len(self) / len(plan[0])))
+        for batch in workers.read(self._reader, requests, count, pin=self.device.type == "cuda"):
             if isinstance(batch, UserError):
                 raise batch
             yield tree_map_only(torch.Tensor, self._to_device, batch)
+
+    @cached_property
+    def _reader(self) -> _BatchReader:
+        """The same in every epoch, since workers are kept for it."""
+        return _BatchReader(self.samples, self.collate)
 
     def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.to(self.device, non_blocking=self.device.type == "cuda")

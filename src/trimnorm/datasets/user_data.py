@@ -49,7 +49,7 @@ class UserData:
     def fingerprint(self) -> str:
         digests = [self.function.fingerprint()]
         if self.path is not None and self.path.is_dir():
-            digests.append(digest_files(self.path, list(walk_files(self.path))))
+            digests.append(digest_files(self.path, _data_files(self.path)))
         elif self.path is not None:
             digests.append(digest_file(self.path))
         return combine(*digests)
@@ -105,6 +105,14 @@ class UserData:
                 "data.corrupt_fraction multiplies float tensors, "
                 f"but the inputs of {self.function.setting} are not; remove the key"
             )
+
+
+def _data_files(folder: Path) -> list[str]:
+    """Less the folders that sweeps write, which lie within when the path is "."."""
+    names = list(walk_files(folder))
+    homes = (name.removesuffix("study.json") for name in names if name.endswith("/study.json"))
+    outputs = tuple(home for home in homes if (folder / home / ".lock").exists())
+    return [name for name in names if not name.startswith(outputs)]
 
 
 def are_labels(targets: Any) -> bool:

@@ -13,6 +13,7 @@ from trimnorm.common.tables import print_line
 from trimnorm.errors import UserError
 from trimnorm.study.executors import local, torchrun
 from trimnorm.study.progress import show_progress
+from trimnorm.study.reporting.results import lines_of
 from trimnorm.study.reporting.summary import CSV_FILE, JSON_FILE, REPORT_FILE, write_outputs
 from trimnorm.study.reporting.terminal import print_results
 from trimnorm.study.spec.identity import assign_folders, default_folder
@@ -45,7 +46,7 @@ def run_sweep(study: Study, options: Options, console: Console) -> int:
     study = assign_folders(study, world_size)
     folder = options.out or default_folder(study)
     if world_size == 1:
-        return _lead(study, folder, options, console, None)
+        return _lead_alone(study, folder, options, console)
     with torchrun.joined(options.device) as replica:
         if replica.leads:
             return _lead(study, folder, options, console, replica)
@@ -86,6 +87,18 @@ def check_options(study: Study, options: Options, world_size: int) -> None:
         choose_device(options.device)
 
 
+def _lead_alone(study: Study, folder: Path, options: Options, console: Console) -> int:
+    """A user's function may fill data.path, as with a download, when the first trial calls it."""
+    try:
+        return _lead(study, folder, options, console, None)
+    except UserError:
+        begun = any((folder / t.folder / records.CHECKPOINT_FILE).exists() for t in study.trials)
+        if begun or (renamed := assign_folders(study)) == study:
+            raise
+    print_line(console, "The study's files changed before a trial had saved; starting over.")
+    return _lead(renamed, folder, options, console, None)
+
+
 def _lead(
     study: Study, folder: Path, options: Options, console: Console, replica: Replica | None
 ) -> int:
@@ -120,6 +133,8 @@ def _lead(
 
     if index is None and not exit_code:
         print_results(summary, console)
+    for note in _idle_diagnostics(summary.study.trials):
+        print_line(console, note)
     failed = [trial for trial in to_run if records.load_trial(folder, trial).status == "failed"]
     if failed:
         print_line(
@@ -189,6 +204,22 @@ def _still_to_run(folder: Path, trials: list[Trial]) -> list[Trial]:
             restore_history(folder, record)
     waiting = [trial for trial in trials if status[trial.folder] not in records.DONE]
     return sorted(waiting, key=lambda trial: (status[trial.folder] == "failed", trial.seed))
+
+
+def _idle_diagnostics(trials: Sequence[records.TrialRecord]) -> list[str]:
+    """No error, since the same diagnostic may well suit the other arms."""
+    idle = {
+        (name, trial.arm): None
+        for trial in trials
+        for line in lines_of(trial, "diagnostics")[:1]
+        for name in trial.config.train.diagnostics
+        if not line.get(name)
+    }
+    return [
+        f'The diagnostic "{name}" measured nothing in arms.{arm}, whose model has no '
+        f"{'norm with a γ' if name == 'gamma' else 'convolution or linear layer that trains'}."
+        for name, arm in idle
+    ]
 
 
 def _earlier_trials(folder: Path, study: Study) -> int:

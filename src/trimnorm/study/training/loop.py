@@ -12,6 +12,7 @@ from trimnorm.study.store.journal import Journal, append_line, make_line, rewrit
 from trimnorm.study.store.records import Json
 from trimnorm.study.training.diagnostics import diagnose, is_due
 from trimnorm.study.training.signals import Stopped, stop_when_ready
+from trimnorm.study.training.sources import Sources
 from trimnorm.study.training.trainer import Trainer
 from trimnorm.tasks.metrics import TRAIN_LOSS
 
@@ -23,9 +24,9 @@ FLOAT16_PATIENCE = 20
 
 
 class Loop:
-    def __init__(self, trainer: Trainer, trial_folder: Path) -> None:
+    def __init__(self, trainer: Trainer, trial_folder: Path, sources: Sources) -> None:
         self.trainer, self.folder, self.replica = trainer, trial_folder, trainer.replica
-        self.journal = Journal()
+        self.sources, self.journal = sources, Journal()
         if checkpoint := load_checkpoint(trial_folder):
             trainer.load_state(checkpoint)
             self.journal = Journal(**checkpoint["journal"])
@@ -109,6 +110,7 @@ class Loop:
 
     def _save(self) -> None:
         self._read_losses()
+        self.sources.check(last=self._is_over())
         self.journal.read_norms(self.trainer.model)
         now = time.monotonic()
         self.journal.seconds += now - self._saved_at

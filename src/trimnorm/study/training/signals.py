@@ -45,7 +45,8 @@ def stop_when_ready() -> Iterator[list[int]]:
         try:
             yield received
         except Exception:
-            # The same signal ends the data loader's workers, which then looks like a crash.
+            # The same signal ends any process that a user's code has started, which
+            # then looks like a crash.
             if not received:
                 raise
     if received:

@@ -8,6 +8,7 @@ from filelock import Timeout
 
 from trimnorm.common.devices import choose_device
 from trimnorm.common.replica import Replica
+from trimnorm.datasets.workers import workers_kept
 from trimnorm.errors import UserError
 from trimnorm.study.store.checkpoint import load_checkpoint, weights_sha256
 from trimnorm.study.store.folder import record_trial, trial_lock, write_atomically
@@ -15,6 +16,7 @@ from trimnorm.study.store.journal import rewrite_lines
 from trimnorm.study.store.records import DONE, Trial, TrialRecord, load_trial
 from trimnorm.study.training.loop import Loop
 from trimnorm.study.training.runtime import describe_environment, repeatable
+from trimnorm.study.training.sources import Sources
 from trimnorm.study.training.trainer import Trainer
 
 TRACEBACK_FILE = "traceback.txt"
@@ -58,13 +60,13 @@ def train(folder: Path, record: TrialRecord, replica: Replica, threads: int | No
             record_trial(folder, record)
         return record
 
-    with repeatable(replica.device, threads=threads, tf32=record.config.train.tf32):
+    with repeatable(replica.device, threads=threads, tf32=record.config.train.tf32), workers_kept():
         record = replace(record, environment=describe_environment(replica), error=None)
         record = note(replace(record, status="running"))
         if replica.leads:
             (folder / record.folder / TRACEBACK_FILE).unlink(missing_ok=True)  # an earlier run's
         trainer = Trainer(record, replica)
-        loop = Loop(trainer, folder / record.folder)
+        loop = Loop(trainer, folder / record.folder, Sources(record, trainer.data, replica))
         journal = loop.journal
         record = note(replace(record, steps=journal.step, total_steps=trainer.total_steps))
         loop.run()

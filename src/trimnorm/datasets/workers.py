@@ -1,0 +1,146 @@
+"""The processes that read streamed data: started once for a trial, and ended only by it."""
+
+import io
+import pickle
+import signal
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from multiprocessing import resource_tracker
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from trimnorm._torch import end_data_workers
+from trimnorm.errors import UserError
+
+_STOPS = signal.SIGINT, signal.SIGTERM
+
+
+class _Requests:
+    """A sampler whose content changes from one epoch to the next."""
+
+    pending: Iterable[Any] = ()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.pending)
+
+
+@dataclass(eq=False)
+class _Kept:
+    started: list[DataLoader] = field(default_factory=list)
+    idle: dict[Dataset, list[DataLoader]] = field(default_factory=lambda: defaultdict(list))
+
+
+_trials: list[_Kept] = []
+
+
+@contextmanager
+def workers_kept() -> Iterator[None]:
+    """Within this block workers outlast an epoch, since spawning them takes seconds.
+
+    They also outlast Ctrl-C and SIGTERM, which terminals and schedulers send to every process,
+    so that the trial can finish its step and save.
+    """
+    _trials.append(kept := _Kept())
+    try:
+        yield
+    finally:
+        _trials.remove(kept)
+        for loader in kept.started:
+            end_data_workers(loader)
+
+
+def read(dataset: Dataset, requests: Iterable[Any], workers: int, *, pin: bool) -> Iterator[Any]:
+    """`dataset[request]` for each request, in order."""
+    if not (workers and _trials):
+        yield from _started(_loader(dataset, workers, pin, kept=False), requests)
+        return
+    kept = _trials[-1]
+    idle = kept.idle[dataset]
+    if idle:
+        loader = idle.pop()
+        results = _started(loader, requests)
+    else:
+        kept.started.append(loader := _loader(dataset, workers, pin, kept=True))
+        # A child inherits the mask, which covers its imports. Starting the tracker would clear it.
+        resource_tracker.ensure_running()
+        unblocked = _block_stops()
+        try:
+            results = _started(loader, requests)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
+    try:
+        yield from results
+    finally:
+        idle.append(loader)
+
+
+def _loader(dataset: Dataset, workers: int, pin: bool, kept: bool) -> DataLoader:
+    return DataLoader(
+        _Portable(dataset),
+        batch_size=None,
+        sampler=_Requests(),
+        num_workers=workers,
+        persistent_workers=kept,
+        worker_init_fn=_block_stops if kept else None,  # a fork server passes on its own mask
+        collate_fn=_unchanged,
+        pin_memory=pin,
+        generator=torch.Generator(),  # or the loader would draw from the global one
+    )
+
+
+def _started(loader: DataLoader, requests: Iterable[Any]) -> Iterator[Any]:
+    assert isinstance(loader.sampler, _Requests)
+    loader.sampler.pending = requests
+    return iter(loader)
+
+
+def _block_stops(_worker: int = 0) -> Any:
+    return signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+@dataclass
+class _Portable(Dataset):
+    """Reaches a worker that is not forked even if it holds a lambda or a local class."""
+
+    dataset: Dataset
+
+    def __getitem__(self, request: Any) -> Any:
+        return self.dataset[request]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import cloudpickle
+
+        # Tensors are left to torch's own pickling, which shares them in place of copying.
+        tensors: list[torch.Tensor] = []
+
+        class Pickler(cloudpickle.Pickler):
+            def persistent_id(self, value: Any) -> int | None:
+                if not isinstance(value, torch.Tensor):
+                    return None
+                tensors.append(value)
+                return len(tensors) - 1
+
+        try:
+            Pickler(buffer := io.BytesIO()).dump(self.dataset)
+        except (pickle.PickleError, TypeError) as error:
+            raise UserError(
+                f"the data cannot be sent to worker processes ({error}); open files and "
+                "connections within __getitem__, or set data.workers = 0"
+            ) from error
+        return _unpickled, (buffer.getvalue(), tensors)
+
+
+def _unpickled(content: bytes, tensors: list[torch.Tensor]) -> Dataset:
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, place: int) -> torch.Tensor:
+            return tensors[place]
+
+    return Unpickler(io.BytesIO(content)).load()
