@@ -61,7 +61,7 @@ def test_a_dim_image_stays_dimmer_than_a_bright_one(tmp_path, side, suffix, dtyp
     # The inspector takes a trial's scale, and otherwise that of the images it is given.
     files = list_images(tmp_path / "val")
     torch.testing.assert_close(next(_batches(files, prepare, 2))[0], images, atol=0.05, rtol=0)
-    plain = next(_batches(files, Preprocessing(8, 8, (0,), (1,)), 2))[0]
+    plain = next(_batches(files, Preprocessing(8, 8, (0,), (1,), crop=False), 2))[0]
     assert plain.mean((1, 2, 3)).tolist() == pytest.approx([0.5, 0.25], abs=0.005)
 
 
