@@ -54,7 +54,7 @@ def check_numbers(table: dict[str, Any]) -> None:
 
 
 def _read(hint: Any, value: Any, key: str) -> Any:
-    if not isinstance(value, _classes(hint)):
+    if not issubclass(type(value), _classes(hint)):
         raise ValueError(f"{key} cannot be {value!r:.40}")
     if isinstance(hint, type) and is_dataclass(hint):
         return build(hint, value)
