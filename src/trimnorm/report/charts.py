@@ -25,8 +25,9 @@ INK, MUTED, GRID = "#1c2330", "#5b6575", "#e4e7ec"
 COLOURS = (INK, "#0072b2", "#d55e00", "#00855f", "#b0508f", "#a06c00", "#5a4fcf")
 DASHES = ("solid", (0, (5, 1.5)), (0, (1, 1.2)), (0, (5, 1.2, 1, 1.2)))
 MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">")
+FONTS = "'DejaVu Sans', Verdana, sans-serif"
+LABEL_POINTS = 9.0
 
-_LABEL_POINTS = 9.0
 _LONGEST_LABEL = 34
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -34,7 +35,7 @@ _STYLE: Any = {
     "text.parse_math": False,  # a "$" in a user's name is a dollar sign
     "font.family": "sans-serif",
     "font.sans-serif": ["DejaVu Sans"],
-    "font.size": _LABEL_POINTS,
+    "font.size": LABEL_POINTS,
     "text.color": INK,
     "axes.edgecolor": MUTED,
     "axes.labelcolor": MUTED,
@@ -81,10 +82,12 @@ def to_svg(axes: Axes, description: str) -> Markup:
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
     figure.savefig(text, format="svg", bbox_inches="tight", metadata=no_metadata)
     svg = text.getvalue()
-    svg = svg[svg.index("<svg") :].replace("'DejaVu Sans'", "'DejaVu Sans', Verdana")
-    return Markup('<div class="chart" role="img" aria-label="{}">{}</div>').format(
-        description, Markup(svg)
-    )
+    svg = svg[svg.index("<svg") :].replace("'DejaVu Sans', sans-serif", FONTS)
+    return as_element(Markup(svg), description)
+
+
+def as_element(svg: Markup, description: str) -> Markup:
+    return Markup('<div class="chart" role="img" aria-label="{}">{}</div>').format(description, svg)
 
 
 def line_style(index: int) -> dict[str, Any]:
@@ -145,7 +148,7 @@ def _label_ends(axes: Axes, ends: Sequence[tuple[float, Line]]) -> None:
     to_height = axes.transScale + axes.transLimits
     wanted = [to_height.transform((axes.get_xlim()[1], y))[1] for y, _ in ends]
     axes_points = axes.bbox.height * 72 / axes.figure.dpi
-    heights = spread(wanted, gap=1.25 * _LABEL_POINTS / axes_points)
+    heights = spread(wanted, gap=1.25 * LABEL_POINTS / axes_points)
     margin: dict[str, Any] = {"transform": axes.transAxes, "clip_on": False}
     for (_, line), start, height in zip(ends, wanted, heights, strict=True):
         style = line_style(line.style)

@@ -1,10 +1,11 @@
 """The inspection page's charts."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 from markupsafe import Markup
-from matplotlib.axes import Axes
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from trimnorm.formats import get_format
 from trimnorm.inspection.record import (
@@ -19,62 +20,60 @@ from trimnorm.inspection.record import (
 from trimnorm.inspection.words import layer_name
 from trimnorm.report import charts
 from trimnorm.report.charts import COLOURS, DASHES, INK, MUTED, Line, chart, to_svg
+from trimnorm.report.plot import Axis, Plot
 
 _MOST_TENSORS = 4
 _MOST_SERIES = 4
 _LINEAR_UP_TO = 8  # |z|; the axis is logarithmic beyond
-_SIZE = 5.6, 2.5
+_Z_TICKS = (0, -4, 4, -8, 8, -16, 16, -32, 32, -64, 64)
 
 
 def tails_chart(layer: Layer, threshold: float) -> Markup:
     """The density of z, on a log scale, against the Gaussian's."""
-    with chart(*_SIZE) as axes:
-        reach, lowest = max(6.0, min(threshold, 64) + 1), 1e-3
-        for style, (role, tensor) in enumerate([*tensors_of(layer).items()][:_MOST_TENSORS]):
-            counts, edges = _bins(tensor["z_histogram"])
-            if counts.size:
-                unit = 1 / (counts.sum() * tensor["z_histogram"]["step"])
-                _outline(axes, counts * unit, edges, role, style)
-                reach, lowest = max(reach, *np.abs(edges[[0, -1]])), min(lowest, unit)
-        z = np.linspace(-7, 7, 57)
-        gaussian = np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
-        axes.plot(z, gaussian, color=INK, linewidth=1, linestyle=DASHES[1], label="Gaussian")
-        for side in (-threshold, threshold):
-            axes.axvline(side, color=MUTED, linewidth=0.8, linestyle=DASHES[2])
-        axes.set_xscale("symlog", base=2, linthresh=_LINEAR_UP_TO, linscale=1.5)
-        ticks = [side * tick for tick in (4, 8, 16, 32, 64) for side in (-1, 1)]
-        axes.set_xticks([0, *ticks], [str(tick).replace("-", "−") for tick in (0, *ticks)])
-        axes.set(xlim=(-1.1 * reach, 1.1 * reach), ylim=(lowest / 3, 5), xlabel="z")
-        charts.log_axis(axes)
-        axes.minorticks_off()
-        axes.locator_params("y", numticks=6)
-        axes.set_ylabel("density")
-        axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncols=5, borderaxespad=0)
-        return to_svg(axes, f"Histogram of z in {layer_name(layer['name'])}, and a Gaussian")
+    reach, lowest, outlines = max(6.0, min(threshold, 64) + 1), 1e-3, []
+    for style, (role, tensor) in enumerate([*tensors_of(layer).items()][:_MOST_TENSORS]):
+        counts, edges = _bins(tensor["z_histogram"])
+        if counts.size:
+            unit = 1 / (counts.sum() * tensor["z_histogram"]["step"])
+            outlines.append((counts * unit, edges, style, role))
+            reach, lowest = max(reach, *np.abs(edges[[0, -1]])), min(lowest, unit)
+    bottom, top = lowest / 3, 5.0
+    decades = {tick: f"{tick:g}" for tick in LogLocator(numticks=6).tick_values(bottom, top)}
+    across = Axis(-1.1 * reach, 1.1 * reach, _labelled(_Z_TICKS), "z", _shrinking)
+    plot = Plot(312, 139, across, Axis(bottom, top, decades, "density", np.log))
+    for outline in outlines:
+        _outline(plot, *outline)
+    z = np.linspace(-7, 7, 57)
+    gaussian = np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+    plot.line(z, gaussian, INK, dashes=DASHES[1], label="Gaussian")
+    for side in (-threshold, threshold):
+        plot.line([side, side], [bottom, top], MUTED, width=0.8, dashes=DASHES[2])
+    return plot.to_svg(f"Histogram of z in {layer_name(layer['name'])}, and a Gaussian")
 
 
 def exponents_chart(layer: Layer) -> Markup:
     """Where the values lie, above a bar for each format's range."""
-    with chart(_SIZE[0] - 0.6, _SIZE[1] + 0.2) as axes:
-        low, high = -26, 17
-        drawn = [*tensors_of(layer).items()][:_MOST_TENSORS]
-        formats = [get_format(name) for name in drawn[0][1]["formats"]]
-        height = max(len(formats), 4) * 0.8
-        for style, (role, tensor) in enumerate(drawn):
-            counts, edges = _bins(tensor["exponent_histogram"])
-            if counts.size:
-                _outline(axes, counts / counts.max() * height, edges, role, style)
-                low, high = min(low, edges[0] - 1), max(high, edges[-1] + 1)
-        rows = -0.8 - np.arange(len(formats))
-        limits = [(each.smallest_subnormal, each.smallest_normal, each.largest) for each in formats]
-        tiniest, normal, top = np.log2(np.reshape(limits, (-1, 3))).T
-        axes.hlines(rows, tiniest, normal, color="#c5cad3", linewidth=5)
-        axes.hlines(rows, normal, top, color=MUTED, linewidth=5)
-        axes.set_yticks(rows, [each.name for each in formats])
-        axes.tick_params("y", length=0)
-        axes.grid(False, axis="y")
-        axes.set(xlim=(low, high), ylim=(-len(formats) - 0.6, height * 1.05), xlabel="log₂ |x|")
-        return to_svg(axes, f"Exponents in {layer_name(layer['name'])}, and each format's range")
+    drawn = [*tensors_of(layer).items()][:_MOST_TENSORS]
+    rows = {-0.8 - row: get_format(name) for row, name in enumerate(drawn[0][1]["formats"])}
+    low, high, height, outlines = -26, 17, max(len(rows), 4) * 0.8, []
+    for style, (_, tensor) in enumerate(drawn):
+        counts, edges = _bins(tensor["exponent_histogram"])
+        if counts.size:
+            outlines.append((counts / counts.max() * height, edges, style))
+            low, high = min(low, edges[0] - 1), max(high, edges[-1] + 1)
+    ticks = MaxNLocator(9, steps=[1, 2, 5, 10]).tick_values(low, high)
+    names = {row: each.name for row, each in rows.items()}
+    across = Axis(low, high, _labelled(ticks), "log₂ |x|")
+    plot = Plot(279, 150, across, Axis(-len(rows) - 0.6, height * 1.05, names, ruled=False))
+    for outline in outlines:
+        _outline(plot, *outline)
+    for row, each in rows.items():
+        tiniest, normal, top = np.log2(
+            [each.smallest_subnormal, each.smallest_normal, each.largest]
+        )
+        plot.line([tiniest, normal], [row, row], "#c5cad3", width=5)
+        plot.line([normal, top], [row, row], MUTED, width=5)
+    return plot.to_svg(f"Exponents in {layer_name(layer['name'])}, and each format's range")
 
 
 def timeline_chart(timeline: Timeline, spikes: list[SpikeNote], kind: str) -> Markup | None:
@@ -111,13 +110,23 @@ def _bins(histogram: Histogram) -> tuple[np.ndarray, np.ndarray]:
     return counts, histogram["start"] + histogram["step"] * np.arange(len(counts) + 1)
 
 
-def _outline(axes: Axes, heights: np.ndarray, edges: np.ndarray, role: str, style: int) -> None:
+def _shrinking(z: np.ndarray) -> np.ndarray:
+    """Beyond the linear part, each doubling takes a third of that part's length."""
+    within = np.clip(z, -_LINEAR_UP_TO, _LINEAR_UP_TO)
+    beyond = np.log2(np.maximum(np.abs(z) / _LINEAR_UP_TO, 1))
+    return within / _LINEAR_UP_TO + np.sign(z) * beyond / 3
+
+
+def _labelled(ticks: Iterable[float]) -> dict[float, str]:
+    return {tick: f"{tick:g}".replace("-", "−") for tick in ticks}
+
+
+def _outline(
+    plot: Plot, heights: np.ndarray, edges: np.ndarray, style: int, label: str = ""
+) -> None:
     """The first tensor is filled, the others are lines, so that they differ without colour."""
-    look = (
-        {"fill": True, "alpha": 0.45} if style == 0 else {"linestyle": DASHES[2 * (style - 1) % 3]}
-    )
-    # A floor in place of zero, which a log axis cannot draw.
-    floor = 1e-30
-    axes.stairs(
-        heights + floor, edges, baseline=floor, color=COLOURS[style + 1], label=role, **look
-    )
+    x, y, colour = np.repeat(edges, 2), np.pad(np.repeat(heights, 2), 1), COLOURS[style + 1]
+    if style == 0:
+        plot.area(x, y, colour, label=label)
+    else:
+        plot.line(x, y, colour, dashes=DASHES[2 * (style - 1) % 3], label=label)
