@@ -1,9 +1,14 @@
 """How this package's functions are compiled."""
 
+import functools
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import numba
+from numba.core import event
+from numba.extending import register_jitable
 
 # Called only by other compiled code, which needs neither Python wrappers nor reference counts.
 _OPTIONS: dict[str, Any] = {
@@ -12,8 +17,9 @@ _OPTIONS: dict[str, Any] = {
     "no_cfunc_wrapper": True,
     "_nrt": False,
 }
-compiled: Any = numba.njit(**_OPTIONS)
-inlined: Any = numba.njit(forceinline=True, **_OPTIONS)
+# Unlike `njit`, this does not compile a function again for each constant that it is called with.
+compiled: Any = register_jitable(**_OPTIONS)
+inlined: Any = register_jitable(forceinline=True, **_OPTIONS)
 
 
 def cached(compiler: Any, *signature: Any, **options: Any) -> Callable[[Any], Any]:
@@ -26,6 +32,30 @@ def cached(compiler: Any, *signature: Any, **options: Any) -> Callable[[Any], An
             return compiler(*signature, **options)(function)
 
     return decorate
+
+
+class _Notice(event.Listener):
+    def __init__(self, subject: str) -> None:
+        self.subject, self.given = subject, False
+
+    def on_start(self, _: event.Event) -> None:
+        if not self.given:
+            self.given = True
+            print(
+                f"trimnorm: compiling {self.subject}, which takes a few seconds; Numba caches them",
+                file=sys.stderr,
+            )
+
+    def on_end(self, _: event.Event) -> None:
+        pass
+
+
+_notice_of = functools.cache(_Notice)
+
+
+def announced(subject: str) -> AbstractContextManager[Any]:
+    """If Numba compiles inside this block, and does not just load, say so: once in a process."""
+    return event.install_listener("numba:run_pass", _notice_of(subject))
 
 
 # Python calls it on threads of its own. It may reorder its sums, but keeps infs and NaNs.

@@ -13,7 +13,7 @@ import torch
 
 from tests.kernels.harness import DENSE, Harness, assert_close, with_tails
 from trimnorm.kernels.contract import MEAN, STAT_ROWS, VAR, Inputs, Settings
-from trimnorm.kernels.cpu import worker
+from trimnorm.kernels.cpu import compiling
 from trimnorm.kernels.cpu.backend import BACKEND
 
 NUMBA = Harness("numba", "cpu")
@@ -99,9 +99,9 @@ def test_offsets_past_two_to_the_31(shape):
 
 @pytest.mark.parametrize("name", ["common/jit.py", "kernels/activations.py", "cpu/passes.py"])
 def test_an_edit_to_what_is_compiled_in_outdates_the_cache(name, monkeypatch):
-    before, read = worker._source_digest(), Path.read_bytes
+    before, read = compiling._source_digest(), Path.read_bytes
     monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(name))
-    assert worker._source_digest() != before
+    assert compiling._source_digest() != before
 
 
 def passed_through(x, activation=None, residual=None):

@@ -1,4 +1,4 @@
-"""The backend's steps as sets of stages, and tensors as addresses."""
+"""The backend's steps as runs of stages, and tensors as addresses."""
 
 import math
 import platform
@@ -8,24 +8,13 @@ from numba.core.registry import cpu_target
 from torch import Tensor
 
 from trimnorm.kernels import channels, contract, layout
-from trimnorm.kernels.activations import saves_output
 from trimnorm.kernels.base import Backend
 from trimnorm.kernels.contract import Gradients, Inputs, Running, Saved, Settings, Tensors
-from trimnorm.kernels.cpu import job, table, threads
+from trimnorm.kernels.cpu import job, stages, threads
 from trimnorm.kernels.cpu.activations import CODES
+from trimnorm.kernels.cpu.compiling import STORED_AS
 from trimnorm.kernels.cpu.memory import empty_like
-from trimnorm.kernels.cpu.worker import STORED_AS, worker_for
-
-_MOMENTS = job.PICK_CENTRE | job.SUM_ALL | job.FINISH_ALL
-_KEPT_MOMENTS = job.LOAD_BOUNDS | job.SUM_KEPT | job.FINISH_KEPT
-_APPLY = job.LOAD_AFFINE | job.APPLY
-_UNFILTERED_FORWARD = _MOMENTS | job.SET_BOUNDS | job.SETTLE | _APPLY
-_BACKWARD_SUMS = job.LOAD_AFFINE | job.SUM_GRAD | job.FINISH_GRAD
-_BACKWARD_APPLY = job.LOAD_BOUNDS | job.LOAD_AFFINE | job.LOAD_SLOPES | job.APPLY_GRAD
-
-# The chunks of interleaved rows follow from the shape alone, and with them the order of the sums.
-ROWS_PER_CHUNK = 128
-MOST_CHUNKS = 64
+from trimnorm.kernels.cpu.plan import plan_for
 
 # Without F16C an x86 processor converts float16 by calls that Numba cannot link.
 _HAS_FLOAT16 = platform.machine().lower() not in ("x86_64", "amd64") or (
@@ -46,18 +35,18 @@ class Numba(Backend):
 
     def moments(self, x: Tensor) -> Tensor:
         stats = layout.new_table(x, contract.STAT_ROWS)
-        _launch(_MOMENTS, Tensors(x, stats=stats))
+        _launch(stages.MOMENTS, Tensors(x, stats=stats))
         return stats[contract.COUNT : contract.COUNT + 3]
 
     def kept_moments(self, x: Tensor, bounds: Tensor) -> Tensor:
         stats = layout.new_table(x, contract.STAT_ROWS)
         stats[contract.LOW : contract.HIGH + 1] = bounds
-        _launch(job.PICK_CENTRE | _KEPT_MOMENTS, Tensors(x, stats=stats))
+        _launch(stages.KEPT_MOMENTS, Tensors(x, stats=stats))
         return stats[contract.KEPT : contract.KEPT + 3]
 
     def apply(self, inputs: Inputs, stats: Tensor, settings: Settings) -> Tensor:
         y = empty_like(inputs.x)
-        _launch(_APPLY, Tensors(*inputs, stats, y), settings)
+        _launch(stages.APPLY, Tensors(*inputs, stats, y), settings)
         return y
 
     def backward_sums(
@@ -65,14 +54,16 @@ class Numba(Backend):
     ) -> tuple[Tensor, Tensor | None]:
         sums = saved.stats.new_empty(2, saved.x.shape[1])
         g = None if saved.extra is None else empty_like(saved.x)
-        _launch(_BACKWARD_SUMS, Tensors(*saved, grad=grad, grad_residual=g, sums=sums), settings)
+        _launch(
+            stages.BACKWARD_SUMS, Tensors(*saved, grad=grad, grad_residual=g, sums=sums), settings
+        )
         return sums, g
 
     def backward_apply(
         self, grad: Tensor, saved: Saved, sums: Tensor, settings: Settings
     ) -> Tensor:
         out = empty_like(saved.x)
-        _launch(_BACKWARD_APPLY, Tensors(*saved, out, grad=grad, sums=sums), settings)
+        _launch(stages.BACKWARD_APPLY, Tensors(*saved, out, grad=grad, sums=sums), settings)
         return out
 
     def forward(
@@ -80,11 +71,11 @@ class Numba(Backend):
     ) -> tuple[Tensor, Tensor]:
         y, wide = empty_like(inputs.x), _wide(inputs.x)
         stats = layout.new_table(inputs.x, contract.STAT_ROWS)
-        stages = _UNFILTERED_FORWARD | (0 if settings.threshold == math.inf else _KEPT_MOMENTS)
+        steps = stages.UNFILTERED_FORWARD if settings.threshold == math.inf else stages.FORWARD
         fits = running is not None and _fits(running.mean, wide) and _fits(running.var, wide)
         mean, var, momentum = running[:3] if running and fits else (None, None, 0.0)
         tensors = Tensors(*inputs, stats, y, running_mean=mean, running_var=var, tally=tally)
-        _launch(stages, tensors, settings, momentum)
+        _launch(steps, tensors, settings, momentum)
         if running is not None and not fits:
             channels.update_running(running.unversioned(), stats, settings)
         if running is not None and running.steps is not None:
@@ -98,7 +89,7 @@ class Numba(Backend):
         grad_weight = None if weight is None else weight.new_empty(count, dtype=wide)
         grad_bias = None if bias is None else bias.new_empty(count, dtype=wide)
         tensors = Tensors(*saved, out, grad_weight, grad_bias, g, grad)
-        _launch(_BACKWARD_SUMS | _BACKWARD_APPLY, tensors, settings)
+        _launch(stages.BACKWARD, tensors, settings)
         return Gradients(out, _typed_as(weight, grad_weight), _typed_as(bias, grad_bias), g)
 
 
@@ -106,34 +97,26 @@ BACKEND = Numba()
 
 
 def _launch(
-    stages: int,
+    steps: stages.Stages,
     tensors: Tensors,
     settings: Settings = contract.UNUSED,
     momentum: float | Tensor = 0.0,
 ) -> None:
     x, weight, bias, _, stats = tensors[:5]
     assert stats is not None
-    rows, count, plane = layout.extent(x)
-    wide, team = _wide(x), threads.threads_for(rows * count * plane)
+    wide = _wide(x)
     if weight is not None and not _fits(weight, wide):
         tensors = tensors._replace(weight=weight.to(wide).contiguous())
     if bias is not None and not _fits(bias, wide):
         tensors = tensors._replace(bias=bias.to(wide).contiguous())
 
-    width = -(-count // job.MOST_LANES) * job.MOST_LANES
-    # A power of two, which most thread counts divide.
-    chunks = min(MOST_CHUNKS, 1 << (rows // (2 * ROWS_PER_CHUNK)).bit_length())
-    partials = job.PARTIAL_ROWS * (team * job.MOST_LANES if plane > 1 else chunks * width)
-    scratch = stats.new_empty((2 + table.ROWS) * width + partials)
+    plan = plan_for(steps, x.dtype, layout.extent(x), settings.activation)
+    scratch = stats.new_empty(plan.scratch)
     own_sums = scratch.data_ptr()
-    cells = own_sums + 8 * 2 * width
-
     *addresses, sums = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    addresses += sums or own_sums, cells, cells + 8 * table.ROWS * width
-    activation = CODES[settings.activation], saves_output(settings.activation)
-    sizes = rows, count, plane, width, chunks
-    record = job.pack(*addresses, *sizes, *activation, *settings[:-1], momentum)
-    threads.run(worker_for(x.dtype), record, stages, plane == 1 and chunks > 1, team)
+    addresses += sums or own_sums, own_sums + plan.table, own_sums + plan.partials
+    record = job.pack(*addresses, *plan.numbers, *settings[:-1], momentum)
+    threads.run(plan.program, record, threads.threads_for(plan.values))
 
 
 def _wide(x: Tensor) -> torch.dtype:

@@ -6,7 +6,7 @@ from typing import Any
 from trimnorm.common.jit import inlined
 from trimnorm.kernels.contract import ALL_MEAN, ALL_VAR, COUNT, HIGH, KEPT, LOW, MEAN, VAR
 from trimnorm.kernels.cpu import table
-from trimnorm.kernels.cpu.cells import coefficient, each_channel, set_coefficient, stat, total
+from trimnorm.kernels.cpu.cells import coefficient, set_coefficient, stat, total
 from trimnorm.kernels.cpu.simd import pointer, rounded_up, wide_zero
 
 
@@ -26,15 +26,15 @@ def _mean_remainder(job: Any, like: Any, c: int) -> float:
     return stat(job, MEAN, c) - coefficient(job, like, table.CENTRE, c)
 
 
-@each_channel
-def load_bounds(job: Any, like: Any, c: int, slot: int) -> None:
+@inlined
+def load_bounds(job: Any, like: Any, c: int) -> None:
     """Rounded inward, so that the passes' comparisons are exact."""
     set_coefficient(job, like, table.LOWEST, c, rounded_up(like, stat(job, LOW, c)))
     set_coefficient(job, like, table.HIGHEST, c, -rounded_up(like, -stat(job, HIGH, c)))
 
 
-@each_channel
-def load_affine(job: Any, like: Any, c: int, slot: int) -> None:
+@inlined
+def load_affine(job: Any, like: Any, c: int) -> None:
     weight = _weight(job, like, c)
     bias = pointer(wide_zero(like), job.bias)[c] if job.bias else 0.0
     scale = weight * job.target_std * _inverse_std(job, c)
@@ -44,11 +44,11 @@ def load_affine(job: Any, like: Any, c: int, slot: int) -> None:
     set_coefficient(job, like, table.SHIFT, c, shift)
 
 
-@each_channel
-def finish_grad(job: Any, like: Any, c: int, slot: int) -> None:
+@inlined
+def finish_grad(job: Any, like: Any, c: int) -> None:
     """Σ g and Σ g·x̂, and from them the gradients of γ and β."""
-    sum_g = total(job, like, 0, c, slot)
-    centred = total(job, like, 1, c, slot) - _mean_remainder(job, like, c) * sum_g
+    sum_g = total(job, 0, c)
+    centred = total(job, 1, c) - _mean_remainder(job, like, c) * sum_g
     sum_g_x_hat = centred * _inverse_std(job, c)
     sums, zero = pointer(0.0, job.sums), wide_zero(like)
     sums[c], sums[job.channels + c] = sum_g, sum_g_x_hat
@@ -58,8 +58,8 @@ def finish_grad(job: Any, like: Any, c: int, slot: int) -> None:
         pointer(zero, job.grad_bias)[c] = sum_g
 
 
-@each_channel
-def load_slopes(job: Any, like: Any, c: int, slot: int) -> None:
+@inlined
+def load_slopes(job: Any, like: Any, c: int) -> None:
     """What reaches x through the statistics is linear in d: one line if kept, one if dropped."""
     sums, inverse_std = pointer(0.0, job.sums), _inverse_std(job, c)
     scale = _weight(job, like, c) * job.target_std * inverse_std

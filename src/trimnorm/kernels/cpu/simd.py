@@ -184,6 +184,39 @@ def store(
 
 
 @_primitive(lambda *_: types.void)
+def stream(context: Any, builder: Any, kinds: Any, target: Any, index: Any, value: Any) -> None:
+    """Write a whole, aligned vector past the cache, which spares reading the old values first."""
+    raw = _narrowed(builder, kinds[0].dtype, value)
+    size = context.get_abi_sizeof(raw.type)
+    written = builder.store(raw, _place(builder, target, index, raw.type), align=size)
+    written.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
+
+
+@_primitive(lambda: types.void)
+def finish_streams(context: Any, builder: Any, kinds: Any) -> None:
+    """Other threads may not see what `stream` wrote until this is done."""
+    builder.fence("seq_cst")
+
+
+@_primitive(lambda value: types.float64)
+def sum_of_lanes(context: Any, builder: Any, kinds: Any, value: Any) -> Any:
+    """In float64, half upon half."""
+    lanes = value.type.count
+    value = builder.fpext(value, ir.VectorType(ir.DoubleType(), lanes))
+    while lanes := lanes // 2:
+        halves = (ir.VectorType(_I32, lanes)(list(range(i, i + lanes))) for i in (0, lanes))
+        value = builder.fadd(*(builder.shuffle_vector(value, value, half) for half in halves))
+    return builder.extract_element(value, _I32(0))
+
+
+@_primitive(lambda *_: types.void)
+def call(context: Any, builder: Any, kinds: Any, address: Any, *arguments: Any) -> None:
+    """Call the C function at an address."""
+    function = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
+    builder.call(builder.inttoptr(address, function.as_pointer()), arguments)
+
+
+@_primitive(lambda *_: types.void)
 def add_into(context: Any, builder: Any, kinds: Any, totals: Any, index: Any, value: Any) -> None:
     """Add each lane to its own float64, from totals[index] on."""
     doubles = ir.VectorType(ir.DoubleType(), value.type.count)
@@ -194,9 +227,9 @@ def add_into(context: Any, builder: Any, kinds: Any, totals: Any, index: Any, va
 
 @_primitive(lambda *_: types.void)
 def prefetch(context: Any, builder: Any, kinds: Any, source: Any, index: Any) -> None:
-    """Ask for source[index] in the second-level cache. Harmless at any address."""
+    """Ask for source[index] in the cache. Harmless at any address."""
     place = _place(builder, source, index, ir.IntType(8))
-    _call(builder, "llvm.prefetch.p0", ir.VoidType(), place, _I32(0), _I32(2), _I32(1))
+    _call(builder, "llvm.prefetch.p0", ir.VoidType(), place, _I32(0), _I32(3), _I32(1))
 
 
 @_primitive(lambda mask, chosen, other: chosen)

@@ -6,7 +6,7 @@ from typing import Any
 from trimnorm.common.jit import compiled, inlined
 from trimnorm.kernels import contract
 from trimnorm.kernels.cpu import cells, table
-from trimnorm.kernels.cpu.cells import each_channel, set_stat, stat, total
+from trimnorm.kernels.cpu.cells import set_stat, stat, total
 from trimnorm.kernels.cpu.simd import pointer, read, wide_zero
 
 # Sums around a centre lose the ratio of Σ d² to n·v in accuracy. Past this they are taken again.
@@ -19,8 +19,8 @@ def _value(job: Any, like: Any, c: int, position: int) -> float:
     return read(pointer(like, job.x), (row * job.channels + c) * job.plane + column)
 
 
-@each_channel
-def pick_centre(job: Any, like: Any, c: int, slot: int) -> None:
+@inlined
+def pick_centre(job: Any, like: Any, c: int) -> None:
     """The median of three values: most likely a kept one, near the kept mean."""
     n = job.rows * job.plane
     a, b = _value(job, like, c, n // 7), _value(job, like, c, n * 6 // 11)
@@ -49,11 +49,11 @@ def _careful_moments(job: Any, like: Any, c: int, low: float, high: float) -> tu
 
 @inlined
 def _moments(
-    job: Any, like: Any, c: int, slot: int, count: float, low: float, high: float
+    job: Any, like: Any, c: int, count: float, low: float, high: float
 ) -> tuple[float, float]:
     if count == 0:
         return 0.0, 0.0
-    step, squares = total(job, like, 0, c, slot) / count, total(job, like, 1, c, slot) / count
+    step, squares = total(job, 0, c) / count, total(job, 1, c) / count
     var = squares - step * step
     if squares <= WORST_CANCELLATION * var < math.inf:
         return cells.coefficient(job, like, table.CENTRE, c) + step, var
@@ -67,33 +67,33 @@ def _set_moments(job: Any, first_row: int, c: int, count: float, mean: float, va
     set_stat(job, first_row + 2, c, var)
 
 
-@each_channel
-def finish_all(job: Any, like: Any, c: int, slot: int) -> None:
+@inlined
+def finish_all(job: Any, like: Any, c: int) -> None:
     """Until `finish_kept`, if that runs at all, every value counts as kept."""
     count = float(job.rows * job.plane)
-    mean, var = _moments(job, like, c, slot, count, -math.inf, math.inf)
+    mean, var = _moments(job, like, c, count, -math.inf, math.inf)
     _set_moments(job, contract.COUNT, c, count, mean, var)
     _set_moments(job, contract.KEPT, c, count, mean, var)
 
 
-@each_channel
-def set_bounds(job: Any, like: Any, c: int, slot: int) -> None:
+@inlined
+def set_bounds(job: Any, like: Any, c: int) -> None:
     reach = job.threshold * math.sqrt(stat(job, contract.ALL_VAR, c) + job.eps)
     set_stat(job, contract.LOW, c, stat(job, contract.ALL_MEAN, c) - reach)
     set_stat(job, contract.HIGH, c, stat(job, contract.ALL_MEAN, c) + reach)
 
 
-@each_channel
-def finish_kept(job: Any, like: Any, c: int, slot: int) -> None:
-    count = total(job, like, 2, c, slot)
+@inlined
+def finish_kept(job: Any, like: Any, c: int) -> None:
+    count = total(job, 2, c)
     mean, var = _moments(
-        job, like, c, slot, count, stat(job, contract.LOW, c), stat(job, contract.HIGH, c)
+        job, like, c, count, stat(job, contract.LOW, c), stat(job, contract.HIGH, c)
     )
     _set_moments(job, contract.KEPT, c, count, mean, var)
 
 
-@each_channel
-def settle(job: Any, like: Any, c: int, slot: int) -> None:
+@inlined
+def settle(job: Any, like: Any, c: int) -> None:
     """The edge rules and the floor; then the running statistics and the tally."""
     count, all_var = stat(job, contract.COUNT, c), stat(job, contract.ALL_VAR, c)
     if not (stat(job, contract.KEPT, c) >= 2 and stat(job, contract.VAR, c) >= job.eps):

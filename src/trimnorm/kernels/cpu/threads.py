@@ -16,8 +16,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from trimnorm.common.jit import cached
-from trimnorm.kernels.cpu.job import PASSES
-from trimnorm.kernels.cpu.worker import Worker
+from trimnorm.kernels.cpu import simd
+from trimnorm.kernels.cpu.worker import Program
 
 # Below this many values for each, waking a thread costs more than it saves.
 VALUES_PER_THREAD = 16384
@@ -33,31 +33,17 @@ def threads_for(values: int) -> int:
     return max(1, min(torch.get_num_threads(), values // VALUES_PER_THREAD))
 
 
-def run(worker: Worker, job: bytes, stages: int, chunked: bool, threads: int) -> None:
-    phases = _phases(stages, chunked)
+def run(program: Program, job: bytes, threads: int) -> None:
     if threads > 1 and _pool.acquire(blocking=False):
         try:
             # As many as torch's, idle or not: OpenMP ends the threads that it is not asked for.
             numba.set_num_threads(min(torch.get_num_threads(), _start_pool()))
-            _in_parallel(worker.address, job, phases, threads)
+            _in_parallel(program.worker.address, job, program.phases, threads)
         finally:
             _pool.release()
     else:
-        for phase in phases.tolist():
-            worker.call(job, phase, 0, 1)
-
-
-@functools.cache
-def _phases(stages: int, chunked: bool) -> np.ndarray:
-    """The stages in groups, after each of which the threads wait for one another."""
-    phases = [0]
-    for bit in range(stages.bit_length()):
-        stage = stages & (1 << bit)
-        if stage & PASSES and chunked:
-            phases += [stage, 0]
-        else:
-            phases[-1] |= stage
-    return np.array([phase for phase in phases if phase], dtype=np.int64)
+        for phase in program.phases.tolist():
+            program.worker.ctypes(job, phase, 0, 1)
 
 
 @functools.cache
@@ -80,21 +66,10 @@ def _address_of(_: Any, data: Any) -> Any:
     return numba.int64(data), codegen
 
 
-@intrinsic
-def _call(_: Any, worker: Any, job: Any, stages: Any, thread: Any, threads: Any) -> Any:
-    """By address, so that one small parallel function serves every dtype's worker."""
-
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        function = ir.FunctionType(ir.VoidType(), [ir.IntType(64)] * 4)
-        builder.call(builder.inttoptr(values[0], function.as_pointer()), values[1:])
-        return context.get_dummy_value()
-
-    return numba.void(*[numba.int64] * 5), codegen
-
-
 @cached(numba.njit, parallel=True, nogil=True)
 def _in_parallel(worker: int, job: bytes, phases: np.ndarray, threads: int) -> None:
+    """By address, so that one small parallel function serves every worker."""
     start: int = _address_of(job)  # type: ignore[call-arg]
-    for stages in phases:
+    for phase in phases:
         for thread in numba.prange(threads):
-            _call(worker, start, stages, thread, threads)
+            simd.call(worker, start, phase, thread, threads)

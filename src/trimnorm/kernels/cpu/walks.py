@@ -1,0 +1,161 @@
+"""The loops that take a stage over channels `first` to `stop`, one for each kind of stage.
+
+Each is made for one stage and one type of x, so that nothing is left to decide inside it. A pass
+sums short runs in x's own precision, and adds each run to the float64 partial sums of its chunk.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from trimnorm.common.jit import inlined
+from trimnorm.kernels.cpu import simd, table
+from trimnorm.kernels.cpu.job import PARTIAL_ROWS, job_at
+from trimnorm.kernels.cpu.passes import Coefficients, Operands, Place
+
+Walk = Callable[[Any, int, int, int], None]  # of (job's address, first, stop, chunk)
+
+PLANAR_RUN = 1024  # values
+PLANAR_AHEAD = 512  # values; from a short plane this reaches into the next channels
+SUMMING_RUN = 8  # interleaved rows
+WRITING_RUN = 4  # with no sums to pay for, fewer
+INTERLEAVED_AHEAD = 1024  # values beyond the next run's rows
+
+
+def each_channel(body: Any, like: Any) -> Walk:
+    def walk(address: Any, first: int, stop: int, chunk: int) -> None:
+        job = job_at(address)
+        for c in range(first, stop):
+            body(job, like, c)
+
+    return walk
+
+
+def planar(step: Any, like: Any, summed: int, activation: int) -> Walk:
+    """A vector lies along a plane, and all its lanes belong to one channel."""
+
+    def walk(address: Any, first: int, stop: int, chunk: int) -> None:
+        job = job_at(address)
+        call, lanes, zero = _operands(job, like, activation), simd.lanes_of(like), _zeros(like)
+        rows, channels, plane = job.rows, job.channels, job.plane
+        # Reading the next block while writing this one keeps memory busy in both directions.
+        ahead = PLANAR_AHEAD if summed else job.block * plane
+        _clear(job, summed, first, stop, 0)
+        for c in range(first, stop):
+            of = _coefficients(job, like, c, 0)
+            # Two sets of sums, so that a vector need not wait for the one before it.
+            sums, others, taken = zero, zero, 0
+            for row in range(rows):
+                i = (row * channels + c) * plane
+                plane_end = i + plane
+                while i < plane_end:
+                    end = min(i + PLANAR_RUN, plane_end)
+                    taken += end - i + lanes
+                    while i + 2 * lanes <= end:
+                        sums = step(call, of, Place(i, lanes, i + ahead), sums)
+                        others = step(call, of, Place(i + lanes, lanes, i + lanes + ahead), others)
+                        i += 2 * lanes
+                    while i < end:
+                        sums = step(call, of, Place(i, end - i, i + ahead), sums)
+                        i += lanes
+                    if summed and (taken >= PLANAR_RUN or (i >= plane_end and row == rows - 1)):
+                        _add_lanes(job, summed, c, sums, others)
+                        sums, others, taken = zero, zero, 0
+
+    return walk
+
+
+def interleaved(step: Any, like: Any, summed: int, activation: int) -> Walk:
+    """A vector lies along a row, with a channel in each lane. A run goes down a few rows."""
+    height = SUMMING_RUN if summed else WRITING_RUN
+
+    def walk(address: Any, first: int, stop: int, chunk: int) -> None:
+        job = job_at(address)
+        call, lanes, channels = _operands(job, like, activation), simd.lanes_of(like), job.channels
+        _clear(job, summed, first, stop, chunk)
+        end = job.rows * (chunk + 1) // job.chunks
+        for row in range(job.rows * chunk // job.chunks, end, height):
+            # The runs jump between rows, which the processor cannot follow. So they fetch the rows
+            # to come in the order of their addresses.
+            ahead, ahead_step = (row + height) * channels + INTERLEAVED_AHEAD, lanes
+            for c in range(first, stop, lanes):
+                count = min(lanes, channels - c)
+                of, sums = _coefficients(job, like, c, count), _zeros(like)
+                i = row * channels + c
+                if stop - first < channels:  # only this part of them
+                    ahead, ahead_step = i + height * channels, channels
+                for _ in range(min(height, end - row)):
+                    sums = step(call, of, Place(i, count, ahead), sums)
+                    i, ahead = i + channels, ahead + ahead_step
+                _add_run(job, summed, chunk, c, sums)
+
+    return walk
+
+
+def join_chunks(address: Any, first: int, stop: int, chunk: int) -> None:
+    """Add the other chunks' partial sums to those of the first, in order."""
+    job = job_at(address)
+    partials, lanes, zero = simd.pointer(0.0, job.partials), simd.lanes_of(0.0), simd.splat(0.0, 0)
+    for row in range(PARTIAL_ROWS, PARTIAL_ROWS * job.chunks):
+        source, target = row * job.width, row % PARTIAL_ROWS * job.width
+        for c in range(first, stop, lanes):
+            simd.add_into(partials, target + c, simd.load(partials, source + c, lanes, zero))
+
+
+@inlined
+def _operands(job: Any, like: Any, activation: int) -> Operands:
+    tensors = job.x, job.added, job.out, job.grad, job.grad_residual
+    streams = job.streams if job.out % simd.VECTOR_BYTES == 0 else 0
+    return Operands(like, *tensors, activation, job.from_output, streams)
+
+
+@inlined
+def _zeros(like: Any) -> Any:
+    zero = simd.splat(like, 0.0)
+    return zero, zero, zero
+
+
+@inlined
+def _coefficients(job: Any, like: Any, c: int, count: int) -> Coefficients:
+    """Those of `count` channels from c on; if that is 0, those of c in every lane."""
+    return Coefficients(
+        _fetch(job, like, table.CENTRE, c, count),
+        _fetch(job, like, table.LOWEST, c, count),
+        _fetch(job, like, table.HIGHEST, c, count),
+        _fetch(job, like, table.SCALE, c, count),
+        _fetch(job, like, table.SHIFT, c, count),
+        _fetch(job, like, table.KEPT_SLOPE, c, count),
+        _fetch(job, like, table.KEPT_OFFSET, c, count),
+        _fetch(job, like, table.DROPPED_SLOPE, c, count),
+        _fetch(job, like, table.DROPPED_OFFSET, c, count),
+    )
+
+
+@inlined
+def _fetch(job: Any, like: Any, row: int, c: int, count: int) -> Any:
+    cells, index = simd.pointer(simd.wide_zero(like), job.table), row * job.width + c
+    if count == 0:
+        return simd.splat(like, cells[index])
+    return simd.load(cells, index, count, simd.splat(like, 0.0))
+
+
+@inlined
+def _clear(job: Any, summed: int, first: int, stop: int, chunk: int) -> None:
+    partials, width = simd.pointer(0.0, job.partials), job.width
+    if summed:
+        for row in range(chunk * PARTIAL_ROWS, (chunk + 1) * PARTIAL_ROWS):
+            for c in range(first, stop):
+                partials[row * width + c] = 0.0
+
+
+@inlined
+def _add_lanes(job: Any, summed: int, c: int, sums: Any, others: Any) -> None:
+    partials = simd.pointer(0.0, job.partials)
+    for row in range(summed):
+        partials[row * job.width + c] += simd.sum_of_lanes(sums[row] + others[row])
+
+
+@inlined
+def _add_run(job: Any, summed: int, chunk: int, c: int, sums: Any) -> None:
+    partials = simd.pointer(0.0, job.partials)
+    for row in range(summed):
+        simd.add_into(partials, (chunk * PARTIAL_ROWS + row) * job.width + c, sums[row])
