@@ -1,4 +1,5 @@
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from trimnorm.datasets import Batch, Data, DataConfig, DataInfo
 from trimnorm.models import ModelConfig
 from trimnorm.tasks import TASKS, Classification, Detection, Regression, build_task, task_of_results
 from trimnorm.tasks.metrics import VAL_LOSS
+from trimnorm.tasks.residuals import MAE, R2, Residuals
 
 CPU = Replica(torch.device("cpu"))
 
@@ -29,9 +31,33 @@ def test_labels_make_a_classification_even_with_a_loss_of_one_s_own():
 
 def test_a_regression_is_scored_by_its_loss_over_samples_not_batches():
     batches = [Batch(torch.zeros(n, 2), torch.full((n, 2), y)) for n, y in [(3, 1.0), (1, 5.0)]]
-    task = own_task(batches[0].targets, "torch.nn:L1Loss")
+    task = own_task(batches[0].targets[:1], "torch.nn:L1Loss")
     assert isinstance(task, Regression)
-    assert task.evaluate(nn.Identity(), batches, CPU) == {VAL_LOSS: 2}
+    expected = {VAL_LOSS: 2, MAE: 2, R2: 100 * (1 - 28 / 12)}
+    assert task.evaluate(nn.Identity(), batches, CPU) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3,), (2, 2)])
+def test_mae_and_r2_are_those_of_all_ranks_samples_even_far_from_zero(shape):
+    torch.manual_seed(0)
+    targets = 1e9 + torch.arange(10.0).view(-1, *[1] * len(shape)) * torch.rand(10, *shape)
+    targets = targets.double() + torch.randn(10, *shape)
+    outputs = targets + 0.5 * torch.randn(10, *shape)
+    ranks = [Residuals(targets[:1]) for _ in range(3)]  # the last gets no batch
+    for rank, rows in (0, slice(0, 1)), (0, slice(1, 4)), (1, slice(4, 10)):
+        ranks[rank].add(outputs[rows], targets[rows])
+    together = SimpleNamespace(total=lambda _: sum(rank.sums for rank in ranks))
+    errors = outputs - targets
+    r2 = 1 - errors.square().sum() / (targets - targets.mean(0)).square().sum()
+    expected = {MAE: errors.abs().mean().item(), R2: 100 * r2.item()}
+    assert ranks[2].metrics(together) == pytest.approx(expected)
+
+
+def test_outputs_of_another_shape_than_the_targets_get_only_their_loss():
+    task = own_task(torch.ones(1), "torch.nn:L1Loss")
+    task.criterion = lambda outputs, targets: outputs.mean()
+    batch = Batch(torch.ones(4, 2), torch.arange(4.0))
+    assert task.evaluate(nn.Identity(), [batch], CPU) == {VAL_LOSS: 1}
 
 
 @pytest.mark.parametrize("task", TASKS)

@@ -12,7 +12,7 @@ class Metric:
     key: str
     name: str
     higher_is_better: bool
-    percent: bool = False  # from 0 to 100; any other metric may span orders of magnitude
+    percent: bool = False  # up to 100; any other metric may span orders of magnitude
 
     @property
     def direction(self) -> int:
@@ -24,7 +24,7 @@ class Metric:
         return name + (" (%)" if self.percent else "")
 
     def write(self, value: float, sign: str = "") -> str:
-        if self.percent:
+        if self.percent and abs(value) < 1000:  # R² has no lower end
             spec = ".2f"
         else:
             spec = ".3f" if value == 0 or 0.001 <= abs(value) < 1000 else ".1e"

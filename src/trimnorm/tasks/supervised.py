@@ -15,6 +15,7 @@ from trimnorm.datasets.user_data import are_labels
 from trimnorm.errors import UserError
 from trimnorm.models import ModelConfig
 from trimnorm.tasks.metrics import VAL_LOSS, Metric
+from trimnorm.tasks.residuals import MAE, R2, Residuals
 from trimnorm.tasks.task import Task
 
 TOP1 = Metric("top1", "top-1 accuracy", higher_is_better=True, percent=True)
@@ -64,10 +65,14 @@ class Supervised(Task):
     def evaluate(
         self, model: nn.Module, batches: Iterable[Batch], replica: Replica
     ) -> dict[Metric, float]:
+        return self._means(((model(batch.inputs), batch) for batch in batches), replica)
+
+    def _means(
+        self, predictions: Iterable[tuple[Any, Batch]], replica: Replica
+    ) -> dict[Metric, float]:
         table = torch.zeros(2, len(self.metrics), dtype=torch.float64, device=replica.device)
         sums, samples = (dict(zip(self.metrics, row, strict=True)) for row in table)
-        for batch in batches:
-            outputs = model(batch.inputs)
+        for outputs, batch in predictions:
             loss = self._compare(outputs, batch.targets).double() * batch.size
             for metric, total in ({VAL_LOSS: loss} | self.scores(outputs, batch.targets)).items():
                 sums[metric] += total
@@ -89,11 +94,30 @@ class Classification(Supervised):
 
 
 class Regression(Supervised):
-    """A user's loss on any other targets. Its results keep top-1 and top-5, left empty."""
+    """A user's loss on any other targets. Its results keep top-1 and top-5, left empty.
+
+    The loss decides: only the user knows whether the outputs estimate the targets, or are logits.
+    """
+
+    metrics = (*Supervised.metrics, MAE, R2)
 
     @staticmethod
     def suits(data: Data) -> bool:
         return True
+
+    def evaluate(
+        self, model: nn.Module, batches: Iterable[Batch], replica: Replica
+    ) -> dict[Metric, float]:
+        if not isinstance(self.data.own_targets, Tensor):
+            return super().evaluate(model, batches, replica)
+        residuals = Residuals(self.data.own_targets.to(replica.device))
+
+        def predicted(batch: Batch) -> tuple[Any, Batch]:
+            outputs = model(batch.inputs)
+            residuals.add(outputs, batch.targets)
+            return outputs, batch
+
+        return self._means(map(predicted, batches), replica) | residuals.metrics(replica)
 
 
 def _are_class_scores(outputs: Any, targets: Any) -> bool:
