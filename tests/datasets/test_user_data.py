@@ -75,7 +75,7 @@ def test_a_module_hidden_by_one_already_imported_is_refused(tmp_path):
         ("[], []", {}, "empty or cannot be indexed"),
         ("[[torch.ones(3)] * 2] * 2", {}, r"must be \(input, target\)"),
         ("[[(object(), 1)] * 2] * 2", {}, "do not stack"),
-        ("[[(1, 1)] * 2] * 2", {"corrupt_fraction": 0.5}, "multiplies float tensors"),
+        ("[[(1, 1)] * 2] * 2", {"corrupt_fraction": 0.5}, "spoils float tensors"),
     ],
 )
 def test_unusable_data_is_refused_with_the_cause(tmp_path, returned, keys, message):

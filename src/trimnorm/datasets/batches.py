@@ -6,8 +6,9 @@ together hold the batch that one process would.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
+from functools import partial
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -15,11 +16,14 @@ from torch import Tensor
 
 from trimnorm._torch import tree_leaves
 from trimnorm.datasets.config import DataConfig
+from trimnorm.datasets.corruption import InputRange, Unscale, as_bytes, corrupted
 from trimnorm.datasets.transforms import Preprocessing
 from trimnorm.errors import UserError
 
 # What the files mark: whole samples or the objects in them. `trimnorm.tasks` goes by this.
 Labelling = Literal["classification", "detection"]
+
+_SCANNED_AT_ONCE = 64  # samples
 
 
 class Batch(NamedTuple):
@@ -61,6 +65,7 @@ class _Draw(IntEnum):
     ORDER = 0
     AUGMENTATION = 1
     CORRUPTION = 2
+    PLACE = 3  # of a fault within its sample
 
 
 def _generator(draw: _Draw, seed: int, epoch: int = 0) -> np.random.Generator:
@@ -77,10 +82,31 @@ class Data:
     config: DataConfig
     preprocessing: Preprocessing | None = None  # None for a detector's or a user's data
     own_targets: Any = None  # for a user's data: those of a batch of its first sample
+    unscale: Unscale | None = None  # for a user's data: its Dataset's method of that name
+    drops_corrupted: bool = False
+    known_range: InputRange | None = None  # that training inputs are clipped to
+
+    def without_corrupted(self) -> "Data":
+        """As if someone had found and removed every corrupted sample."""
+        sound = replace(self, drops_corrupted=True)
+        if sound._train_size < min(2, len(self.train)):
+            raise UserError(
+                f"data.corrupt_fraction = {self.config.corrupt_fraction:g} leaves fewer than two "
+                "sound samples for drop_corrupted or update_bn; lower it"
+            )
+        return sound
+
+    def clipped(self) -> "Data":
+        """As if someone knew the range of the sound training inputs, and clipped all to it."""
+        if not self._corrupted_count:
+            return self
+        cuts = range(_SCANNED_AT_ONCE, len(self.train), _SCANNED_AT_ONCE)
+        batches = self.train.batches(np.split(np.arange(len(self.train)), cuts), None)
+        return replace(self, known_range=InputRange(x for batch in batches for x in batch.inputs))
 
     def steps_per_epoch(self, batch_size: int, world_size: int = 1) -> int:
         """Full batches only, so that no norm takes its statistics from a few leftover samples."""
-        return len(self.train) // self._train_batch_size(batch_size, world_size)
+        return self._train_size // self._train_batch_size(batch_size, world_size)
 
     def train_batches(
         self,
@@ -95,13 +121,16 @@ class Data:
         """This rank's share of each of the epoch's batches, from step `start` on."""
         count = len(self.train)
         size = self._train_batch_size(batch_size, world_size)
-        order = _generator(_Draw.ORDER, seed, epoch).permutation(count)[: count - count % size]
+        flags = self._corrupted(seed)
+        order = _generator(_Draw.ORDER, seed, epoch).permutation(count)
+        order = order[~flags[order]] if self.drops_corrupted else order
+        order = order[: len(order) - len(order) % size]
         plan = list(order.reshape(-1, world_size, size // world_size)[start:, rank])
         seeds = _generator(_Draw.AUGMENTATION, seed, epoch).integers(2**32, size=count)
-        corrupted = self._corrupted(seed)
+        places = _generator(_Draw.PLACE, seed).random(count)
         for indices, batch in zip(plan, self.train.batches(plan, seeds), strict=True):
-            for row in np.flatnonzero(corrupted[indices]).tolist():
-                batch.inputs[row].mul_(self.config.corrupt_scale)
+            for row in np.flatnonzero(flags[indices]).tolist():
+                self._corrupt(batch.inputs[row], places[indices[row]])
             yield batch
 
     def val_batches(
@@ -113,8 +142,17 @@ class Data:
         plan = [shard[first : first + size] for first in range(0, len(shard), size)]
         return self.val.batches(plan, None)
 
+    @property
+    def _train_size(self) -> int:
+        return len(self.train) - self._corrupted_count * self.drops_corrupted
+
+    @property
+    def _corrupted_count(self) -> int:
+        fraction = self.config.corrupt_fraction
+        return max(1, round(fraction * len(self.train))) if fraction else 0
+
     def _train_batch_size(self, batch_size: int, world_size: int) -> int:
-        count = len(self.train)
+        count = self._train_size
         if batch_size % world_size:
             raise UserError(
                 f"train.batch_size is {batch_size}, which {world_size} ranks cannot share evenly; "
@@ -125,9 +163,13 @@ class Data:
         return min(batch_size, count - count % world_size)
 
     def _corrupted(self, seed: int) -> np.ndarray:
-        """Flags the samples to multiply: the same ones in every epoch of a seed."""
+        """Flags the samples to corrupt: the same ones in every epoch of a seed."""
         flags = np.zeros(len(self.train), dtype=bool)
-        if self.config.corrupt_fraction:
-            count = max(1, round(self.config.corrupt_fraction * len(flags)))
+        if count := self._corrupted_count:
             flags[_generator(_Draw.CORRUPTION, seed).permutation(len(flags))[:count]] = True
         return flags
+
+    def _corrupt(self, sample: Tensor, place: float) -> None:
+        unscale = self.unscale or partial(as_bytes, self.preprocessing)
+        spoiled = corrupted(sample, self.config, place, unscale)
+        sample.copy_(self.known_range.clipped(spoiled) if self.known_range else spoiled)

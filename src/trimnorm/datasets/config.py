@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from trimnorm.errors import UserError
 
@@ -28,13 +28,14 @@ class DataConfig:
     augment: bool = True
     validate_on_train: bool = False
     corrupt_fraction: float = 0.0
+    corrupt_kind: Literal["scaled", "unscaled", "sentinel", "nan"] = "scaled"
     corrupt_scale: float = 100.0
     workers: int | None = None
     args: dict[str, Any] = field(default_factory=dict, hash=False)
 
     def uncorrupted(self) -> "DataConfig":
         """Corruption happens batch by batch, so it changes nothing of what is loaded."""
-        return replace(self, corrupt_fraction=0.0, corrupt_scale=1.0)
+        return replace(self, corrupt_fraction=0.0, corrupt_kind="scaled", corrupt_scale=1.0)
 
 
 def check_ranges(config: DataConfig) -> None:

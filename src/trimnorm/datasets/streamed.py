@@ -36,10 +36,10 @@ def stack(samples: list[Sample]) -> Batch:
         raise UserError(
             f"the samples do not stack into a batch ({error}); make them tensors of one shape"
         ) from error
-    return tree_map_only(torch.Tensor, _at_most_float32, Batch(inputs, targets))
+    return tree_map_only(torch.Tensor, at_most_float32, Batch(inputs, targets))
 
 
-def _at_most_float32(tensor: torch.Tensor) -> torch.Tensor:
+def at_most_float32(tensor: torch.Tensor) -> torch.Tensor:
     """NumPy's arrays and Python's floats stack as float64, which a float32 model refuses."""
     return tensor.float() if tensor.dtype == torch.float64 else tensor
 

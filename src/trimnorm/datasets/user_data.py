@@ -13,11 +13,12 @@ from torch.utils.data import IterableDataset
 from trimnorm.common.fingerprints import combine, digest_file, digest_files
 from trimnorm.common.state import random_state_kept, seed_generators
 from trimnorm.common.user_code import UserFunction
-from trimnorm.datasets.batches import Data, DataInfo
+from trimnorm.datasets.batches import Data, DataInfo, Split
 from trimnorm.datasets.config import DataConfig
 from trimnorm.datasets.images import walk_files
 from trimnorm.datasets.streamed import Sample, StreamedSplit, stack
 from trimnorm.datasets.subsets import scattered
+from trimnorm.datasets.tensors import tensor_split
 from trimnorm.errors import UserError
 
 _MOST_SCANNED = 100_000
@@ -69,10 +70,11 @@ class UserData:
         shape = tuple(inputs.shape[1:]) if isinstance(inputs, Tensor) else None
         return Data(
             DataInfo("classification", classes, shape, len(train), len(val)),
-            StreamedSplit(train, device, config.workers),
-            StreamedSplit(val, device, config.workers),
+            _split(train, device, config.workers),
+            _split(val, device, config.workers),
             config,
             own_targets=targets,
+            unscale=getattr(getattr(train_set, "dataset", train_set), "unscale", None),
         )
 
     def _datasets(self, config: DataConfig) -> tuple[Any, Any]:
@@ -102,7 +104,7 @@ class UserData:
             isinstance(inputs, Tensor) and inputs.is_floating_point()
         ):
             raise UserError(
-                "data.corrupt_fraction multiplies float tensors, "
+                "data.corrupt_fraction spoils float tensors, "
                 f"but the inputs of {self.function.setting} are not; remove the key"
             )
 
@@ -113,6 +115,11 @@ def _data_files(folder: Path) -> list[str]:
     homes = (name.removesuffix("study.json") for name in names if name.endswith("/study.json"))
     outputs = tuple(home for home in homes if (folder / home / ".lock").exists())
     return [name for name in names if not name.startswith(outputs)]
+
+
+def _split(pairs: _Pairs, device: torch.device, workers: int | None) -> Split:
+    quick = tensor_split(pairs.dataset, pairs.indices, device)
+    return quick or StreamedSplit(pairs, device, workers)
 
 
 def are_labels(targets: Any) -> bool:

@@ -53,6 +53,10 @@ class TrainConfig:
         default_factory=lambda: [0.5, 0.75]
     )
     clip_norm: NonNegative = 0.0
+    guard: bool = False
+    drop_corrupted: bool = False
+    clip_inputs: bool = False
+    update_bn: bool = False
     precision: Literal["float32", "float64", "bfloat16", "float16"] = "float32"
     activation_format: str = UNROUNDED
     round_before_affine: bool = False

@@ -52,7 +52,8 @@ def test_two_ranks_train_one_trial_and_evaluate_it_exactly(tmp_path):
 
 def test_ranks_stop_together_and_resume_to_the_same_bits(tmp_path):
     # The twin is the same trial under another name, and is never interrupted.
-    overrides = (*FAULTY, "arms.twin.norm=stock")
+    guarded = "train.guard=true", "data.corrupt_fraction=0.1"
+    overrides = (*FAULTY, *guarded, "arms.twin.norm=stock")
     code, printed = torchrun(tmp_path, overrides, fault="SIGTERM@3")
     assert code != 0
     assert "Stopped" in printed

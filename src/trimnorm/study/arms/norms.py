@@ -31,7 +31,7 @@ class Norm:
     standardises: bool = True  # so that `scaling` tells how its output is spread
 
     def reads(self, key: str) -> bool:
-        return self.synchronisable if key == "sync_norm" else key in self.keys
+        return self.synchronisable if key in ("sync_norm", "update_bn") else key in self.keys
 
 
 def _replacing(make: Callable[[BatchNorm, NormConfig], nn.Module], *keys: str) -> Norm:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from trimnorm._torch import tree_map_only
+from trimnorm.study.arms.guard import add_guard
 from trimnorm.study.arms.norms import Calibrate, apply_norm
 from trimnorm.study.arms.rounding import add_rounding
 from trimnorm.study.schema import TrialConfig
@@ -14,7 +15,9 @@ from trimnorm.study.schema import TrialConfig
 def make_variant(
     model: nn.Module, config: TrialConfig, *, sync: bool = False, calibrate: Calibrate | None = None
 ) -> None:
-    """Give the model a trial's precision, norm and rounding, in place."""
+    """Give the model a trial's guard, precision, norm and rounding, in place."""
+    if config.train.guard:
+        add_guard(model)
     wide = config.train.precision == "float64"
     if wide:  # first, so that what is folded into the norms is not rounded to float32
         model.double().register_forward_pre_hook(lambda _, inputs: widened(inputs))

@@ -76,6 +76,7 @@ def render_report(summary: Summary) -> str:
             for group in groups
             for table in rankings.rankings_beside_the_paper(summary, group)
         ],
+        catches=tables.guard_catches(groups),
         shares=_filled(tables.filtered_shares(group) for group in detailed),
         troubled=tables.trial_list(summary, troubled),
         trials=tables.trial_list(summary, study.trials),

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 
 from trimnorm.common.tables import MISSING, Cell, Table, numeric
@@ -60,7 +61,7 @@ def difference_cell(group: Group, arm: Arm, metric: Metric) -> Cell:
 
 def by_step(summary: Summary, group: Group) -> Table:
     """The metrics at each evaluation: early results beside final ones."""
-    metrics = [metric for metric in summary.metrics if metric.percent] or summary.metrics
+    metrics = [m for m in summary.metrics if m.percent or not summary.deciding.percent]
     trials = [trial for arm in group.arms for trial in arm.trials]
     steps = sorted({line["step"] for trial in trials for line in lines_of(trial, "eval")})
     rows = []
@@ -87,6 +88,22 @@ def filtered_shares(group: Group) -> Table:
     if rows:
         rows.append([Cell("A Gaussian, to compare"), *(cell(_gaussian(arm)) for arm, _ in arms)])
     return Table(group.title, [Cell("Layer"), *(numeric(arm.label) for arm, _ in arms)], rows)
+
+
+def guard_catches(groups: Sequence[Group]) -> Table:
+    """The share of the training samples that each arm's guard changed, and why."""
+    reasons = {"flagged": "Caught", "too_large": "Too large", "not_finite": "Not finite"}
+    rows = []
+    for group in groups:
+        for arm in group.arms:
+            lines = (line for trial in arm.trials for line in lines_of(trial, "eval"))
+            counts: Counter[str] = sum((Counter(line.get("guarded")) for line in lines), Counter())
+            if counts["samples"]:
+                planted = arm.first.config.data.corrupt_fraction
+                shares = planted, *(counts[reason] / counts["samples"] for reason in reasons)
+                rows.append([Cell(trial_name(arm.first)), *(Cell(f"{s:.2%}") for s in shares)])
+    headings = [Cell("Arm"), *map(numeric, ("Corrupted", *reasons.values()))]
+    return Table("Training samples that the guard caught", headings, rows)
 
 
 def trial_list(summary: Summary, trials: Sequence[TrialRecord]) -> Table:

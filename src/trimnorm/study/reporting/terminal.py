@@ -26,6 +26,8 @@ def print_results(summary: Summary, console: Console) -> None:
             console.print()
     if 1 < len(summary.groups) <= _SIDE_BY_SIDE:
         print_table(tables.side_by_side(summary, summary.groups), console)
+    if (catches := tables.guard_catches(summary.groups[:_GROUPS])).rows:
+        print_table(catches, console)
     if len(summary.groups) > _GROUPS:
         more = count(len(summary.groups) - _GROUPS, "more setting")
         console.print(f"Not shown: {more}. summary.csv has every trial.", highlight=False)

@@ -123,6 +123,8 @@ def _sentence(group: Group, arms: list[Arm], outcome: Outcome, metric: Metric) -
     if outcome is Outcome.UNSTABLE:
         return _diverged(arms, metric)
     if outcome is Outcome.TOO_FEW:
+        if group.control.lost(metric) and all(len(a.values(metric)) == len(a.trials) for a in arms):
+            return f"{names} finished with every seed, which {control} did not."
         return f"Comparing {names} with {control} needs two seeds that both have finished."
     if outcome is Outcome.IDENTICAL:
         return f"{names} had the same {metric.name} as {control} with every seed."

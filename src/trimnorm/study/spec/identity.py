@@ -38,6 +38,8 @@ def assign_folders(study: Study, world_size: int = 1) -> Study:
 
 def folder_name(trial: Trial, fingerprints: list[str], world_size: int) -> str:
     chosen = _chosen(trial.to_json()["config"])
+    if not trial.config.data.corrupt_fraction:  # so that a list of kinds shares its clean trials
+        chosen["data"].pop("corrupt_kind", None)
     identity = json.dumps([trial.arm, trial.seed, chosen, fingerprints, world_size], sort_keys=True)
     digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
     own = [f"{key}{value:g}" for key, value in sorted(chosen["norm"].items()) if key != "norm"]

@@ -70,6 +70,7 @@ def plan_study(source: Source) -> Study:
         for trial in _trials(arm, own, condition, header.seeds, source.base)
     ]
     validation.check_controls(trials)
+    validation.check_corruption(trials)
     paper = header.paper and _read_paper(header.paper, source.overridden)
     return Study(header.name or source.name, header.description, paper or None, source.base, trials)
 
@@ -121,6 +122,8 @@ def _read_axis(table: str, key: str, written: Any, where: str) -> _Axis:
     items = written if varied else [written]
     if not items:
         raise UserError(f"{where} is an empty list; give at least one value")
+    if key == "corrupt_kind":  # without its quotes, as after a shell, TOML reads nan as a number
+        items = [str(item) if isinstance(item, float) else item for item in items]
     values = [check_value(record, key, item, where) for item in items]
     validation.check_distinct(values, where)
     ambiguous = sum(key in keys_of(schema.TABLES[other]) for other in schema.SHARED) > 1

@@ -9,6 +9,7 @@ from typing import Any, get_origin, get_type_hints
 from pydantic import ConfigDict, JsonValue, TypeAdapter, ValidationError
 
 from trimnorm.common.names import nearest, suggestion
+from trimnorm.datasets import DataConfig
 from trimnorm.errors import UserError
 from trimnorm.formats import FORMATS, get_format
 from trimnorm.study.arms.norms import scaling_of
@@ -113,6 +114,25 @@ def check_controls(trials: Sequence[Trial]) -> None:
                     f"{key} would be ignored in arms.{trial.arm}, which has no activation_format; "
                     'add one, such as "float8_e4m3fn"'
                 )
+
+
+def check_corruption(trials: Sequence[Trial]) -> None:
+    """Refuse a key about corrupted samples that no trial of the study would read."""
+    data, train = ([getattr(t.config, table) for t in trials] for table in ("data", "train"))
+    chosen = {
+        "corrupt_kind": any(table.corrupt_kind != "scaled" for table in data),
+        "drop_corrupted": any(table.drop_corrupted for table in train),
+        "clip_inputs": any(table.clip_inputs for table in train),
+    }
+    for key, is_set in chosen.items():
+        if is_set and not any(table.corrupt_fraction for table in data):
+            raise UserError(
+                f"{key} would be ignored, since no sample is corrupted; remove it, "
+                "or set corrupt_fraction in [data], such as 0.01"
+            )
+    scales = any(table.corrupt_kind == "scaled" for table in data)
+    if not scales and any(table.corrupt_scale != DataConfig.corrupt_scale for table in data):
+        raise UserError('corrupt_scale is read by corrupt_kind = "scaled" alone; remove it')
 
 
 def check_paper(table: Json) -> Json:

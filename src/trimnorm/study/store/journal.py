@@ -11,6 +11,8 @@ from trimnorm.study.store.folder import write_atomically, writing
 from trimnorm.study.store.records import METRICS_FILE, Json
 from trimnorm.surgery import status
 
+GUARD_COUNTS = ("samples", "flagged", "too_large", "not_finite")
+
 
 @dataclass
 class Journal:
@@ -25,6 +27,7 @@ class Journal:
     diverged: bool = False
     backend: str | None = None
     dropped: dict[str, list[float]] = field(default_factory=dict)  # name: [Σ share, steps]
+    guarded: dict[str, int] = field(default_factory=dict)  # counts of samples, by `GUARD_COUNTS`
 
     def add_losses(self, losses: list[float], *, patience: int, window: int) -> None:
         """More than `patience` losses in a row that are not finite mean divergence."""
@@ -38,7 +41,11 @@ class Journal:
 
     def read_norms(self, model: nn.Module) -> None:
         """Take over the layers' counts, which a checkpoint would not hold."""
-        for layer in status(model, reset=True):
+        layers = status(model, reset=True)
+        for guard in layers.guards:
+            for name in GUARD_COUNTS:
+                self.guarded[name] = self.guarded.get(name, 0) + getattr(guard, name)
+        for layer in layers:
             self.backend = layer.backend or self.backend
             if layer.filtering and layer.steps:
                 shares, steps = self.dropped.get(layer.name, (0.0, 0))
@@ -47,14 +54,18 @@ class Journal:
                     steps + layer.steps,
                 ]
 
-    def take_filtered(self) -> Json:
-        dropped, self.dropped = self.dropped, {}
+    def take_counts(self) -> Json:
+        """The tables of an evaluation's line: what the filters and the guard have caught."""
+        dropped, guarded, self.dropped, self.guarded = self.dropped, self.guarded, {}, {}
         # Rounded, so that the moments at which checkpoints fell do not show in the last digits.
-        return {name: float(f"{shares / steps:.6g}") for name, (shares, steps) in dropped.items()}
+        filtered = {name: float(f"{total / steps:.6g}") for name, (total, steps) in dropped.items()}
+        tables: Json = {"filtered": filtered, "guarded": guarded}
+        return {name: table for name, table in tables.items() if table}
 
     def final_metrics(self) -> Json:
         last = next((line for line in reversed(self.lines) if line["kind"] == "eval"), {})
-        return {k: v for k, v in last.items() if k not in ("kind", "step", "epoch", "filtered")}
+        others = "kind", "step", "epoch", "filtered", "guarded"
+        return {key: value for key, value in last.items() if key not in others}
 
 
 def take_mean(losses: list[float]) -> float:

@@ -98,8 +98,7 @@ class Loop:
         # A diverged model's accuracy would be an accident of how NaN sorts.
         blank = {metric.key: None for metric in self.trainer.task.metrics}
         metrics |= blank if journal.diverged else self.trainer.evaluate()
-        filtered = journal.take_filtered()
-        self._log("eval", **metrics, **({"filtered": filtered} if filtered else {}))
+        self._log("eval", **metrics, **journal.take_counts())
 
     def _log(self, kind: str, **values: object) -> None:
         step = self.journal.step

@@ -1,7 +1,7 @@
 """A trial's data, model and optimizer, and the two things done with them: a step, an evaluation."""
 
 import itertools
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +9,19 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim.swa_utils import update_bn
 
 from trimnorm.common.replica import Replica
-from trimnorm.datasets import Batch, load_data
+from trimnorm.datasets import Batch, Data, load_data
 from trimnorm.models import build_model
+from trimnorm.study.arms.guard import guard_of
 from trimnorm.study.arms.norms import scaling_of
 from trimnorm.study.arms.variant import make_variant, widened
 from trimnorm.study.store.records import Json, Trial
 from trimnorm.study.training.optimizers import build_optimizer, lr_factor
 from trimnorm.study.training.runtime import reseed
 from trimnorm.surgery import calibrate, status
-from trimnorm.tasks import build_task
+from trimnorm.tasks import Task, build_task
 
 
 class Trainer:
@@ -33,6 +35,10 @@ class Trainer:
         # A user's function may draw its data at random; every trial must get the same.
         reseed(device, "data")
         self.data = load_data(trial.config.data, base, device)
+        if train.clip_inputs:
+            self.data = self.data.clipped()
+        if train.drop_corrupted:
+            self.data = self.data.without_corrupted()
         self.steps_per_epoch = self.data.steps_per_epoch(train.batch_size, replica.world_size)
         self.total_steps = train.total_steps(self.steps_per_epoch)
 
@@ -87,6 +93,8 @@ class Trainer:
     @torch.no_grad()
     def evaluate(self) -> Json:
         """Metrics over every validation sample exactly once, the same on all ranks."""
+        if self.train.update_bn:
+            self._update_statistics()
         if self.replica.world_size > 1:
             # Unsynchronised norms have drifted apart; the leader's are those that get saved.
             for buffer in self.model.buffers():
@@ -99,7 +107,7 @@ class Trainer:
         with self._autocast():
             metrics = self.task.evaluate(self.model, map(self.prepared, batches), self.replica)
         self.model.train()
-        status(self.model, reset=True)  # a filtered group norm has counted these batches too
+        status(self.model, reset=True)  # a guard or a group norm has counted these batches too
         return {metric.key: value for metric, value in metrics.items()}
 
     def prepared(self, batch: Batch) -> Batch:
@@ -137,14 +145,40 @@ class Trainer:
 
     def _calibrate(self, model: nn.Module) -> None:
         # Whole batches on every rank, so that all ranks end with the same model.
-        batches = self.data.train_batches(self.train.batch_size, seed=self.seed, epoch=0)
-        calibrate(
-            model,
-            itertools.islice(batches, self.train.calibration_batches),
-            forward=lambda model, batch: model(batch.inputs),
+        if self.train.guard:  # it learns only in train mode, and calibration runs in eval mode
+            for batch in self._first_batches(self.data):
+                guard_of(model).train()(batch.inputs)
+        batches = self._first_batches(self.data)
+        calibrate(model, batches, forward=lambda model, batch: model(batch.inputs))
+        status(model, reset=True)
+
+    def _update_statistics(self) -> None:
+        """Replace the norms' running statistics by those of samples that are not corrupted."""
+        replica = self.replica
+        reseed(replica.device, self.seed, "statistics", replica.rank)
+        sound = self.data.without_corrupted()
+        batches = self._first_batches(sound, replica.rank, replica.world_size)
+        with self._autocast():
+            update_bn(([self.prepared(batch)] for batch in batches), _Loss(self.task, self.model))
+
+    def _first_batches(self, data: Data, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
+        batches = data.train_batches(
+            self.train.batch_size, seed=self.seed, epoch=0, rank=rank, world_size=world_size
         )
+        return itertools.islice(batches, self.train.calibration_batches)
 
     def _autocast(self) -> torch.autocast:
         mixed = self.train.precision in ("bfloat16", "float16")
         dtype = getattr(torch, self.train.precision) if mixed else None
         return torch.autocast(self.replica.device.type, dtype, enabled=mixed)
+
+
+class _Loss(nn.Module):
+    """For `update_bn`, which passes one argument: a detector in train mode needs its targets."""
+
+    def __init__(self, task: Task, model: nn.Module) -> None:
+        super().__init__()
+        self.task, self.model = task, model
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.task.loss(self.model, batch)
