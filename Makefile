@@ -8,7 +8,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope
 help:  ## list these tasks
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
 
-demo: .venv/.installed  ## train stock and filtered norms on real images, and write a report
+demo: .venv/.installed  ## train stock, filtered and guarded networks on clean and spoiled images, and write a report
 	$(BIN)/trimnorm sweep quickstart
 
 test: .venv/.installed-dev lint  ## everything that CI runs

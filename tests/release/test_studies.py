@@ -108,5 +108,7 @@ def test_preset_finds_the_trials_that_it_ran(tmp_path, finished, name):
     for folder in set(PRESETS[name]):
         (tmp_path / name / folder).mkdir(parents=True)
         shutil.copy(record, tmp_path / name / folder)
-    outcome = command.run("sweep", name, "--out", tmp_path / name, "--dry-run", "--device", "cpu")
+    # The quickstart is the demo, and moves on; a copy of the release's text keeps its trials.
+    study = V1 / "quickstart.toml" if name == "quickstart" else name
+    outcome = command.run("sweep", study, "--out", tmp_path / name, "--dry-run", "--device", "cpu")
     assert outcome.printed.count("(done)") == len(PRESETS[name])
