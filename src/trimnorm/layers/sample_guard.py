@@ -116,8 +116,8 @@ class SampleGuard(nn.Module):
             return input
         if isinstance(input, Tensor):
             return self._restored(self._repaired(batches[0], flagged, scores.shrink), input)
-        rows = zip(batches, flagged.split(1), scores.shrink.split(1), input, strict=True)
-        images = [self._restored(self._repaired(*row[:3]), row[3][None])[0] for row in rows]
+        each = zip(batches, flagged.split(1), scores.shrink.split(1), input, strict=True)
+        images = [self._restored(self._repaired(*row[:3]), row[3][None])[0] for row in each]
         return tuple(images) if isinstance(input, tuple) else images
 
     def _batches(self, input: Any) -> list[Tensor]:

@@ -28,6 +28,7 @@ class _Eval(_Line):
     """The task's metrics stand beside these."""
 
     filtered: Numbers = field(default_factory=dict)
+    guarded: dict[str, int] = field(default_factory=dict)
 
 
 @dataclass
