@@ -39,10 +39,7 @@ def formula(
     variance_floor=0.0,
     activation=None,
 ):
-    inputs = {"x": x, "weight": weight, "bias": bias, "residual": residual}
-    inputs = {
-        k: t.detach().cpu().double().requires_grad_() for k, t in inputs.items() if t is not None
-    }
+    inputs = _leaves({"x": x, "weight": weight, "bias": bias, "residual": residual})
     outputs, statistics = [], []
     for c, values in enumerate(inputs["x"].unbind(1)):
         mean, var, kept, margin = channel_statistics(
@@ -62,6 +59,27 @@ def formula(
     return SimpleNamespace(
         y=y.detach(), z=z.detach(), grads=grads, mean=mean, var=var, kept=kept, margin=margin.min()
     )
+
+
+def group_formula(x, groups, weight, bias, residual, grad, *, activation=None, **settings):
+    """Each group of each sample as a channel; then γ, β, the residual and the activation."""
+    sets = x.reshape(1, x.shape[0] * groups, -1)
+    inputs = {"x": formula(sets, **settings).y.view(x.shape), "weight": weight, "bias": bias}
+    inputs = _leaves({**inputs, "residual": residual})
+    z = inputs["x"].movedim(1, -1) * inputs.get("weight", 1) + inputs.get("bias", 0)
+    z = z.movedim(-1, 1) + inputs.get("residual", 0)
+    y = z if activation is None else getattr(F, activation)(z)
+    found = torch.autograd.grad(y, list(inputs.values()), grad.cpu().double())
+    grads = dict(zip(inputs, found, strict=True))
+    normalised = formula(sets, grad=grads["x"].reshape(sets.shape), **settings)
+    grads["x"] = normalised.grads["x"].view(x.shape)
+    return SimpleNamespace(y=y.detach(), z=z.detach(), grads=grads, sets=normalised)
+
+
+def _leaves(tensors):
+    return {
+        k: t.detach().cpu().double().requires_grad_() for k, t in tensors.items() if t is not None
+    }
 
 
 def stored_after_one_step(want, momentum=0.1, eps=1e-5, target_mean=0.0, target_std=1.0, **_):

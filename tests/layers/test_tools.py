@@ -102,13 +102,18 @@ def test_compiles_with_dynamic_shapes():
 
 
 @pytest.mark.parametrize(
-    ("layout", "activation", "affine"),
-    [(DENSE[0], None, False), (DENSE[1], "relu", True), (sliced, "silu", True)],
+    ("layout", "activation", "affine", "groups"),
+    [
+        (DENSE[0], None, False, 0),
+        (DENSE[1], "relu", True, 0),
+        (sliced, "silu", True, 0),
+        (DENSE[1], "gelu", True, 3),
+    ],
 )
-def test_operator_passes_opcheck(layout, activation, affine):
+def test_operator_passes_opcheck(layout, activation, affine, groups):
     x, residual = (layout(with_tails(4, 3, 5, 2)).requires_grad_() for _ in range(2))
     weight, bias = (torch.randn(3, requires_grad=True) if affine else None for _ in range(2))
-    constants = [2.0, 1e-5, 0.5, 2.0, 0.01], activation, None, None
+    constants = [2.0, 1e-5, 0.5, 2.0, 0.01], activation, None, None, groups
     torch.library.opcheck(op.filtered_norm, (x, weight, bias, residual, *constants))
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trimnorm._torch import has_storage
 from trimnorm.errors import UserError
-from trimnorm.kernels import layout, reference
+from trimnorm.kernels import groups, layout, reference
 from trimnorm.kernels.activations import ACTIVATIONS, saves_output
 from trimnorm.kernels.base import Backend
 from trimnorm.kernels.contract import HIGH, LOW, Gradients, Inputs, Running, Saved, Settings
@@ -24,6 +24,7 @@ class Call:
     running: Running | None
     tally: Tensor | None
     group: "dist.ProcessGroup | None"
+    num_groups: int = 0  # of a group norm
     stats: Tensor = field(init=False)
 
     def forward(self, inputs: Inputs) -> Tensor:
@@ -33,7 +34,11 @@ class Call:
                 'after the norm, or use trimnorm.backend("reference")'
             )
         arguments = inputs, self.settings, self.running, self.tally
-        if self.group is None:
+        if self.num_groups:
+            y, self.stats = self.backend.group_forward(
+                inputs, self.settings, self.num_groups, self.tally
+            )
+        elif self.group is None:
             y, self.stats = self.backend.forward(*arguments)
         else:
             y, self.stats = self.backend.forward_in_steps(*arguments, self.group)
@@ -48,6 +53,8 @@ class Call:
             stats = stats.to(dtype).contiguous()
         saved = Saved(x, weight, bias, None if extra is None else _readable_like(x, extra), stats)
         grad = _readable_like(x, grad)
+        if self.num_groups:
+            return self.backend.group_backward(grad, saved, self.settings)
         if self.group is None:
             return self.backend.backward(grad, saved, self.settings)
         return self.backend.backward_in_steps(grad, saved, self.settings, self.group)
@@ -110,7 +117,11 @@ def differentiable_backward(
         # Views, so that each gradient is partial even where the residual depends on x.
         inputs = Inputs._make(t if t is None else t.view_as(t) for t in (*saved[:3], residual))
         x, weight, bias, residual = inputs
-        y, _ = reference.formula(inputs, settings, saved.stats[LOW : HIGH + 1])
+        if saved.stats.dim() == 3:  # a group norm's
+            bounds = groups.by_set(saved.stats)[LOW : HIGH + 1]
+            y, _ = reference.group_formula(inputs, settings, saved.stats.shape[2], bounds)
+        else:
+            y, _ = reference.formula(inputs, settings, saved.stats[LOW : HIGH + 1])
         wanted = [t for t in inputs if t is not None and t.requires_grad]
         grads = torch.autograd.grad(y, wanted, grad, create_graph=create_graph) if wanted else ()
     by_input = dict(zip(map(id, wanted), grads, strict=True))

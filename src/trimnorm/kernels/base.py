@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trimnorm.kernels import channels
+from trimnorm.kernels import channels, groups, layout
 from trimnorm.kernels.contract import Gradients, Inputs, Running, Saved, Settings
 
 
@@ -67,6 +67,10 @@ class Backend(ABC):
     def backward(self, grad: Tensor, saved: Saved, settings: Settings) -> Gradients:
         return self.backward_in_steps(grad, saved, settings, None)
 
+    def statistics(self, x: Tensor, settings: Settings) -> Tensor:
+        """`stats` alone."""
+        return self._statistics_in_steps(x, settings, None)
+
     def forward_in_steps(
         self,
         inputs: Inputs,
@@ -76,11 +80,7 @@ class Backend(ABC):
         group: "dist.ProcessGroup | None",
     ) -> tuple[Tensor, Tensor]:
         """Forward over the joined batch of `group`: two collectives, or one without filtering."""
-        kept = everything = self._of_all_ranks(self.moments(inputs.x), group)
-        bounds = self.arithmetic.bounds(everything, settings)
-        if settings.threshold != math.inf:
-            kept = self._of_all_ranks(self.kept_moments(inputs.x, bounds), group)
-        stats = self.arithmetic.settle(everything, kept, bounds, settings)
+        stats = self._statistics_in_steps(inputs.x, settings, group)
         channels.track(stats, settings, running and running.unversioned(), tally)
         return self.apply(inputs, stats, settings), stats
 
@@ -98,6 +98,43 @@ class Backend(ABC):
             grad, settings = grad_residual, settings._replace(activation=None)
         grad_x = self.backward_apply(grad, saved, sums, settings)
         return Gradients(grad_x, grad_weight, grad_bias, grad_residual)
+
+    def group_forward(
+        self, inputs: Inputs, settings: Settings, num_groups: int, tally: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """A group norm's output and `stats`; see `groups`."""
+        x, weight, bias, residual = inputs
+        flat, residual = groups.as_channels(x, residual)
+        table = self.statistics(groups.as_sets(flat.view(x.shape), num_groups), settings)
+        stats = groups.by_sample(table, x, num_groups)
+        groups.track(stats, tally)
+        weight, bias = groups.repeated(x, weight, bias)
+        y = self.apply(Inputs(flat, weight, bias, residual), groups.by_channel(stats, x), settings)
+        return layout.laid_out_like(x, y.view(x.shape)), stats
+
+    def group_backward(self, grad: Tensor, saved: Saved, settings: Settings) -> Gradients:
+        x, weight, bias, extra, stats = saved
+        flat, grad, extra = groups.as_channels(x, grad, extra)
+        weights, biases = groups.repeated(x, weight, bias)
+        saved = Saved(flat, weights, biases, extra, groups.by_channel(stats, x))
+        sums, grad_residual = self.backward_sums(grad, saved, settings)
+        of_all_samples = sums.view(2, *x.shape[:2]).sum(1)
+        parameters = channels.parameter_gradients(of_all_samples, weight, bias, settings)
+        if grad_residual is not None:
+            grad, settings = grad_residual, settings._replace(activation=None)
+            grad_residual = layout.laid_out_like(x, grad_residual.view(x.shape))
+        sums, weights = groups.shared_sums(sums, x, weight, stats.shape[2])
+        grad_x = self.backward_apply(grad, saved._replace(weight=weights), sums, settings)
+        return Gradients(layout.laid_out_like(x, grad_x.view(x.shape)), *parameters, grad_residual)
+
+    def _statistics_in_steps(
+        self, x: Tensor, settings: Settings, group: "dist.ProcessGroup | None"
+    ) -> Tensor:
+        kept = everything = self._of_all_ranks(self.moments(x), group)
+        bounds = self.arithmetic.bounds(everything, settings)
+        if settings.threshold != math.inf:
+            kept = self._of_all_ranks(self.kept_moments(x, bounds), group)
+        return self.arithmetic.settle(everything, kept, bounds, settings)
 
     def _of_all_ranks(self, moments: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
         return moments if group is None else self.arithmetic.join(gathered(moments, group))

@@ -30,8 +30,9 @@ def filtered_norm(
     activation: str | None,
     forced: str | None,
     group_name: str | None,
+    num_groups: int,
 ) -> tuple[Tensor, Tensor]:
-    call = _call(x, numbers, activation, forced, group_name)
+    call = _call(x, numbers, activation, forced, group_name, num_groups)
     inputs = layout.all_dense(Inputs(x, weight, bias, residual))
     return layout.laid_out_like(inputs.x, call.forward(inputs)), call.stats
 
@@ -48,20 +49,22 @@ def filtered_norm_backward(
     activation: str | None,
     forced: str | None,
     group_name: str | None,
+    num_groups: int,
 ) -> list[Tensor]:
     """The gradients of x, and of those among weight, bias and extra that are there."""
-    call = _call(x, numbers, activation, forced, group_name)
+    call = _call(x, numbers, activation, forced, group_name, num_groups)
     found = call.backward(grad, Saved(x, weight, bias, extra, stats))
     return [gradient for gradient in found if gradient is not None]
 
 
 @filtered_norm.register_fake
 def _(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    if dispatch.avoids_float64(x, forced=rest[5]):
-        stats = x.new_empty((two_part.STAT_ROWS, x.shape[1]), dtype=torch.float32)
-    else:
-        stats = x.new_empty((STAT_ROWS, x.shape[1]), dtype=reference.stats_dtype(x.device))
-    return _empty_dense(x), stats
+    *_, forced, _, num_groups = rest
+    rows, dtype = STAT_ROWS, reference.stats_dtype(x.device)
+    if dispatch.avoids_float64(x, forced):
+        rows, dtype = two_part.STAT_ROWS, torch.float32
+    shape = (x.shape[0], rows, num_groups) if num_groups else (rows, x.shape[1])
+    return _empty_dense(x), x.new_empty(shape, dtype=dtype)
 
 
 @filtered_norm_backward.register_fake
@@ -73,7 +76,7 @@ def _(grad: Tensor, x: Tensor, *rest: Any) -> list[Tensor]:
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     x, weight, bias, residual, *ctx.constants = inputs
-    numbers, activation, _, ctx.group_name = ctx.constants
+    numbers, activation, _, ctx.group_name, _ = ctx.constants
     y, stats = output
     ctx.settings = Settings._make((*numbers, activation))
     ctx.mark_non_differentiable(stats)
@@ -96,9 +99,11 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
 filtered_norm.register_autograd(_backward, setup_context=_save)
 
 
-def _call(x: Tensor, numbers: Any, activation: Any, forced: Any, group: Any) -> autograd.Call:
+def _call(
+    x: Tensor, numbers: Any, activation: Any, forced: Any, group: Any, num_groups: int
+) -> autograd.Call:
     backend, settings = dispatch.choose(x, forced), Settings._make((*numbers, activation))
-    return autograd.Call(backend, settings, None, None, process_group_named(group))
+    return autograd.Call(backend, settings, None, None, process_group_named(group), num_groups)
 
 
 def _empty_dense(x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from trimnorm.kernels import channels, contract, layout
+from trimnorm.kernels import channels, contract, groups, layout
 from trimnorm.kernels.activations import ACTIVATIONS, activate
 from trimnorm.kernels.base import Backend
 from trimnorm.kernels.contract import Inputs, Saved, Settings
@@ -75,6 +75,23 @@ def formula(
         kept = REFERENCE.kept_moments(inputs.x, bounds)
     stats = channels.settle(everything, kept, bounds, settings)
     return REFERENCE.apply(inputs, stats, settings), stats
+
+
+def group_formula(
+    inputs: Inputs, settings: Settings, num_groups: int, bounds: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """The same for a group norm. `bounds` is (2, sets)."""
+    x, weight, bias, residual = inputs
+    # From γ on in float32, if that is enough: ONNX's runtimes lack most activations in float64.
+    sets = groups.as_sets(x.to(torch.promote_types(x.dtype, torch.float32)), num_groups)
+    z, table = formula(Inputs(sets), settings._replace(activation=None), bounds)
+    z = z.reshape(x.shape)
+    if weight is not None:
+        z = z * _spread(weight, x)
+    if bias is not None:
+        z = z + _spread(bias, x)
+    y = _like(x, activate(z, residual, settings.activation))
+    return y, groups.by_sample(table, x, num_groups)
 
 
 def stats_dtype(device: torch.device) -> torch.dtype:

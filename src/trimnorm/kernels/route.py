@@ -6,7 +6,7 @@ from torch import Tensor
 
 from trimnorm._torch import count_dispatch_modes, is_exporting, under_func_or_forward_mode
 from trimnorm.errors import UserError
-from trimnorm.kernels import autograd, channels, dispatch, layout, op, reference
+from trimnorm.kernels import autograd, channels, dispatch, groups, layout, op, reference
 from trimnorm.kernels.activations import activate
 from trimnorm.kernels.contract import Inputs, Running, Settings
 
@@ -17,13 +17,17 @@ def normalise(
     running: Running | None = None,
     tally: Tensor | None = None,
     group: "dist.ProcessGroup | None" = None,
+    num_groups: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """Normalise checked arguments by the batch's statistics; return the output and `stats`."""
+    """Normalise checked arguments by the batch's statistics; return the output and `stats`.
+
+    With `num_groups`, by those of each group of each sample instead.
+    """
     x, residual = inputs.x, inputs.residual
     if residual is not None and residual.dtype != x.dtype:
         # As under autocast. The sum takes the wider type, which the kernels do not write.
         bare = settings._replace(activation=None)
-        z, stats = normalise(Inputs(*inputs[:3]), bare, running, tally, group)
+        z, stats = normalise(Inputs(*inputs[:3]), bare, running, tally, group, num_groups)
         return activate(z, residual, settings.activation), stats
 
     forced = dispatch.choice.forced
@@ -35,18 +39,26 @@ def normalise(
                 "a synchronised norm cannot be traced, exported or run under torch.func in "
                 "training mode; call model.eval() first, or use unsynchronised layers"
             )
-        y, stats = reference.formula(inputs, settings)
+        if num_groups:
+            y, stats = reference.group_formula(inputs, settings, num_groups)
+        else:
+            y, stats = reference.formula(inputs, settings)
     elif _needs_operator(*inputs, *(running[:2] if running else ())):
         group_name = None if group is None else group.group_name
         *numbers, activation = settings
-        y, stats = op.filtered_norm(*inputs, numbers, activation, forced, group_name)
+        y, stats = op.filtered_norm(*inputs, numbers, activation, forced, group_name, num_groups)
     else:
-        call = autograd.Call(dispatch.choose(x, forced), settings, running, tally, group)
+        call = autograd.Call(
+            dispatch.choose(x, forced), settings, running, tally, group, num_groups
+        )
         inputs = layout.all_dense(inputs)
         if torch.is_grad_enabled():
             return autograd.Normalise.apply(call, *inputs), call.stats
         return call.forward(inputs), call.stats
-    channels.track(stats, settings, running, tally)
+    if num_groups:
+        groups.track(stats, tally)
+    else:
+        channels.track(stats, settings, running, tally)
     return y, stats
 
 

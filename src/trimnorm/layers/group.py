@@ -1,13 +1,11 @@
 """Filtered group norm, for one or two images per device."""
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
-from trimnorm.kernels import channels, checks, layout, route
-from trimnorm.kernels.activations import activate
+from trimnorm.kernels import checks, route
 from trimnorm.kernels.contract import Inputs
 from trimnorm.layers.base import FilteredNorm
 
@@ -55,22 +53,7 @@ class FilteredGroupNorm(FilteredNorm, nn.GroupNorm):
         if not torch.jit.is_tracing():  # where each check of a shape would raise a warning
             checks.check_channels(input, self.num_channels)
             checks.check_tensors(input, residual, weight=self.weight, bias=self.bias)
-        sets = input.shape[0] * self.num_groups
-        size = self.num_channels // self.num_groups * math.prod(input.shape[2:])
-        self._warn_once(input.numel(), sets, settings)
-
-        # To the kernels, each sample's group is one channel of a batch of one.
-        bare = settings._replace(activation=None)
-        z, stats = route.normalise(Inputs(input.reshape(1, sets, size)), bare)
+        self._warn_once(input.numel(), input.shape[0] * self.num_groups, settings)
+        inputs = Inputs(input, self.weight, self.bias, residual)
         tally = self._tally.open_for(input, 1)
-        if tally is not None and sets:
-            tally.add_(channels.tally_step(stats).mean(1, keepdim=True))
-
-        z = z.reshape(input.shape)
-        per_channel = [-1] + [1] * (input.dim() - 2)
-        if self.weight is not None and self.bias is not None:
-            z = torch.addcmul(self.bias.view(per_channel), z, self.weight.view(per_channel))
-        elif self.weight is not None:
-            z = z * self.weight.view(per_channel)
-        z = layout.laid_out_like(input, z.to(input.dtype))
-        return activate(z, residual, settings.activation)
+        return route.normalise(inputs, settings, tally=tally, num_groups=self.num_groups)[0]

@@ -2,6 +2,7 @@
 
 import math
 import platform
+from collections.abc import Callable
 
 import torch
 from numba.core.registry import cpu_target
@@ -10,9 +11,10 @@ from torch import Tensor
 from trimnorm.kernels import channels, contract, layout
 from trimnorm.kernels.base import Backend
 from trimnorm.kernels.contract import Gradients, Inputs, Running, Saved, Settings, Tensors
-from trimnorm.kernels.cpu import job, stages, threads
+from trimnorm.kernels.cpu import group_worker, job, stages, threads
 from trimnorm.kernels.cpu.activations import CODES
 from trimnorm.kernels.cpu.compiling import STORED_AS
+from trimnorm.kernels.cpu.group_plan import group_plan_for
 from trimnorm.kernels.cpu.memory import empty_like
 from trimnorm.kernels.cpu.plan import plan_for
 
@@ -83,17 +85,34 @@ class Numba(Backend):
         return y, stats
 
     def backward(self, grad: Tensor, saved: Saved, settings: Settings) -> Gradients:
-        x, weight, bias, extra, _ = saved
-        out, g = empty_like(x), None if extra is None else empty_like(x)
-        count, wide = x.shape[1], _wide(x)
-        grad_weight = None if weight is None else weight.new_empty(count, dtype=wide)
-        grad_bias = None if bias is None else bias.new_empty(count, dtype=wide)
-        tensors = Tensors(*saved, out, grad_weight, grad_bias, g, grad)
-        _launch(stages.BACKWARD, tensors, settings)
-        return Gradients(out, _typed_as(weight, grad_weight), _typed_as(bias, grad_bias), g)
+        return _backward(_launch, grad, saved, settings)
+
+    def group_forward(
+        self, inputs: Inputs, settings: Settings, num_groups: int, tally: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        x, y = inputs.x, empty_like(inputs.x)
+        stats = x.new_empty((x.shape[0], contract.STAT_ROWS, num_groups), dtype=torch.float64)
+        steps = stages.UNFILTERED_FORWARD if settings.threshold == math.inf else stages.FORWARD
+        _launch_groups(steps, Tensors(*inputs, stats, y, tally=tally), settings)
+        return y, stats
+
+    def group_backward(self, grad: Tensor, saved: Saved, settings: Settings) -> Gradients:
+        return _backward(_launch_groups, grad, saved, settings)
 
 
 BACKEND = Numba()
+
+
+def _backward(
+    launch: Callable[..., None], grad: Tensor, saved: Saved, settings: Settings
+) -> Gradients:
+    x, weight, bias, extra, _ = saved
+    out, g = empty_like(x), None if extra is None else empty_like(x)
+    count, wide = x.shape[1], _wide(x)
+    grad_weight = None if weight is None else weight.new_empty(count, dtype=wide)
+    grad_bias = None if bias is None else bias.new_empty(count, dtype=wide)
+    launch(stages.BACKWARD, Tensors(*saved, out, grad_weight, grad_bias, g, grad), settings)
+    return Gradients(out, _typed_as(weight, grad_weight), _typed_as(bias, grad_bias), g)
 
 
 def _launch(
@@ -102,14 +121,8 @@ def _launch(
     settings: Settings = contract.UNUSED,
     momentum: float | Tensor = 0.0,
 ) -> None:
-    x, weight, bias, _, stats = tensors[:5]
+    x, stats, tensors = tensors.x, tensors.stats, _with_wide_parameters(tensors)
     assert stats is not None
-    wide = _wide(x)
-    if weight is not None and not _fits(weight, wide):
-        tensors = tensors._replace(weight=weight.to(wide).contiguous())
-    if bias is not None and not _fits(bias, wide):
-        tensors = tensors._replace(bias=bias.to(wide).contiguous())
-
     plan = plan_for(steps, x.dtype, layout.extent(x), settings.activation)
     scratch = stats.new_empty(plan.scratch)
     own_sums = scratch.data_ptr()
@@ -117,6 +130,32 @@ def _launch(
     addresses += sums or own_sums, own_sums + plan.table, own_sums + plan.partials
     record = job.pack(*addresses, *plan.numbers, *settings[:-1], momentum)
     threads.run(plan.program, record, threads.threads_for(plan.values))
+
+
+def _launch_groups(steps: stages.Stages, tensors: Tensors, settings: Settings) -> None:
+    x, stats, tensors = tensors.x, tensors.stats, _with_wide_parameters(tensors)
+    assert stats is not None
+    extent, (samples, _, groups) = layout.extent(x), stats.shape
+    plan = group_plan_for(extent, samples, groups, x.dtype, settings.activation)
+    team = threads.threads_for(x.numel())
+    # The threads' frames; then, going back, each sample's share of the gradients of γ and β.
+    shares = 0 if tensors.grad is None else 2 * samples * extent[1]
+    scratch = stats.new_empty(team * plan.frame + shares)
+    frames = scratch.data_ptr()
+    *addresses, _ = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    addresses += frames + 8 * team * plan.frame, frames, 0
+    record = job.pack(*addresses, *plan.numbers, *settings[:-1], 0.0) + plan.batch
+    program = group_worker.program_for(steps, x.dtype, extent[2] > 1, settings.activation)
+    threads.run(program, record, team)
+
+
+def _with_wide_parameters(tensors: Tensors) -> Tensors:
+    weight, bias, wide = tensors.weight, tensors.bias, _wide(tensors.x)
+    if weight is not None and not _fits(weight, wide):
+        tensors = tensors._replace(weight=weight.to(wide).contiguous())
+    if bias is not None and not _fits(bias, wide):
+        tensors = tensors._replace(bias=bias.to(wide).contiguous())
+    return tensors
 
 
 def _wide(x: Tensor) -> torch.dtype:

@@ -62,9 +62,9 @@ def finish_grad(job: Any, like: Any, c: int) -> None:
 def load_slopes(job: Any, like: Any, c: int) -> None:
     """What reaches x through the statistics is linear in d: one line if kept, one if dropped."""
     sums, inverse_std = pointer(0.0, job.sums), _inverse_std(job, c)
-    scale = _weight(job, like, c) * job.target_std * inverse_std
-    through_mean = scale * sums[c] / stat(job, KEPT, c)
-    through_var = scale * inverse_std * sums[job.channels + c]
+    # SCALE stays outside: with it, a slope goes as 1/v′, which can underflow float32.
+    through_mean = sums[c] / stat(job, KEPT, c)
+    through_var = inverse_std * sums[job.channels + c]
     if stat(job, VAR, c) <= job.variance_floor * stat(job, ALL_VAR, c):
         slope = dropped_slope = job.variance_floor * through_var / stat(job, COUNT, c)
         dropped_offset = slope * (coefficient(job, like, table.CENTRE, c) - stat(job, ALL_MEAN, c))

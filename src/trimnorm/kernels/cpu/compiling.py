@@ -29,9 +29,9 @@ _SIGNATURE = types.void(types.voidptr, types.int64, types.int64, types.int64)
 def code_of(stage: Any, dtype: torch.dtype, planar: bool, activation: int) -> Any:
     """A C function of (job, first channel, stop, chunk)."""
     if not isinstance(stage, Pass):
-        return _code_for(walks.each_channel, stage, dtype)
+        return code_for(walks.each_channel, stage, dtype)
     walk = walks.planar if planar else walks.interleaved
-    return _code_for(walk, stage.step, dtype, stage.summed, activation if stage.activates else 0)
+    return code_for(walk, stage.step, dtype, stage.summed, activation if stage.activates else 0)
 
 
 @functools.cache
@@ -44,7 +44,7 @@ def c_function(function: Any, *variant: Any) -> Any:
 
 
 @functools.cache
-def _code_for(make: Any, body: Any, dtype: torch.dtype, *constants: int) -> Any:
+def code_for(make: Any, body: Any, dtype: torch.dtype, *constants: int) -> Any:
     stored = STORED_AS[dtype]
     variant = make.__name__, body.__name__, stored.__name__, *constants
     return c_function(make(body, stored(0), *constants), *variant)

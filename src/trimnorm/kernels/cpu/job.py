@@ -33,4 +33,12 @@ def _record_at(_: Any, address: Any) -> Any:
     return record(address), codegen
 
 
+def _address_of_record(_: Any, record: Any) -> Any:
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.ptrtoint(values[0], context.get_value_type(numba.int64))
+
+    return numba.int64(record), codegen
+
+
 job_at: Any = intrinsic(_record_at)
+address_of: Any = intrinsic(_address_of_record)

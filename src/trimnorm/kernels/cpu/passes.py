@@ -124,5 +124,5 @@ def apply_grad(call: Operands, of: Coefficients, at: Place, sums: Sums) -> Sums:
         multiply_add(d, of.kept_slope, of.kept_offset),
         multiply_add(d, of.dropped_slope, of.dropped_offset),
     )
-    _put(call, call.out, at, g * of.scale - through_statistics, call.streams)
+    _put(call, call.out, at, (g - through_statistics) * of.scale, call.streams)
     return sums

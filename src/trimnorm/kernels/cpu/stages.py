@@ -19,15 +19,15 @@ class Pass:
 Stages = tuple[Any, ...]
 
 _SUM_KEPT = Pass(passes.sum_kept, summed=3, backwards=True)
-_SUM_GRAD = Pass(passes.sum_grad, summed=2, activates=True)
-_APPLY_GRAD = Pass(passes.apply_grad, activates=True, backwards=True)
+SUM_GRAD = Pass(passes.sum_grad, summed=2, activates=True)
+APPLY_GRAD = Pass(passes.apply_grad, activates=True, backwards=True)
 _FILTER = coefficients.load_bounds, _SUM_KEPT, statistics.finish_kept
-_BELOW_SUMS = coefficients.load_bounds, coefficients.load_slopes, _APPLY_GRAD
+_BELOW_SUMS = coefficients.load_bounds, coefficients.load_slopes, APPLY_GRAD
 
 MOMENTS = statistics.pick_centre, Pass(passes.sum_all, summed=2), statistics.finish_all
 KEPT_MOMENTS = statistics.pick_centre, *_FILTER
 APPLY = coefficients.load_affine, Pass(passes.apply, activates=True)
-BACKWARD_SUMS = coefficients.load_affine, _SUM_GRAD, coefficients.finish_grad
+BACKWARD_SUMS = coefficients.load_affine, SUM_GRAD, coefficients.finish_grad
 BACKWARD_APPLY = coefficients.load_affine, *_BELOW_SUMS
 
 UNFILTERED_FORWARD = *MOMENTS, statistics.set_bounds, statistics.settle, *APPLY

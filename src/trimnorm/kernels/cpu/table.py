@@ -1,7 +1,7 @@
 """Rows of a job's `table`: what the passes need of each channel."""
 
 # With d = x − CENTRE,
-#   z = d·SCALE + SHIFT,   ∂L/∂x = g·SCALE − (d·SLOPE + OFFSET), by KEPT_ or DROPPED_ rows.
+#   z = d·SCALE + SHIFT,   ∂L/∂x = (g − (d·SLOPE + OFFSET))·SCALE, by KEPT_ or DROPPED_ rows.
 CENTRE, LOWEST, HIGHEST, SCALE, SHIFT = range(5)
 KEPT_SLOPE, KEPT_OFFSET, DROPPED_SLOPE, DROPPED_OFFSET = range(5, 9)
 ROWS = 9

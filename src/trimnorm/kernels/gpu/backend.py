@@ -74,8 +74,22 @@ class Triton(Backend):
     def forward(
         self, inputs: Inputs, settings: Settings, running: Running | None, tally: Tensor | None
     ) -> tuple[Tensor, Tensor]:
+        y = torch.empty_like(inputs.x)
+        return y, self._forward_into(y, inputs, settings, running, tally)
+
+    def statistics(self, x: Tensor, settings: Settings) -> Tensor:
+        return self._forward_into(None, Inputs(x), settings._replace(activation=None), None, None)
+
+    def _forward_into(
+        self,
+        y: Tensor | None,
+        inputs: Inputs,
+        settings: Settings,
+        running: Running | None,
+        tally: Tensor | None,
+    ) -> Tensor:
         x, parts = inputs.x, None
-        plan, y, stats = self._plan(x), torch.empty_like(x), layout.new_table(x, contract.STAT_ROWS)
+        plan, stats = self._plan(x), layout.new_table(x, contract.STAT_ROWS)
         filtered = settings.threshold != math.inf
         if plan.splits > 1:
             parts = self._joined(self._span_moments(x, None, plan), plan.tile.parts)
@@ -91,7 +105,7 @@ class Triton(Backend):
         _pass(forward_kernel, plan, tensors, settings, options, momentum)
         if steps is not None:
             steps.add_(1)
-        return y, stats
+        return stats
 
     def backward(self, grad: Tensor, saved: Saved, settings: Settings) -> Gradients:
         x, weight, bias, extra, stats = saved

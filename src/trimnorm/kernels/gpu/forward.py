@@ -55,10 +55,11 @@ def forward_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.c
         store_rows(stats, contract.COUNT, own, found.everything)
         store_rows(stats, contract.KEPT, own, found.kept)
 
-    if TILE.held:
-        _write_tile(held, tensors, offsets, owned, affine, OPTIONS)
-    else:
-        _write_span(tensors, own, affine, OPTIONS, TILE)
+    if tensors.out is not None:
+        if TILE.held:
+            _write_tile(held, tensors, offsets, owned, affine, OPTIONS)
+        else:
+            _write_span(tensors, own, affine, OPTIONS, TILE)
 
 
 @triton.jit
