@@ -12,7 +12,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import batchnorm
-from torch.utils import _pytree
+from torch.nn.modules import module as every_module
+from torch.utils import _device, _pytree
 
 BatchNorm = batchnorm._BatchNorm
 NormBase = batchnorm._NormBase
@@ -72,9 +73,23 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def has_backward_hooks(module: nn.Module) -> bool:
-    return bool(module._backward_hooks or module._backward_pre_hooks)
+def has_hooks(module: nn.Module) -> bool:
+    """Whether a call runs any hook, its own or a global one."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    )
 
 
-def hook_attributes(module: nn.Module) -> dict[str, Any]:
-    return {key: value for key, value in vars(module).items() if "hook" in key}
+def is_intercepted(x: Any) -> bool:
+    """Whether a tracer, a tensor subclass or a function mode would see the calls made on `x`."""
+    if type(x) is not Tensor or torch.jit.is_tracing() or torch.compiler.is_exporting():
+        return True
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    return any(type(mode) is not _device.DeviceContext for mode in modes)  # a default device

@@ -10,6 +10,7 @@ import torchvision.models.resnet
 from torch import nn
 
 import trimnorm
+from tests.surgery.models import fused
 
 ADVICE = "the model is trained|eval outputs change"  # what `convert` says of trained models
 
@@ -74,12 +75,19 @@ CASES = {
 }
 
 
-def activations(model):
-    """Those inside the norms, and those that are still modules of their own."""
+def activations(model, x):
+    """Those that a training call applies inside the norms, and those that it runs as modules."""
+    inside, idle = fused(model, x), set()
+    modules = dict(model.named_modules())
+    for norm in inside:
+        if modules[norm].activation is None:  # so it stood in for an activation of its owner
+            owner = norm if hasattr(modules[norm], "act") else norm.rpartition(".")[0]
+            idle.update(modules[owner].children())
     return {
-        name: getattr(module, "activation", type(module).__name__)
-        for name, module in model.named_modules()
-        if hasattr(module, "activation") or isinstance(module, nn.ReLU | nn.SiLU)
+        name: inside.get(name) if hasattr(module, "activation") else type(module).__name__
+        for name, module in modules.items()
+        if hasattr(module, "activation")
+        or (isinstance(module, nn.ReLU | nn.SiLU) and module not in idle)
     }
 
 

@@ -46,7 +46,7 @@ def test_state_dict_loads_strictly_then_evaluates_and_trains_as_it_did(folder, n
 
 
 def test_pickle_is_still_fused_and_evaluates_and_trains_as_it_did(model, expected):
-    assert models.activations(model) == expected["activations"]
+    assert models.activations(model, expected["input"]) == expected["activations"]
     assert_close(models.evaluate(model, expected["input"]), expected["eval"])
     assert_close(models.train_step(model, expected["input"]), expected["step"])
 
@@ -63,10 +63,10 @@ def test_pickle_reverts_and_converts_again(name, model, expected):
     models.revert(model)
     assert b"trimnorm.layers" not in pickle.dumps(model)
     assert b"trimnorm.surgery" not in pickle.dumps(model)
-    assert models.activations(model) == expected["reverted activations"]
+    assert models.activations(model, expected["input"]) == expected["reverted activations"]
     assert_close(models.evaluate(model, expected["input"]), expected["reverted eval"])
     models.CASES[name].convert(model)
-    assert models.activations(model) == expected["converted activations"]
+    assert models.activations(model, expected["input"]) == expected["converted activations"]
     assert_close(models.train_step(model, expected["input"]), expected["converted step"])
 
 

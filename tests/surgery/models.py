@@ -1,11 +1,13 @@
 """Small models, and the comparisons that the surgery tests share."""
 
 import copy
+from unittest import mock
 
 import torch
 from torch import nn
 
 from trimnorm.layers.base import FilteredNorm
+from trimnorm.surgery import convert
 
 TARGET = {"target_mean": 0.5, "target_std": 2.0}
 
@@ -89,8 +91,28 @@ def filtered(model):
     return {name: m for name, m in model.named_modules() if isinstance(m, FilteredNorm)}
 
 
-def fused(model):
-    return {name: m.activation for name, m in filtered(model).items() if m.activation}
+def fused(model, x=None):
+    """The activation that each norm applies in a training call of a copy of the model."""
+    model, found, settings = copy.deepcopy(model).train(), {}, FilteredNorm._settings
+    names = {layer: name for name, layer in filtered(model).items()}
+
+    def noting(layer, activation=None):
+        if activation is not None:
+            found[names[layer]] = activation
+        return settings(layer, activation)
+
+    with mock.patch.object(FilteredNorm, "_settings", noting), torch.no_grad():
+        model(images(2, 64) if x is None else x)
+    return found
+
+
+def net():
+    """A chain that ends on a convolution, and so shows whatever goes wrong before it."""
+    return trained(small_cnn().append(nn.Conv2d(6, 2, 1)))
+
+
+def stock_and_fused(model, **options):
+    return trained(model), convert(copy.deepcopy(model), fuse=True, **options)
 
 
 def snapshot(model):

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import pytest
 import torch
@@ -15,8 +16,10 @@ from tests.surgery.models import (
     timm_norm_act,
     timm_resnet,
     torchvision_resnet,
+    train_output,
     trained,
 )
+from trimnorm.kernels.activations import ACTIVATIONS
 from trimnorm.surgery import convert
 
 
@@ -33,11 +36,59 @@ def fused_like_unfused(model, x=None, **options):
         gradients = torch.autograd.grad(outputs[1].sin().sum(), list(each.parameters()))
         results.append((outputs, gradients, each.state_dict()))
     assert_close(*results, 1e-8)
-    return fused(model)
+    return fused(model, x)
 
 
 def test_chain_fuses_relu_and_silu():
     assert fused_like_unfused(small_cnn(), **TARGET) == {"1": "relu", "4": "silu"}
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_every_activation_of_the_table_fuses(name):
+    row = ACTIVATIONS[name]
+    model = nn.Sequential(nn.BatchNorm2d(3), row.module(**row.arguments))
+    assert fused_like_unfused(model, images()) == {"0": name}
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_fused_model_has_the_stock_modules_under_the_stock_names(name):
+    model = ZOO[name]()
+    before = [(name, module, type(module)) for name, module in model.named_modules()]
+    convert(model, fuse=True)
+    assert list(model.named_modules()) == [(name, module) for name, module, _ in before]
+    for name, module, stock in before:
+        assert isinstance(module, stock)
+        assert name in filtered(model) or type(module).__name__ == stock.__name__
+    assert {layer.activation for layer in filtered(model).values()} == {None}
+
+
+@pytest.mark.parametrize(("fuse", "training"), [(True, True), (True, False), (False, True)])
+def test_activation_runs_on_its_own_and_in_place_except_in_fused_training(fuse, training):
+    model = convert(torchvision_resnet(), fuse=fuse).train(training)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        model(images(2))
+    found = [event.name for event in profile.events() if event.name.startswith("aten::relu")]
+    assert found == ([] if fuse and training else ["aten::relu_"] * 5)
+
+
+def test_copies_of_a_subclass_of_sequential_stay_fused():
+    from torchvision.ops import Conv2dNormActivation
+
+    model = convert(Conv2dNormActivation(3, 4), fuse=True)
+    clone = pickle.loads(pickle.dumps(model))
+    assert (type(clone), clone.out_channels, fused(clone)) == (type(model), 4, {"1": "relu"})
+    assert repr(clone).startswith("FusedConv2dNormActivation(")
+
+
+def test_default_device_does_not_stop_fusion():
+    with torch.device("cpu"):
+        assert fused(convert(small_cnn(), fuse=True)) == {"1": "relu", "4": "silu"}
+
+
+def test_timm_resnet_stays_fused_under_its_own_checkpointing():
+    model = timm_resnet()
+    model.set_grad_checkpointing()
+    assert fused_like_unfused(model, images(2, 64))["bn1"] == "relu"
 
 
 def test_chains_fuse_at_any_depth_and_past_identities():
@@ -81,8 +132,25 @@ def test_block_whose_stock_forward_has_changed_is_left(monkeypatch):
     assert fused(convert(BasicBlock(3, 3), fuse=True)) == {}
 
 
-def test_block_fuses_whole_or_not_at_all():
-    assert fused_like_unfused(torchvision_resnet(), layers="*bn1") == {"bn1": "relu"}
+def test_only_the_chosen_norms_of_a_block_fuse():
+    found = fused_like_unfused(torchvision_resnet(), layers="*bn1")
+    assert list(found) == ["bn1", "layer1.0.bn1", "layer2.0.bn1"]
+
+
+def test_shortcut_that_is_broadcast_is_added_as_in_the_stock_block():
+    from torchvision.models.resnet import BasicBlock
+
+    block = BasicBlock(3, 3, downsample=nn.AdaptiveAvgPool2d(1))
+    assert fused_like_unfused(block, images()) == {"bn1": "relu"}
+
+
+def test_norms_run_in_one_order_whether_or_not_a_hook_stops_their_fusion(monkeypatch):
+    block, order = convert(torchvision_resnet(), fuse=True).layer2[0], []
+    monkeypatch.setattr(type(block.bn1), "_group", lambda layer: order.append(layer))
+    block(torch.randn(2, 64, 8, 8))
+    block.bn2.register_forward_hook(lambda *_: None)
+    block(torch.randn(2, 64, 8, 8))
+    assert order == [block.bn1, block.downsample[1], block.bn2] * 2
 
 
 def test_fused_block_keeps_the_stock_dtype_under_autocast():
@@ -103,22 +171,13 @@ def test_detection_backbone_fuses_its_stem_unless_that_is_returned(returned, exp
     outputs = body(x)
     assert ("bn1" in fused(convert(body, fuse=True))) == expected
     assert_close(body(x), outputs)
+    assert_close(train_output(body, x), train_output(convert(copy.deepcopy(body)), x))
 
 
 def test_converting_some_layers_again_leaves_the_others_fused():
     model = convert(small_cnn(), fuse=True)
     assert fused(convert(model, layers="1")) == {"4": "silu"}
     assert type(model[2]) is nn.ReLU
-
-
-def test_hook_on_a_placeholder_moves_to_the_activation():
-    model, seen = convert(small_cnn(), fuse=True), []
-    handle = model[2].register_forward_hook(lambda module, *_: seen.append(type(module)))
-    model(images())
-    convert(model, fuse=True)(images())
-    handle.remove()
-    model(images())
-    assert seen == [nn.Identity, nn.ReLU]
 
 
 def test_activation_that_torchs_sync_norm_holds_but_never_runs_stays_off():
@@ -222,21 +281,12 @@ def hooked(name):
 
 
 UNSAFE = {
-    "shared norm": shared_norm,
-    "shared activation": shared_activation,
     "hook on the norm": lambda: hooked("0"),
     "hook between": lambda: hooked("1"),
     "hook on the activation": lambda: hooked("2"),
     "chain with its own forward": lambda: Skipping(nn.BatchNorm2d(3), nn.ReLU()),
     "activation with its own forward": lambda: nn.Sequential(nn.BatchNorm2d(3), Leaky()),
-    "other activation": lambda: nn.Sequential(nn.BatchNorm2d(3), nn.ReLU6()),
-    "chain that is indexed": Indexing,
-    "chain that is iterated": Iterating,
-    "chain that is reached into": Reaching,
-    "chain in a list that is indexed twice": IndexingTwice,
-    "chain in a list that is unpacked": Unpacking,
-    "chain that indexes itself": lambda: Tapping(nn.BatchNorm2d(3), nn.ReLU()),
-    "block whose norms are called from outside": OpeningBlocks,
+    "other activation": lambda: nn.Sequential(nn.BatchNorm2d(3), nn.Tanh()),
     "dropout before the activation": lambda: timm_norm_act(drop_layer=nn.Dropout),
 }
 
@@ -246,12 +296,29 @@ def test_unsafe_pair_is_left_unfused(case):
     assert fused_like_unfused(UNSAFE[case](), images()) == {}
 
 
-def test_chain_that_its_owner_only_calls_is_fused():
-    assert fused_like_unfused(Calling(), images()) == {"body.0": "relu"}
-    assert fused_like_unfused(Listing(), images()) == {"stages.0.0": "relu"}
+OPENED = {
+    "shared norm": shared_norm,
+    "shared activation": shared_activation,
+    "chain that is called": Calling,
+    "chain in a list": Listing,
+    "chain that is indexed": Indexing,
+    "chain that is reached into": Reaching,
+    "chain in a list that is indexed twice": IndexingTwice,
+    "chain that indexes itself": lambda: Tapping(nn.BatchNorm2d(3), nn.ReLU()),
+}
 
 
-def test_stem_that_an_encoder_runs_piece_by_piece_is_left():
+@pytest.mark.parametrize("case", OPENED)
+def test_pair_fuses_in_a_call_of_its_chain_whatever_else_uses_its_halves(case):
+    assert list(fused_like_unfused(OPENED[case](), images()).values()) == ["relu"]
+
+
+@pytest.mark.parametrize("build", [Iterating, Unpacking, OpeningBlocks])
+def test_halves_that_are_called_one_by_one_do_their_own_work(build):
+    assert fused_like_unfused(build(), images()) == {}
+
+
+def test_stem_that_an_encoder_runs_piece_by_piece_is_right_and_fused():
     class Encoder(nn.Module):
         def __init__(self):
             super().__init__()
@@ -261,5 +328,5 @@ def test_stem_that_an_encoder_runs_piece_by_piece_is_left():
             return self.net(x) + self.net.relu(self.net.fc.bias.clone())
 
     found = fused_like_unfused(Encoder(), images())
-    assert "net.bn1" not in found
+    assert "net.bn1" in found
     assert "net.layer1.0.bn2" in found

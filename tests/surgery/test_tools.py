@@ -9,7 +9,6 @@ from torch import fx, nn
 from torch.nn.utils.fusion import fuse_conv_bn_eval, fuse_linear_bn_eval
 
 from tests.surgery.models import TARGET, ZOO, assert_close, images, small_cnn, train_output, trained
-from trimnorm.errors import UserError
 from trimnorm.surgery import convert, revert, status
 
 SOME = ["chain", "torchvision-basic", "timm-bottleneck", "timm-efficientnet"]
@@ -52,15 +51,28 @@ def test_exports(case):
 
 def test_fx_graph_follows_train_and_eval(case):
     model, x, expected = case
-    traced = fx.symbolic_trace(nn.Sequential(model))  # so that the guard is traced too
+    traced = fx.symbolic_trace(nn.Sequential(model))  # so that the alarm is traced too
     assert_close(traced(x), expected)
     assert_close(train_output(traced, x), train_output(model, x))
 
 
-def test_traced_fused_block_refuses_to_revert():
-    traced = fx.symbolic_trace(convert(ZOO["torchvision-basic"](), fuse=True))
-    with pytest.raises(UserError, match="revert the whole model before"):
-        revert(traced)
+def test_trace_of_a_fused_model_reverts():
+    model, x = convert(trained(ZOO["torchvision-basic"]()), fuse=True, **TARGET), images()
+    expected, traced = model(x), fx.symbolic_trace(model.train())
+    assert_close(revert(traced).eval()(x), expected)
+
+
+@pytest.mark.slow
+def test_compiled_training_is_fused():
+    model, graphs = convert(ZOO["torchvision-basic"](), fuse=True), []
+    torch.compiler.reset()
+    torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)(
+        images()
+    )
+    [graph] = graphs
+    norms = [node for node in graph.graph.nodes if "filtered_norm" in str(node.target)]
+    assert sum("relu" in node.args for node in norms) == 5
+    assert not any("relu" in str(node.target) for node in graph.graph.nodes)
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from trimnorm._torch import has_forward_hooks
 from trimnorm.kernels import checks
@@ -26,9 +26,10 @@ class FilteredNorm(nn.Module):
     _target: tuple[float, float]
     _tally: Tally
     _warned: bool
+    _fuse = False  # its owner may hand it the activation that follows, call by call
 
-    # All that `_configure` adds to a stock layer.
-    _ATTRIBUTES = (*Settings._field_defaults, "threshold", "_target", "_tally", "_warned")
+    # All that `_configure` and `convert` add to a stock layer.
+    _ATTRIBUTES = (*Settings._field_defaults, "threshold", "_target", "_tally", "_warned", "_fuse")
 
     # Read-only, since they are folded into eps and the buffers: `convert` changes them.
     @property
@@ -44,6 +45,15 @@ class FilteredNorm(nn.Module):
         """As in the state dict, whose keys distributed checkpointing looks up as attributes."""
         return torch.tensor(self._target, dtype=torch.float32, device=self._device())
 
+    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        if isinstance(input, fx.Proxy):
+            return self._as_fx_leaf(input, residual)
+        return self._normalise(input, residual, self.activation)
+
+    def _normalise(self, input: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
+        """activation(norm(input) + residual)."""
+        raise NotImplementedError
+
     def _configure(self, settings: Settings, channels: int) -> None:
         """Take on the settings, but for eps. Parameters and buffers stay as they are."""
         self.threshold = None if settings.threshold == math.inf else settings.threshold
@@ -56,10 +66,10 @@ class FilteredNorm(nn.Module):
     def _plain_eps(self) -> float:
         return self.eps
 
-    def _settings(self) -> Settings:
+    def _settings(self, activation: str | None = None) -> Settings:
         # Checked at each call, since people assign to these attributes.
         return checks.checked_settings(
-            self.threshold, self._plain_eps(), *self._target, self.variance_floor, self.activation
+            self.threshold, self._plain_eps(), *self._target, self.variance_floor, activation
         )
 
     def _device(self) -> torch.device | None:
@@ -94,6 +104,7 @@ class FilteredNorm(nn.Module):
             for name, default in Settings._field_defaults.items()
             if getattr(self, name) != default
         ]
+        changed += ["fuse=True"] * self._fuse
         return ", ".join([super().extra_repr(), f"threshold={self.threshold}", *changed])
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:

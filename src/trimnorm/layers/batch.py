@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from trimnorm._torch import BatchNorm
 from trimnorm.kernels import checks, dispatch, route
@@ -72,10 +72,8 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
             self.running_var.fill_(var)
             self.running_mean.fill_(0 - self.target_mean * math.sqrt(var + self.eps))
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        if isinstance(input, fx.Proxy):
-            return self._as_fx_leaf(input, residual)
-        settings = self._settings()
+    def _normalise(self, input: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
+        settings = self._settings(activation)
         weight, bias, mean, var = self.weight, self.bias, self.running_mean, self.running_var
         if not torch.jit.is_tracing():  # where each check of a shape would raise a warning
             self._check_input_dim(input)

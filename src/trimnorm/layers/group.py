@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from trimnorm.kernels import checks, route
 from trimnorm.kernels.contract import Inputs
@@ -46,10 +46,8 @@ class FilteredGroupNorm(FilteredNorm, nn.GroupNorm):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
-        if isinstance(input, fx.Proxy):
-            return self._as_fx_leaf(input, residual)
-        settings = self._settings()
+    def _normalise(self, input: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
+        settings = self._settings(activation)
         if not torch.jit.is_tracing():  # where each check of a shape would raise a warning
             checks.check_channels(input, self.num_channels)
             checks.check_tensors(input, residual, weight=self.weight, bias=self.bias)

@@ -1,13 +1,10 @@
 """What a model's own code does with its children, read from its bytecode.
 
-Fusing a pair changes the value between them, which `self.features[:3]` in a forward would read
-without any error. Tracing would need an example input, and see only the branches that it takes;
-source text is missing at a prompt and in a frozen program. So this is a guess, and a wary one.
-
-A false alarm leaves a pair unfused, or makes `revert` refuse a layer built with `activation=`.
-A miss (code outside the model's classes, a computed name) fuses a pair whose inner value is in use:
-that code then gets the activated value, silently. In `revert`, the stock activation that is put
-after such a layer would shift that code's indices.
+`revert` puts a stock activation after each layer that was built with `activation=`, which would
+shift the indices of `self.features[:3]` in a forward without any error. Tracing would need an
+example input, and see only the branches that it takes; source text is missing at a prompt and in a
+frozen program. So this is a guess, and a wary one: a false alarm makes `revert` refuse such a
+layer. It misses code outside the model's classes, and computed names.
 """
 
 import dis

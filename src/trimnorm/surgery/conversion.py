@@ -14,9 +14,8 @@ from trimnorm.kernels.checks import checked_settings
 from trimnorm.kernels.contract import Settings
 from trimnorm.layers import SyncFilteredBatchNorm
 from trimnorm.layers.base import FilteredNorm
-from trimnorm.surgery import folding, fusion, guard
-from trimnorm.surgery.bookkeeping import ORIGIN
-from trimnorm.surgery.kinds import channel_count, is_frozen, is_norm_act, kinds, stock_class
+from trimnorm.surgery import alarm, folding, fusion
+from trimnorm.surgery.kinds import ORIGIN, channel_count, is_frozen, is_norm_act, kinds, stock_class
 from trimnorm.surgery.selection import Model, check_model, label, listed, named_norms
 
 
@@ -42,7 +41,8 @@ def convert(
     Args:
         threshold, target_mean, target_std, variance_floor: as for `FilteredBatchNorm2d`.
         sync: filter against the joined batch of all ranks. An `nn.SyncBatchNorm` always does.
-        fuse: run activations and residual sums inside the norms, where that is safe.
+        fuse: run activations and residual sums inside the norms, in each training call
+            where nothing could tell.
         groups: make `FilteredGroupNorm` layers, with the most groups up to this number that divide
             the channels. Only then is `nn.GroupNorm` converted; it keeps its own groups.
         layers: patterns for the names or types of the layers or of modules that hold them, such as
@@ -55,7 +55,7 @@ def convert(
     target = folding.Target(settings.target_mean, settings.target_std)
     check_model(model)
 
-    with guard.layers_put_back(model) as replacements:
+    with alarm.layers_put_back(model) as replacements:
         chosen, notes = _convertible(named_norms(model, layers), groups, frozen)
         trained = {layer: name for layer, name in chosen.items() if folding.is_trained(layer)}
         if threshold is not None and groups is None:
@@ -73,16 +73,15 @@ def convert(
             warnings.warn(note, stacklevel=2)
         folding.write(model, changes)
 
-    to_fuse = fusion.fused_norms(model) - set(chosen) | (set(chosen) if fuse else set())
-    spare = fusion.unfuse(model)
-    guarded = guard.remove(model)
+    alarmed = alarm.remove(model)
     for layer in chosen:
         if layer in replacements:
             vars(layer)["process_group"] = replacements[layer].process_group
         _swap(layer, settings, sync or layer in replacements, groups)
-    if to_fuse:
-        fusion.fuse(model, {layer for layer in to_fuse if isinstance(layer, FilteredNorm)}, spare)
-    guard.install(model, also=guarded)
+        vars(layer)["_fuse"] = bool(fuse)
+    for module in model.modules():
+        fusion.settle(module)
+    alarm.install(model, also=alarmed)
     return model
 
 

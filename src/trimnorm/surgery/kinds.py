@@ -11,7 +11,8 @@ from torch import nn
 from trimnorm import layers
 from trimnorm._torch import BatchNorm, child_slots
 from trimnorm.layers.base import FilteredNorm
-from trimnorm.surgery.bookkeeping import ORIGIN
+
+ORIGIN = "_stock_class"  # on a converted layer: the class that `revert` gives it
 
 
 class Kind(NamedTuple):

@@ -8,9 +8,9 @@ from trimnorm._torch import child_slots
 from trimnorm.errors import UserError
 from trimnorm.kernels.activations import ACTIVATIONS
 from trimnorm.layers.base import FilteredNorm
-from trimnorm.surgery import callers, folding, fusion, guard
-from trimnorm.surgery.bookkeeping import FUSED, ORIGIN
-from trimnorm.surgery.kinds import stock_class
+from trimnorm.surgery import alarm, callers, folding, fusion
+from trimnorm.surgery.kinds import ORIGIN, stock_class
+from trimnorm.surgery.owners import runs_in_turn, unfused_class
 from trimnorm.surgery.selection import Model, check_model, label, norms_of_type
 
 
@@ -21,7 +21,7 @@ def revert(model: Model) -> Model:
     was.
     """
     check_model(model)
-    with guard.layers_put_back(model):
+    with alarm.layers_put_back(model):
         layers = norms_of_type(model, FilteredNorm)
         _check_revertible(model, layers)
         changes: dict[nn.Module, folding.Values] = {
@@ -30,18 +30,19 @@ def revert(model: Model) -> Model:
         }
         folding.write(model, changes)
 
-    fusion.unfuse(model)
-    guard.remove(model)
+    alarm.remove(model)
     for module in list(model.modules()):
-        if fusion.is_chain(module):
+        if _is_chain(module):
             _spell_out_activations(module)
     for layer in layers:
         _swap(layer)
+    for module in model.modules():
+        fusion.settle(module)
     return model
 
 
 def _check_revertible(model: nn.Module, layers: dict[FilteredNorm, str]) -> None:
-    fused, taken_apart = fusion.fused_norms(model), callers.taken_apart(model)
+    taken_apart = callers.taken_apart(model)
     owners: dict[nn.Module, list[nn.Module]] = {layer: [] for layer in layers}
     for owner in model.modules():
         for child in owner.children():
@@ -49,7 +50,7 @@ def _check_revertible(model: nn.Module, layers: dict[FilteredNorm, str]) -> None
 
     for layer, name in layers.items():
         in_chains = bool(owners[layer]) and all(
-            fusion.is_chain(owner) and owner not in taken_apart for owner in owners[layer]
+            _is_chain(owner) and owner not in taken_apart for owner in owners[layer]
         )
         if stock_class(layer) is None:
             problem = "is a subclass or has a replaced forward; replace it by hand"
@@ -57,13 +58,6 @@ def _check_revertible(model: nn.Module, layers: dict[FilteredNorm, str]) -> None
             problem = (
                 "has no running statistics, so it filters in eval mode too, which no stock layer "
                 "does; to accept other outputs, call convert(model, threshold=None) first"
-            )
-        elif layer in fused:
-            continue
-        elif layer.activation is not None and FUSED in vars(layer):
-            problem = (
-                f"was fused with a {layer.activation} that is not in this part of the model; "
-                "revert the whole model before slicing or tracing it"
             )
         elif in_chains:
             continue
@@ -77,6 +71,10 @@ def _check_revertible(model: nn.Module, layers: dict[FilteredNorm, str]) -> None
         else:
             continue
         raise UserError(f"cannot revert {label(name, layer)}: it {problem}. The model is unchanged")
+
+
+def _is_chain(module: nn.Module) -> bool:
+    return "forward" not in vars(module) and runs_in_turn(unfused_class(module))
 
 
 def _spell_out_activations(chain: nn.Module) -> None:
@@ -96,7 +94,7 @@ def _spell_out_activations(chain: nn.Module) -> None:
 def _swap(layer: Any) -> None:
     stock = stock_class(layer)
     layer.eps = folding.plain_eps(layer)
-    for name in (*layer._ATTRIBUTES, ORIGIN, FUSED):
+    for name in (*layer._ATTRIBUTES, ORIGIN):
         vars(layer).pop(name, None)
     layer.__class__ = stock
     if not isinstance(layer, nn.SyncBatchNorm):

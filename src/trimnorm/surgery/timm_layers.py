@@ -3,14 +3,14 @@
 from typing import Any
 
 from timm.layers import norm, norm_act
-from timm.models import resnet
+from timm.models import checkpoint_seq, resnet
 from torch import Tensor, fx, nn
 
-from trimnorm.errors import UserError
 from trimnorm.layers import FilteredBatchNorm2d, FilteredGroupNorm, SyncFilteredBatchNorm
 from trimnorm.layers.base import FilteredNorm
 from trimnorm.surgery.kinds import Kind
-from trimnorm.surgery.recipes import Link, Recipe, add_shortcut
+from trimnorm.surgery.owners import Fused
+from trimnorm.surgery.steps import end_block, fusible, is_idle, run_steps
 
 
 class _ThenAct(FilteredNorm):
@@ -25,6 +25,8 @@ class _ThenAct(FilteredNorm):
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if isinstance(x, fx.Proxy):
             return self._as_fx_leaf(x, residual)
+        if is_idle(self.drop) and (activation := fusible(self, self.act, x)):
+            return self._normalise(x, residual, activation)
         return self.act(self.drop(super().forward(x, residual)))
 
 
@@ -54,42 +56,59 @@ KINDS: dict[type[nn.Module], Kind] = {
 }
 
 
-def _end_of_block(block: Any, norm: nn.Module, out: Tensor, x: Tensor) -> Tensor:
-    if block.se is not None or block.drop_path is not None:
-        raise UserError(
-            "se or drop_path was added to a block after its residual sum was fused; "
-            "call trimnorm.convert(model, fuse=True) again"
-        )
-    return add_shortcut(block, norm, out, x)
+class _Block(Fused):
+    def _finish(self: Any, norm: nn.Module, act: nn.Module, out: Tensor, x: Tensor) -> Tensor:
+        between = [step for step in (self.se, self.drop_path) if step is not None]
+        if not between:
+            return end_block(self, norm, act, out, x)
+        out = run_steps([norm, *between], out)
+        out += x if self.downsample is None else self.downsample(x)
+        return act(out)
 
 
-class FusedBasicBlock(resnet.BasicBlock):
+class _BasicBlock(_Block):
+    _READS = "conv1 bn1 drop_block act1 aa conv2 bn2 se drop_path downsample act2"
+
     def forward(self: Any, x: Tensor) -> Tensor:
-        out = self.aa(self.act1(self.drop_block(self.bn1(self.conv1(x)))))
-        return _end_of_block(self, self.bn2, self.conv2(out), x)
+        if not self._may_fuse(x):
+            return super().forward(x)
+        out = run_steps([self.conv1, self.bn1, self.drop_block, self.act1, self.aa, self.conv2], x)
+        return self._finish(self.bn2, self.act2, out, x)
 
 
-class FusedBottleneck(resnet.Bottleneck):
+class _Bottleneck(_Block):
+    _READS = "conv1 bn1 act1 conv2 bn2 drop_block act2 aa conv3 bn3 se drop_path downsample act3"
+
     def forward(self: Any, x: Tensor) -> Tensor:
-        out = self.act1(self.bn1(self.conv1(x)))
-        out = self.aa(self.act2(self.drop_block(self.bn2(self.conv2(out)))))
-        return _end_of_block(self, self.bn3, self.conv3(out), x)
+        if not self._may_fuse(x):
+            return super().forward(x)
+        out = run_steps([self.conv1, self.bn1, self.act1, self.conv2], x)
+        out = run_steps([self.bn2, self.drop_block, self.act2, self.aa, self.conv3], out)
+        return self._finish(self.bn3, self.act3, out, x)
 
 
-# The names are those that the stock forward reads, in order. If a release of timm changes them,
-# the copies above may be wrong, and the block is left unfused.
-RECIPES: dict[type[nn.Module], Recipe] = {
-    resnet.BasicBlock: Recipe(
-        "conv1 bn1 drop_block act1 aa conv2 bn2 se drop_path downsample act2",
-        [Link(["bn1"], "act1", ["drop_block"])],
-        Link(["bn2"], "act2", ["se", "drop_path"]),
-        FusedBasicBlock,
-    ),
-    resnet.Bottleneck: Recipe(
-        "conv1 bn1 act1 conv2 bn2 drop_block act2 aa conv3 bn3 se drop_path downsample act3",
-        [Link(["bn1"], "act1"), Link(["bn2"], "act2", ["drop_block"])],
-        Link(["bn3"], "act3", ["se", "drop_path"]),
-        FusedBottleneck,
-    ),
-    resnet.ResNet: Recipe("forward_features forward_head", [Link(["bn1"], "act1")]),
+class _ResNet(Fused):
+    _METHOD = "forward_features"
+    _READS = (
+        "conv1 bn1 act1 maxpool grad_checkpointing torch jit is_scripting checkpoint_seq "
+        "layer1 layer2 layer3 layer4"
+    )
+
+    def forward_features(self: Any, x: Tensor) -> Tensor:
+        if not self._may_fuse(x):
+            return super().forward_features(x)  # type: ignore[misc]
+        x = run_steps([self.conv1, self.bn1, self.act1, self.maxpool], x)
+        stages = [self.layer1, self.layer2, self.layer3, self.layer4]
+        if self.grad_checkpointing:
+            return checkpoint_seq(stages, x, flatten=True)
+        return run_steps(stages, x)
+
+
+MIXINS: dict[type[nn.Module], type[Fused]] = {
+    resnet.BasicBlock: _BasicBlock,
+    resnet.Bottleneck: _Bottleneck,
+    resnet.ResNet: _ResNet,
 }
+
+# Named by the first release's pickles; see `marks.py`.
+FusedBasicBlock, FusedBottleneck = resnet.BasicBlock, resnet.Bottleneck

@@ -1,34 +1,74 @@
-"""Fused forms of torchvision's ResNet blocks. Imported only once torchvision is."""
+"""Fusing forms of torchvision's ResNet and backbone. Imported only once torchvision is."""
 
+from collections import OrderedDict
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 from torchvision.models import resnet
+from torchvision.models._utils import IntermediateLayerGetter
 
-from trimnorm.surgery.recipes import Link, Recipe, add_shortcut
-
-
-class FusedBasicBlock(resnet.BasicBlock):
-    def forward(self, x: Tensor) -> Tensor:
-        out = self.bn1(self.conv1(x))
-        return add_shortcut(self, self.bn2, self.conv2(out), x)
+from trimnorm.surgery.owners import Fused
+from trimnorm.surgery.steps import end_block, run_steps
 
 
-class FusedBottleneck(resnet.Bottleneck):
-    def forward(self, x: Tensor) -> Tensor:
-        out = self.bn1(self.conv1(x))
-        out = self.bn2(self.conv2(out))
-        return add_shortcut(self, self.bn3, self.conv3(out), x)
+class _BasicBlock(Fused):
+    _READS = "conv1 bn1 relu conv2 bn2 downsample"
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        if not self._may_fuse(x):
+            return super().forward(x)
+        out = run_steps([self.conv1, self.bn1, self.relu, self.conv2], x)
+        return end_block(self, self.bn2, self.relu, out, x)
 
 
-# One `relu` serves a whole block, so its norms are fused all together or not at all.
-RECIPES: dict[type[nn.Module], Recipe] = {
-    resnet.BasicBlock: Recipe(
-        "conv1 bn1 relu conv2 bn2 downsample", [], Link(["bn1", "bn2"], "relu"), FusedBasicBlock
-    ),
-    resnet.Bottleneck: Recipe(
-        "conv1 bn1 relu conv2 bn2 conv3 bn3 downsample",
-        [],
-        Link(["bn1", "bn2", "bn3"], "relu"),
-        FusedBottleneck,
-    ),
-    resnet.ResNet: Recipe("_forward_impl", [Link(["bn1"], "relu")]),
+class _Bottleneck(Fused):
+    _READS = "conv1 bn1 relu conv2 bn2 conv3 bn3 downsample"
+
+    def forward(self: Any, x: Tensor) -> Tensor:
+        if not self._may_fuse(x):
+            return super().forward(x)
+        relu = self.relu
+        out = run_steps([self.conv1, self.bn1, relu, self.conv2, self.bn2, relu, self.conv3], x)
+        return end_block(self, self.bn3, relu, out, x)
+
+
+class _ResNet(Fused):
+    _METHOD = "_forward_impl"
+    _READS = "conv1 bn1 relu maxpool layer1 layer2 layer3 layer4 avgpool torch flatten fc"
+
+    def _forward_impl(self: Any, x: Tensor) -> Tensor:
+        if not self._may_fuse(x):
+            return super()._forward_impl(x)  # type: ignore[misc]
+        x = run_steps([self.conv1, self.bn1, self.relu, self.maxpool], x)
+        x = self.layer4(self.layer3(self.layer2(self.layer1(x))))
+        return self.fc(torch.flatten(self.avgpool(x), 1))
+
+
+class _Backbone(Fused):
+    """A detector's backbone: a chain that also returns some of the values on the way."""
+
+    _READS = "OrderedDict items return_layers"
+
+    def forward(self: Any, x: Tensor) -> dict[str, Tensor]:
+        if not self._may_fuse(x):
+            return super().forward(x)
+        outputs, steps = OrderedDict(), []
+        for name, module in self.items():
+            steps.append(module)
+            if name in self.return_layers:
+                x = outputs[self.return_layers[name]] = run_steps(steps, x)
+                steps = []
+        run_steps(steps, x)
+        return outputs
+
+
+MIXINS: dict[type[nn.Module], type[Fused]] = {
+    resnet.BasicBlock: _BasicBlock,
+    resnet.Bottleneck: _Bottleneck,
+    resnet.ResNet: _ResNet,
+    IntermediateLayerGetter: _Backbone,
 }
+
+# Named by the first release's pickles; see `marks.py`.
+FusedBasicBlock, FusedBottleneck = resnet.BasicBlock, resnet.Bottleneck

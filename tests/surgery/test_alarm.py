@@ -18,7 +18,7 @@ from tests.surgery.models import (
     trained,
 )
 from trimnorm.errors import UserError
-from trimnorm.layers import SyncFilteredBatchNorm
+from trimnorm.layers import FilteredBatchNorm2d, SyncFilteredBatchNorm
 from trimnorm.surgery import convert, revert
 
 torch_sync = nn.SyncBatchNorm.convert_sync_batchnorm
@@ -56,7 +56,7 @@ def test_failed_convert_does_not_put_the_layers_back():
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
-def test_a_copy_guards_its_own_layers(clone):
+def test_a_copy_watches_its_own_layers(clone):
     model = convert(small_cnn(), fuse=True)
     with pytest.raises(UserError, match=ADVICE):
         torch_sync(clone(model))(images())
@@ -66,13 +66,13 @@ def test_a_copy_guards_its_own_layers(clone):
     model(images())
 
 
-def test_guard_fires_when_only_a_child_of_the_model_is_called():
+def test_alarm_fires_when_only_a_child_of_the_model_is_called():
     model = torch_sync(convert(ZOO["timm-basic"]())).eval()
     with pytest.raises(UserError, match=ADVICE):
         model.forward_features(images())
 
 
-def test_guard_fires_in_a_compiled_model():
+def test_alarm_fires_in_a_compiled_model():
     model = convert(small_cnn()).eval()
     compiled = torch.compile(model, backend="eager")
     compiled(images())
@@ -81,25 +81,23 @@ def test_guard_fires_in_a_compiled_model():
         compiled(images())
 
 
-def test_replacing_a_fused_norm_raises_until_the_model_is_reverted():
-    model, x = trained(small_cnn()), images()
-    stock = copy.deepcopy(model)
-    convert(model, fuse=True)
-    model[1] = stock[1] = nn.Identity()
-    with pytest.raises(UserError, match=r"'1'.*activation inside it is lost.*revert"):
-        model(x)
-    assert_close(revert(model)(x), stock(x))
+def test_replacing_a_norm_that_has_its_own_activation_raises():
+    for norm in (FilteredBatchNorm2d(4, activation="relu"), timm_norm_act()[1]):
+        model = convert(nn.Sequential(nn.Conv2d(3, 4, 1), norm))
+        model[1] = nn.Identity()
+        with pytest.raises(UserError, match=r"'1'.*activation inside it is lost.*revert"):
+            model(images())
 
 
-def test_timm_freezing_keeps_the_function_unless_fused():
+@pytest.mark.parametrize("fuse", [False, True])
+def test_timm_freezing_keeps_the_function(fuse):
     from timm.layers.norm_act import freeze_batch_norm_2d
 
     x = images()
     for model in map(trained, (timm_norm_act(), small_cnn())):
         expected = model(x)
-        assert_close(freeze_batch_norm_2d(convert(copy.deepcopy(model), **TARGET))(x), expected)
-        with pytest.raises(UserError, match="activation inside it is lost"):
-            freeze_batch_norm_2d(convert(model, fuse=True))(x)
+        frozen = freeze_batch_norm_2d(convert(model, fuse=fuse, **TARGET))
+        assert_close([frozen(x), frozen.train()(x)], [expected] * 2)
 
 
 def test_removing_or_wrapping_parts_is_no_alarm():
