@@ -30,6 +30,17 @@ def test_huge_outlier_leaves_the_other_outputs_alone(on, layout, outlier, place)
     on.check(x, layout=layout)
 
 
+@pytest.mark.parametrize("settings", [{"threshold": None}, {"variance_floor": 0.5}], ids=str)
+def test_gradients_where_one_over_the_variance_underflows(on, layout, settings):
+    x = torch.randn(8, 2, 8, 8)
+    x[2, :, 1, 1] = 1e30
+    grad = torch.randn(x.shape)
+    want = oracle.formula(x, None, None, None, grad, **settings).grads["x"]
+    assert_close(
+        on.run(x, grad, layout=layout, **settings).grads["x"], want, 1e-5, want.abs().max()
+    )
+
+
 def test_kept_values_that_start_with_a_hidden_outlier(on, layout):
     x = torch.randn(16, 2, 32, 32)
     x[0, :, 0, 0], x[5, :, 1, 1] = 3e3, 1e8
