@@ -18,6 +18,8 @@ from torch.utils import _device, _pytree
 BatchNorm = batchnorm._BatchNorm
 NormBase = batchnorm._NormBase
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+STATE_VERSION = "_version"  # the attribute that a module writes into its state dict's metadata
+assert_in_graph = torch._assert_async
 has_storage = torch._C._has_storage
 is_lazy_zero = Tensor._is_zerotensor
 count_dispatch_modes = torch._C._len_torch_dispatch_stack

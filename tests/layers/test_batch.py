@@ -189,6 +189,19 @@ def test_pruned_or_widened_layer_trains(on, channels):
     assert trimnorm.status(layer)[0].dropped == pytest.approx(1 - want.kept.mean().item() / 40)
 
 
+@pytest.mark.parametrize("affine", [True, False])
+def test_layer_whose_tensors_alone_were_cut_is_a_layer_of_that_size(affine):
+    cut, small = (FilteredBatchNorm2d(channels, affine=affine) for channels in (8, 5))
+    for tensor in (cut.weight, cut.bias, cut.running_mean, cut.running_var):
+        if tensor is not None:
+            tensor.data = tensor.data[:5]
+    x = with_tails(8, 5, 4, 4)
+    assert torch.equal(cut(x), small(x))
+    assert torch.equal(cut.eval()(x), small.eval()(x))
+    if affine:
+        torch.testing.assert_close(*(trimnorm.calibrate(m, [x]).state_dict() for m in (cut, small)))
+
+
 def test_averaged_checkpoint_still_loads():
     layer = FilteredBatchNorm2d(3, target_std=3.0)
     state = layer.state_dict()

@@ -1,4 +1,6 @@
 import copy
+import pickle
+import warnings
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from tests.surgery.models import (
 )
 from trimnorm.errors import UserError
 from trimnorm.layers import FilteredGroupNorm
+from trimnorm.study.arms.replacements import group_norm
 from trimnorm.surgery import convert, revert, status
 
 pytestmark = pytest.mark.filterwarnings("ignore:eval outputs change")
@@ -24,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:eval outputs change")
 def test_batch_norms_become_the_group_norms_that_the_constructor_builds():
     model = small_cnn()
     weight, built = model[1].weight, copy.deepcopy(model)
-    built[1] = FilteredGroupNorm(4, 4, threshold=2, **TARGET)
+    built[1] = FilteredGroupNorm(2, 4, threshold=2, **TARGET)
     built[4] = FilteredGroupNorm(3, 6, threshold=2, **TARGET)  # 4 does not divide 6
     convert(model, groups=4, threshold=2, fuse=True, **TARGET)
     x = images(count=1)
@@ -73,9 +76,37 @@ def test_timm_batch_norm_act_becomes_a_group_norm_with_its_activation():
 
 
 def test_groups_of_one_feature_are_warned_of():
-    model = nn.Sequential(nn.BatchNorm1d(8), nn.BatchNorm1d(64), nn.BatchNorm2d(8))
+    model = nn.Sequential(nn.BatchNorm1d(1), nn.BatchNorm1d(8), nn.BatchNorm2d(1))
     with pytest.warns(UserWarning, match=r"in '0' \(BatchNorm1d\): an \(N, C\) input"):
         convert(model, groups=8)
+
+
+@pytest.mark.parametrize(
+    ("channels", "groups"), [(1, 1), (3, 1), (9, 3), (16, 8), (32, 16), (48, 24), (256, 32)]
+)
+def test_convert_and_a_study_choose_the_same_groups(channels, groups):
+    assert group_norm(nn.BatchNorm2d(channels), 32, 4.0).num_groups == groups
+    assert convert(nn.BatchNorm2d(channels), groups=32).num_groups == groups
+
+
+def test_checkpoint_brings_its_groups_and_keeps_them_when_saved_again():
+    def build():
+        return pickle.loads(pickle.dumps(convert(nn.Sequential(nn.BatchNorm2d(16)), groups=32)))
+
+    released = trained(nn.Sequential(FilteredGroupNorm(16, 16)))  # as the first release converted
+    today, x = trained(build()), torch.randn(2, 16, 6, 6)
+    model, again = build(), build()
+    with pytest.warns(UserWarning, match="which now has 16"):
+        model.load_state_dict(released.state_dict())
+    with pytest.warns(UserWarning, match="which now has 16"):
+        again.load_state_dict(model.state_dict())
+    assert torch.equal(again(x), released(x))
+    with warnings.catch_warnings(action="error"):
+        again.load_state_dict(today.state_dict())
+    assert torch.equal(again(x), today(x))
+    with pytest.warns(UserWarning, match="does not record the groups of 0, which now has 8"):
+        again.load_state_dict(dict(released.state_dict()))
+    assert b"trimnorm" not in pickle.dumps(revert(convert(again, threshold=None)))
 
 
 def test_filtering_group_norm_cannot_be_reverted():

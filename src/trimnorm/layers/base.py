@@ -54,6 +54,10 @@ class FilteredNorm(nn.Module):
         """activation(norm(input) + residual)."""
         raise NotImplementedError
 
+    def __delattr__(self, name: str) -> None:
+        if name != "activation":  # captum's LRP takes that for a note of its own, and deletes it
+            super().__delattr__(name)
+
     def _configure(self, settings: Settings, channels: int) -> None:
         """Take on the settings, but for eps. Parameters and buffers stay as they are."""
         self.threshold = None if settings.threshold == math.inf else settings.threshold

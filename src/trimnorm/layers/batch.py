@@ -1,14 +1,15 @@
 """Filtered batch norm layers."""
 
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trimnorm._torch import BatchNorm
+from trimnorm._torch import BatchNorm, assert_in_graph
 from trimnorm.kernels import checks, dispatch, route
 from trimnorm.kernels.activations import activate
 from trimnorm.kernels.contract import Inputs, Running
@@ -31,6 +32,22 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
     m and s are folded into `running_mean`, `running_var` and `eps`, so that in eval mode this is
     the stock layer to any tool that reads those.
     """
+
+    _registrars: ClassVar[list[Callable[[Any], None]]] = []
+
+    @classmethod
+    def _for_every_subclass(cls, register: Callable[[Any], None]) -> None:
+        """Those that exist, and those that are yet to be defined."""
+        cls._registrars.append(register)
+        waiting = [cls]
+        for subclass in waiting:
+            register(subclass)
+            waiting += subclass.__subclasses__()
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        for register in cls._registrars:
+            register(cls)
 
     def __init__(
         self,
@@ -75,9 +92,12 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
     def _normalise(self, input: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
         settings = self._settings(activation)
         weight, bias, mean, var = self.weight, self.bias, self.running_mean, self.running_var
+        # As in the stock layer, the tensors count: pruning tools may leave `num_features` behind.
+        sized = mean if weight is None else weight
+        channels = self.num_features if sized is None else sized.numel()
         if not torch.jit.is_tracing():  # where each check of a shape would raise a warning
             self._check_input_dim(input)
-            checks.check_channels(input, self.num_features)
+            checks.check_channels(input, channels)
             checks.check_tensors(
                 input, residual, weight=weight, bias=bias, running_mean=mean, running_var=var
             )
@@ -85,15 +105,17 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
             z = F.batch_norm(input, mean, var, weight, bias, False, 0.0, self.eps)
             return activate(z, residual, settings.activation)
 
+        if mean is not None and torch.compiler.is_exporting():
+            _refuse_a_switch_to_eval(input.device)
         group = self._group()
         checks.check_batch(input, settings, synchronised=group is not None)
         if group is None:
-            self._warn_once(input.numel(), self.num_features, settings)
+            self._warn_once(input.numel(), channels, settings)
         steps = self.num_batches_tracked if self.training and self.track_running_stats else None
         running = None
         if self.track_running_stats and mean is not None and var is not None:
             running = Running(mean, var, self._momentum(steps, input), steps)
-        tally = self._tally.open_for(input, self.num_features)
+        tally = self._tally.open_for(input, channels)
         inputs = Inputs(input, weight, bias, residual)
         y = route.normalise(inputs, settings, running, tally, group)[0]
         if running is None and steps is not None:
@@ -113,6 +135,21 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
             return 0.0
         # A tensor: reading the count would wait for the device, and recompile at every step.
         return 1 / (steps.to(dispatch.table_dtype(x, dispatch.choice.forced)) + 1)
+
+
+def _refuse_a_switch_to_eval(device: torch.device) -> None:
+    """Make an exported training graph raise if a tool turns its batch norms to eval mode.
+
+    torchao does so by rewriting each `batch_norm` call, and our training graph has none. So this
+    adds a tiny one, which gives 0 by its batch's statistics and 1 by its running ones.
+    """
+    mean, var, weight, bias = (torch.full((1,), v, device=device) for v in (0.0, 1.0, 1.0, 0.0))
+    probe = F.batch_norm(torch.ones(2, 1, device=device), mean, var, weight, bias, training=True)
+    assert_in_graph(
+        probe.sum() < 1,
+        "a filtered norm that was exported in train mode cannot be moved to eval mode; call "
+        "model.eval() before exporting, or trimnorm.revert(model) to switch modes afterwards",
+    )
 
 
 class FilteredBatchNorm1d(FilteredBatchNorm, nn.BatchNorm1d):

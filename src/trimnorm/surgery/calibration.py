@@ -14,6 +14,7 @@ from trimnorm.kernels.contract import COUNT, MEAN, VAR, Inputs
 from trimnorm.layers.batch import FilteredBatchNorm
 from trimnorm.surgery import folding
 from trimnorm.surgery.batches import Forward, run_batches
+from trimnorm.surgery.kinds import channel_count
 from trimnorm.surgery.selection import Model, label, listed, norms_of_type
 
 
@@ -74,7 +75,7 @@ class _Average:
     """A forward hook that sums μ′ and v′ of a layer's inputs, as training would find them."""
 
     def __init__(self, layer: FilteredBatchNorm) -> None:
-        self.sums = torch.zeros(2, layer.num_features, dtype=torch.float64, device="cpu")
+        self.sums = torch.zeros(2, channel_count(layer), dtype=torch.float64, device="cpu")
         self.counts = torch.zeros_like(self.sums[0])
         training, layer.training = layer.training, True
         self.group = layer._group()

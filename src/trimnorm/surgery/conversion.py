@@ -15,6 +15,7 @@ from trimnorm.kernels.contract import Settings
 from trimnorm.layers import SyncFilteredBatchNorm
 from trimnorm.layers.base import FilteredNorm
 from trimnorm.surgery import alarm, folding, fusion
+from trimnorm.surgery.groups import set_groups
 from trimnorm.surgery.kinds import ORIGIN, channel_count, is_frozen, is_norm_act, kinds, stock_class
 from trimnorm.surgery.selection import Model, check_model, label, listed, named_norms
 
@@ -44,7 +45,8 @@ def convert(
         fuse: run activations and residual sums inside the norms, in each training call
             where nothing could tell.
         groups: make `FilteredGroupNorm` layers, with the most groups up to this number that divide
-            the channels. Only then is `nn.GroupNorm` converted; it keeps its own groups.
+            the channels and have at least two each. Only then is `nn.GroupNorm` converted; it keeps
+            its own groups.
         layers: patterns for the names or types of the layers or of modules that hold them, such as
             `["layer4", "*.bn1", "BatchNorm1d"]`, or a function of `(name, layer)`. By default, all.
         frozen: also convert `FrozenBatchNorm2d` layers, which makes them trainable.
@@ -61,7 +63,7 @@ def convert(
         if threshold is not None and groups is None:
             _check_statistics(trained)
         if groups is not None:
-            notes += _notes_on_groups(chosen, groups)
+            notes += _notes_on_groups(chosen)
         if trained:  # then so are the layers that have no statistics to show it
             bare = {layer: n for layer, n in chosen.items() if not folding.has_statistics(layer)}
             notes += _notes_on_trained(trained | bare, threshold, variance_floor, groups)
@@ -127,15 +129,15 @@ def _is_stock_group_norm(layer: nn.Module) -> bool:
     return isinstance(layer, nn.GroupNorm) and not isinstance(layer, FilteredNorm)
 
 
-def _notes_on_groups(chosen: dict[nn.Module, str], groups: int) -> list[str]:
+def _notes_on_groups(chosen: dict[nn.Module, str]) -> list[str]:
     single = [
         label(name, layer)
         for layer, name in chosen.items()
-        if stock_class(layer) is nn.BatchNorm1d and channel_count(layer) <= groups
+        if stock_class(layer) is nn.BatchNorm1d and channel_count(layer) == 1
     ]
     note = (
-        f"one channel per group in {listed(single)}: an (N, C) input will come out constant; "
-        "pass fewer groups, or leave these out with layers=..."
+        f"only one channel in {listed(single)}: an (N, C) input will come out constant; "
+        "leave these out with layers=..."
     )
     return [note] if single else []
 
@@ -215,7 +217,6 @@ def _regroup(layer: Any, channels: int, groups: int) -> None:
         delattr(layer, name)
     for name in ("num_features", "momentum", "track_running_stats"):
         delattr(layer, name)
-    layer.num_channels = channels
-    layer.num_groups = max(n for n in range(1, min(groups, channels) + 1) if channels % n == 0)
+    set_groups(layer, channels, groups)
     if is_norm_act(layer):
         layer._fast_norm = False  # read by timm's GroupNormAct, after a revert

@@ -77,6 +77,8 @@ def qualified_name(cls: type) -> str:
 
 
 def channel_count(layer: Any) -> int:
-    if isinstance(layer, nn.GroupNorm):
-        return layer.num_channels
-    return len(layer.weight) if is_frozen(layer) else layer.num_features
+    """By its tensors where it has any: pruning tools may leave the attribute behind."""
+    for tensor in (layer.weight, getattr(layer, "running_mean", None)):
+        if tensor is not None:
+            return tensor.numel()
+    return layer.num_channels if isinstance(layer, nn.GroupNorm) else layer.num_features

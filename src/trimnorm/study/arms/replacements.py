@@ -1,6 +1,5 @@
 """What the baseline arms put where a batch norm was."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from trimnorm._torch import BatchNorm
 from trimnorm.layers import FilteredGroupNorm
 from trimnorm.surgery.folding import is_trained
+from trimnorm.surgery.groups import fitting_groups
 
 _NOISE_SCALES = (1.0, 1.25)
 
@@ -59,15 +59,9 @@ class Noise(nn.Module):
 
 
 def group_norm(norm: BatchNorm, groups: int, threshold: float | None) -> nn.Module:
-    """A group norm with the batch norm's γ and β, in the most groups that fit, up to `groups`.
-
-    A group has at least two channels where it can: one value alone, as after a linear layer,
-    would normalise to zero.
-    """
+    """A group norm with the batch norm's γ and β, in the most groups that fit, up to `groups`."""
     channels = norm.num_features
-    fitting = max(
-        n for n in range(1, min(groups, math.ceil(channels / 2)) + 1) if channels % n == 0
-    )
+    fitting = fitting_groups(channels, groups)
     layer = (
         nn.GroupNorm(fitting, channels, norm.eps, norm.affine)
         if threshold is None

@@ -1,0 +1,1 @@
+from tests.surgery.conftest import _only_expected_advice  # noqa: F401
