@@ -65,4 +65,4 @@ def _set_state_and_upgrade(module: nn.Module, state: Any) -> None:
 
 
 _set_state = nn.Module.__setstate__
-nn.Module.__setstate__ = _set_state_and_upgrade  # type: ignore[method-assign, assignment]
+nn.Module.__setstate__ = _set_state_and_upgrade  # type: ignore[method-assign]

@@ -51,7 +51,7 @@ def fused_class(stock: Any) -> Any:
 
 
 @functools.cache
-def _subclass(mixin: type[Fused], stock: type[nn.Module], method: Any) -> type:
+def _subclass(mixin: Any, stock: Any, method: Any) -> type:
     namespace = {"_stock": (stock, method), "__module__": __name__, "__doc__": stock.__doc__}
     return type(stock.__name__, (mixin, stock), namespace)
 

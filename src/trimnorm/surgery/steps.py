@@ -22,7 +22,7 @@ _KNOWN_FORWARDS = (
 
 def run_steps(modules: Iterable[nn.Module], x: Any) -> Any:
     """What `nn.Sequential(*modules)` gives."""
-    steps = [module for module in modules if not is_idle(module)]
+    steps: list[Any] = [module for module in modules if not is_idle(module)]
     activation = None
     for step, following in zip(steps, [*steps[1:], None], strict=False):
         if activation is not None:  # the norm before this step has applied it
