@@ -24,7 +24,6 @@ def test_row_agrees_with_its_stock_module(name):
     (want,) = torch.autograd.grad(y, z, grad)
     torch.testing.assert_close(row.forward(z), y)
     torch.testing.assert_close(row.backward(grad, y if row.from_output else z), want)
-    assert row.idempotent == torch.equal(row.forward(y), y)
 
 
 @pytest.mark.parametrize("backend", ["numba", "triton"])

@@ -21,7 +21,6 @@ class Activation(NamedTuple):
     # Its slope is picked by comparisons that come out the same for the output as for z. After a
     # residual the output is then saved, as the next layer usually does anyway; else the residual.
     from_output: bool = False
-    idempotent: bool = False  # applying it twice does no harm
     arguments: Mapping[str, Any] = {}  # of `module`, such as a slope; with others it is not fused
 
 
@@ -52,9 +51,9 @@ def _gelu_backward(grad: Tensor, z: Tensor) -> Tensor:
 
 
 ACTIVATIONS = {
-    "relu": Activation(nn.ReLU, F.relu, _relu_backward, from_output=True, idempotent=True),
+    "relu": Activation(nn.ReLU, F.relu, _relu_backward, from_output=True),
     # Not from the output: in bfloat16, all from 5.985 on is rounded to 6.
-    "relu6": Activation(nn.ReLU6, F.relu6, _relu6_backward, idempotent=True),
+    "relu6": Activation(nn.ReLU6, F.relu6, _relu6_backward),
     "leaky_relu": Activation(nn.LeakyReLU, F.leaky_relu, _leaky_relu_backward, from_output=True),
     "hardswish": Activation(nn.Hardswish, F.hardswish, _hardswish_backward),
     "silu": Activation(nn.SiLU, F.silu, _silu_backward),
@@ -74,14 +73,16 @@ def saves_output(name: str | None) -> bool:
 
 def name_of(module: nn.Module | None) -> str | None:
     """The row that computes just what this module does, if there is one."""
-    for name, row in ACTIVATIONS.items():
-        if type(module) is not row.module:
-            continue
-        if _constants(module) == _constants(row.module(**row.arguments)):
-            return name
-    return None
+    name, constants = _BY_TYPE.get(type(module), (None, None))
+    return name if name is not None and _constants(module) == constants else None
 
 
 def _constants(module: Any) -> dict[str, Any]:
     """What decides a stock activation's values, such as a slope or bounds."""
-    return {name: vars(module).get(name) for name in module.__constants__ if name != "inplace"}
+    return {name: getattr(module, name, None) for name in module.__constants__ if name != "inplace"}
+
+
+# Worked out once, since fusion asks at every call.
+_BY_TYPE: dict[type, tuple[str, dict[str, Any]]] = {
+    row.module: (name, _constants(row.module(**row.arguments))) for name, row in ACTIVATIONS.items()
+}
