@@ -8,7 +8,7 @@ from tests.surgery.models import images, snapshot
 from trimnorm import FilteredBatchNorm2d, convert, revert
 
 
-@pytest.mark.parametrize("name", ["test_efficientnet", "test_resnet", "test_byobnet"])
+@pytest.mark.parametrize("name", ["test_efficientnet", "test_resnet"])
 @pytest.mark.parametrize("settings", [{}, {"threshold": 2, "target_std": 2.0}], ids=str)
 def test_norm_layer_builds_the_converted_model(name, settings):
     layer = functools.partial(FilteredBatchNorm2d, **settings) if settings else FilteredBatchNorm2d

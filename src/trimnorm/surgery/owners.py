@@ -42,7 +42,7 @@ class _Chain(Fused):
 
 def fused_class(stock: Any) -> Any:
     """The subclass that fuses; `stock` itself if we do not know what its forward does."""
-    mixin = _Chain if runs_in_turn(stock) else _known_classes().get(stock)
+    mixin: Any = _Chain if runs_in_turn(stock) else _known_classes().get(stock)
     if mixin is None:
         return stock
     method = getattr(stock, mixin._METHOD)
