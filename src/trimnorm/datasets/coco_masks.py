@@ -26,8 +26,8 @@ def decode_mask(segmentation: Any, width: int, height: int) -> np.ndarray:
 
 
 def regular_polygons(given: list[Any], box: list[float], side: int) -> Polygons:
-    """Points may come in pairs, and a single polygon without a list around it. None: the box."""
-    if given and all(np.isscalar(item) or np.shape(item) == (2,) for item in given):
+    """Points may come in pairs, and one polygon without its outer list. Without any: the box."""
+    if given and all(np.isscalar(item) or len(item) == 2 == np.size(item) for item in given):
         given = [given]
     # pycocotools takes a polygon of two points for a box, and fails on a shorter one.
     polygons = [flat for flat in (np.ravel(each).astype(float) for each in given) if len(flat) >= 6]

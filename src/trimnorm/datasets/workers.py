@@ -7,13 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from multiprocessing import resource_tracker
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, Dataset
 
 from trimnorm._torch import end_data_workers
+from trimnorm.common.processes import children_deaf_to, end_with_parent
 from trimnorm.errors import UserError
 
 _STOPS = signal.SIGINT, signal.SIGTERM
@@ -30,6 +30,8 @@ class _Requests:
 
 @dataclass(eq=False)
 class _Kept:
+    """One trial's loaders. An idle one has its workers, and no epoch under way."""
+
     started: list[DataLoader] = field(default_factory=list)
     idle: dict[Dataset, list[DataLoader]] = field(default_factory=lambda: defaultdict(list))
 
@@ -65,13 +67,8 @@ def read(dataset: Dataset, requests: Iterable[Any], workers: int, *, pin: bool) 
         results = _started(loader, requests)
     else:
         kept.started.append(loader := _loader(dataset, workers, pin, kept=True))
-        # A child inherits the mask, which covers its imports. Starting the tracker would clear it.
-        resource_tracker.ensure_running()
-        unblocked = _block_stops()
-        try:
+        with children_deaf_to(*_STOPS):
             results = _started(loader, requests)
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
     try:
         yield from results
     finally:
@@ -85,7 +82,7 @@ def _loader(dataset: Dataset, workers: int, pin: bool, kept: bool) -> DataLoader
         sampler=_Requests(),
         num_workers=workers,
         persistent_workers=kept,
-        worker_init_fn=_block_stops if kept else None,  # a fork server passes on its own mask
+        worker_init_fn=_serve_parent_alone if kept else None,
         collate_fn=_unchanged,
         pin_memory=pin,
         generator=torch.Generator(),  # or the loader would draw from the global one
@@ -98,8 +95,9 @@ def _started(loader: DataLoader, requests: Iterable[Any]) -> Iterator[Any]:
     return iter(loader)
 
 
-def _block_stops(_worker: int = 0) -> Any:
-    return signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)
+def _serve_parent_alone(_worker: int) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)  # a fork server passes on its own mask
+    end_with_parent()
 
 
 def _unchanged(batch: Any) -> Any:

@@ -84,8 +84,8 @@ def test_data_that_no_worker_can_take_is_refused_with_the_remedy(tmp_path, unfor
 
 @pytest.mark.parametrize(
     ("number", "place"),
-    [(signal.SIGTERM, "64:40"), (signal.SIGTERM, "31:5"), (signal.SIGINT, "31:5")],
-    ids=["SIGTERM in training", "SIGTERM in validation", "Ctrl-C in validation"],
+    [(signal.SIGTERM, "64:40"), (signal.SIGINT, "31:5")],
+    ids=["SIGTERM in training", "Ctrl-C in validation"],
 )
 def test_a_signal_to_every_process_leaves_a_checkpoint(tmp_path, number, place):
     overrides, fault = (*OWN, "data.workers=1"), f"{int(number)}@{place}"

@@ -1,20 +1,18 @@
 """Trials in worker processes on this machine, so that a hard crash costs only its own trial."""
 
 import multiprocessing
-import os
 import signal
-import threading
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from enum import Enum, auto
-from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
 import torch
 
 from trimnorm.common.devices import choose_device
+from trimnorm.common.processes import children_deaf_to, end_with_parent
 from trimnorm.errors import UserError
 from trimnorm.study.store.folder import record_failure
 from trimnorm.study.store.records import Trial
@@ -112,15 +110,9 @@ class _Worker:
             process = context.Process(
                 target=_serve, args=(theirs, self.folder, self.device, self.threads)
             )
-            # The child inherits the mask, so Ctrl-C cannot break into its imports. Starting the
-            # tracker would clear the mask, so that comes first.
-            resource_tracker.ensure_running()
-            unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
-            try:
+            with children_deaf_to(signal.SIGINT):
                 process.start()
                 self.process = process
-            finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
             theirs.close()
         self.job = job
         with suppress(ConnectionError):  # `poll` reports the death
@@ -173,7 +165,7 @@ def _describe_death(exit_code: int) -> str:
 def _serve(connection: Connection, folder: Path, device: str, threads: int) -> None:
     # Data loaders should start their workers the usual way, not as this process was started.
     multiprocessing.set_start_method(None, force=True)
-    threading.Thread(target=_end_with_parent, daemon=True).start()
+    end_with_parent()
     with suppress(KeyboardInterrupt, EOFError, ConnectionError), stop_at_once():
         while True:
             try:
@@ -188,11 +180,3 @@ def _carry_out(job: _Job, folder: Path, device: str, threads: int) -> str:
         check_trial(trial, choose_device(device), threads)
         return "checked"
     return run_trial(folder, trial, device=device, threads=threads, wait=action is _Action.WAIT)
-
-
-def _end_with_parent() -> None:
-    """After `kill -9` of the sweep, a worker must not train on and keep its trial locked."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
