@@ -25,12 +25,12 @@ def folder(tmp_path):
         ("trial.json", '"status"', '"state"', "'status'"),
         ("trial.json", '"finished"', '"done"', "status cannot be 'done'"),
         ("trial.json", '"metrics"', '"metric"', "'metric' should be 'metrics'"),
-        ("trial.json", '"top1"', '"top_1"', "no 'top_1'"),
+        ("trial.json", '"top1"', '"top_1"', "trial.json has 'top_1'"),
         ("metrics.jsonl", '"loss"', '"los"', "line 1: the key 'los' should be 'loss'"),
         ("metrics.jsonl", '"epoch"', '"epochs"', "line 1: the key 'epochs' should be 'epoch'"),
         ("metrics.jsonl", '"eval"', '"evaluation"', "line 26: its kind"),
         ("metrics.jsonl", '"step": 8', '"step": "8"', "line 2: step cannot be '8'"),
-        ("metrics.jsonl", '"top1"', '"top_1"', "no 'top1' at step 100"),
+        ("metrics.jsonl", '"top1"', '"top_1"', "'top_1' at step 100"),
     ],
 )
 def test_a_wrong_key_or_value_is_named_with_its_file(folder, name, old, new, cause):
@@ -62,3 +62,9 @@ def test_a_key_of_a_later_release_is_ignored(folder):
     for path in folder.rglob("*.json"):
         path.write_text(path.read_text().replace('"lr"', '"lr2": 1, "lr"'))
     assert load_study(folder) == expected
+
+
+def test_a_metric_may_be_absent_from_the_lines_that_an_earlier_release_wrote(folder):
+    (path,) = folder.rglob("trial.json")
+    path.write_text(path.read_text().replace('"top1"', '"mae": 0.5, "top1"'))
+    assert load_study(folder).trials[0].metrics["mae"] == 0.5

@@ -3,7 +3,7 @@
 Each function raises `ValueError` with the cause; `blaming` adds the file and the remedy.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import MISSING, fields, is_dataclass
 from difflib import get_close_matches
@@ -42,11 +42,15 @@ def build(record: type[Record], stored: Any) -> Record:
     for key in fields(record):  # type: ignore[arg-type]
         if key.name in stored:
             values[key.name] = _read(hints[key.name], stored[key.name], key.name)
-        elif near := get_close_matches(key.name, stored.keys() - hints, 1, cutoff=0.75):
-            raise ValueError(f"the key {near[0]!r} should be {key.name!r}")
+        elif near := misspelling(key.name, stored.keys() - hints):
+            raise ValueError(f"the key {near!r} should be {key.name!r}")
         elif key.default is key.default_factory is MISSING:
             raise KeyError(key.name)
     return record(**values)
+
+
+def misspelling(absent: str, unknown: Iterable[str]) -> str | None:
+    return next(iter(get_close_matches(absent, unknown, 1, cutoff=0.75)), None)
 
 
 def check_numbers(table: dict[str, Any]) -> None:

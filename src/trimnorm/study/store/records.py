@@ -7,7 +7,7 @@ from typing import Any
 
 from trimnorm.errors import UserError
 from trimnorm.study.schema import Paper, TrialConfig
-from trimnorm.study.store.checking import blaming, build, check_numbers
+from trimnorm.study.store.checking import blaming, build, check_numbers, misspelling
 from trimnorm.study.store.history import read_history
 
 FORMAT_VERSION = 1
@@ -134,10 +134,14 @@ def check_version(version: int, path: Path | str) -> None:
 
 
 def _check_agreement(folder: Path, metrics: Json, history: list[Json]) -> None:
-    """A metric that is misspelt in either file would pass for one that was not measured."""
-    for line in history:
-        if line["kind"] == "eval" and (lacking := metrics.keys() - line.keys()):
-            raise UserError(
-                f"{folder / METRICS_FILE} has no {min(lacking)!r} at step {line['step']}, though "
-                f"{TRIAL_FILE} has; delete the wrong one, and the next sweep restores it"
-            )
+    """A metric that is misspelt in either file would pass for one that was not measured.
+
+    One may be absent, though, from the lines that an earlier release wrote.
+    """
+    for line in (line for line in history if line["kind"] == "eval"):
+        for key in sorted(metrics.keys() - line.keys()):
+            if other := misspelling(key, line.keys() - metrics.keys()):
+                raise UserError(
+                    f"{folder / METRICS_FILE} has {other!r} at step {line['step']}, where "
+                    f"{TRIAL_FILE} has {key!r}; delete the wrong one, and a sweep restores it"
+                )
