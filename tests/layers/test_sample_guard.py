@@ -42,11 +42,14 @@ def formula(history, x, limit=6):
     history, x = (t.double().reshape(*t.shape[:2], -1).numpy() for t in (history, x))
     centre = np.quantile(history.mean(2), 0.5, 0, method="lower")[:, None]
     typical = np.quantile(np.sqrt(((history - centre) ** 2).mean((1, 2))), 0.5, method="lower")
+    ordinary = np.quantile(np.sqrt(((history - centre) ** 2).mean(2)), 0.9, 0, method="lower")
     x = np.where(np.isfinite(x), x, centre)
     size = np.sqrt(((x - centre) ** 2).mean((1, 2), keepdims=True))
     with np.errstate(all="ignore"):
-        shrunk = centre + (x - centre) * 2 * typical / size
-    return torch.from_numpy(np.where(size > limit * typical, shrunk, x))
+        shrunk = (x - centre) * np.where(size > limit**2 * typical, 1.5, 2) * typical / size
+    shrunk = centre + shrunk.clip(-limit * ordinary[:, None], limit * ordinary[:, None])
+    beyond = np.sqrt(((x - centre) ** 2).mean(2, keepdims=True)) > ordinary[:, None]
+    return torch.from_numpy(np.where((size > limit * typical) & beyond, shrunk, x))
 
 
 @pytest.mark.parametrize("shape", list(SHAPES.values())[:3], ids=list(SHAPES)[:3])
@@ -59,7 +62,7 @@ def test_output_is_the_formula_s(shape, dtype):
     x[2].view(-1)[0] = -9999
     x[3].view(-1)[1] = math.nan
     x[4] *= 1e30  # its squares overflow
-    x[5] *= 50
+    x[5] *= 10
     x[5].view(-1)[:2] = torch.tensor([math.inf, -math.inf])
     x[6] = math.nan
     y = guard(x)
@@ -80,7 +83,7 @@ def test_sound_values_keep_their_bits_dtype_and_layout(dtype, layout):
     assert rows(guard.flagged) == [1, 2]
     assert y[0, 0, 0, 0].signbit()
     assert (y != x).sum((1, 2, 3)).tolist() == [0, 1, 192, 0, 0, 0, 0, 0]
-    assert y[2].float().mean().item() == pytest.approx(2, rel=0.05)
+    assert y[2].float().mean().item() == pytest.approx(1.5, rel=0.05)
     assert_close(x, before, rtol=0, atol=0, equal_nan=True)
     assert guard.typical.dtype == torch.float32
 
@@ -159,6 +162,15 @@ def test_fault_in_a_column_of_small_units_is_mended_there_alone():
     y = guard(x)
     assert (y != x).nonzero().tolist() == [[2, 1], [5, 2]]
     assert ((y - means).abs() < 4 * units).all()
+
+
+@pytest.mark.parametrize(("share", "scale"), [(0.01, 100), (0.05, 10), (0.15, 255)])
+def test_scaled_rows_are_mended_in_every_column_whatever_its_units(share, scale):
+    units, means = torch.tensor([4000, 1.5, 0.5]), torch.tensor([4000, 60, 1])
+    x = torch.randn(20, 64, 3) * units + means
+    x[torch.rand(20, 64) < share] *= scale
+    mended = trained(x).eval()(x.flatten(0, 1))
+    assert ((mended - means).abs() < 12 * units).all()
 
 
 @pytest.mark.parametrize("share", [0.002, 0.02, 0.2])

@@ -28,7 +28,8 @@ class SampleGuard(nn.Module):
     Training learns what is usual from recent samples; evaluation guards by that, frozen.
 
     Args:
-        limit: a sample beyond this many times the typical size is shrunk to twice that size.
+        limit: a sample beyond this many times the typical size is shrunk to twice that size,
+            or to 1.5 times from beyond `limit`².
         channels: by default, as many as the first training batch has. Give it if something, such
             as an EMA, copies the model before that.
         channel_dim: where a batch has its channels; -1 for (N, time, features).
@@ -181,7 +182,10 @@ class SampleGuard(nn.Module):
         spread = (..., *[None] * (x.dim() - 2))
         centre, shrink = self.centre[spread], shrink[spread]
         x = torch.where(x.abs() < math.inf, x, centre.to(x.dtype))
-        return torch.where(shrink < 1, torch.addcmul(centre, x - centre, shrink).to(x.dtype), x)
+        # Where one value makes all of a sample's size, shrinking alone would leave a tall spike.
+        most = torch.where(self.channel_size > 0, self.limit * self.channel_size, math.inf)[spread]
+        shrunk = centre + ((x - centre) * shrink).clamp(-most, most)
+        return torch.where(shrink < 1, shrunk.to(x.dtype), x)
 
     def _per_channel(self, channels: int) -> dict[str, Tensor]:
         """For 0 channels, a centre and a size that suit any input."""

@@ -21,6 +21,7 @@ DEFAULT_LIMIT = 6.0
 FEWEST_SAMPLES = 16  # to judge by
 # Of the typical size. Smaller loses a class that is rightly loud; larger lets a fault do harm.
 SHRUNK_SIZE = 2.0
+_WILD_SHRUNK_SIZE = 1.5  # beyond `limit`² a sample is hardly sound, and may be one of many
 # One channel is held to a looser bound than a whole sample, since a column may have heavy tails.
 _CHANNEL_QUANTILE = 0.9
 LONG = 16  # values in a channel, from which chance alone hardly ever leaves a sample flat
@@ -81,19 +82,27 @@ def usual_of(moments: Moments, fewest: int = FEWEST_SAMPLES) -> Usual:
     centre = _quantile(moments.mean, moments.finite_share > 0, 0.5, fewest=1)
     sizes = _channel_sizes(moments, centre)
     varies = sizes > 8 * torch.finfo(sizes.dtype).eps * centre.abs()  # by more than rounding
-    typical = _quantile(_root_mean_square(sizes), varies.any(1), 0.5, fewest)
-    return Usual(centre, typical, _quantile(sizes, varies, _CHANNEL_QUANTILE, FEWEST_SAMPLES))
+    size = _root_mean_square(sizes)
+    typical = _quantile(size, varies.any(1), 0.5, fewest)
+    # Unlike a median, this quantile would fall among the bad samples once they are a tenth.
+    counted = varies & (size <= DEFAULT_LIMIT * typical).unsqueeze(1)
+    return Usual(centre, typical, _quantile(sizes, counted, _CHANNEL_QUANTILE, FEWEST_SAMPLES))
 
 
 def score(moments: Moments, usual: Usual, limit: float) -> Scores:
     """A sample is too large beyond `limit` typical sizes, or with a channel beyond `limit`² of its.
 
     The second rule finds a fault in a column of small units, which the largest column would hide.
+    In a sample that is too large, a channel of ordinary size is kept as it is, and the others lose
+    the benefit of the doubt: they are held to `limit`.
     """
     sizes = _channel_sizes(moments, usual.centre)
     size = _root_mean_square(sizes)
-    shrink = _shrink(size, usual.typical, limit).unsqueeze(1)
-    shrink = shrink * _shrink(sizes * shrink, usual.channel_size, limit * limit)
+    target = torch.where(size > limit * limit * usual.typical, _WILD_SHRUNK_SIZE, SHRUNK_SIZE)
+    shrink = _shrink(size, usual.typical, limit, target).unsqueeze(1)
+    too_large = ((shrink < 1) | (_shrink(sizes, usual.channel_size, limit * limit) < 1)).any(1)
+    each = _shrink(sizes * shrink, usual.channel_size, limit)
+    shrink = torch.where(too_large.unsqueeze(1) & (sizes > usual.channel_size), shrink * each, 1)
     relative = torch.where(usual.typical > 0, size / usual.typical, 0)
     return Scores(relative, (shrink < 1).any(1), (moments.finite_share < 1).any(1), shrink)
 
@@ -136,8 +145,8 @@ def _spread(moments: Moments, length: Tensor) -> Tensor:
     return torch.where(length > 1, _root_mean_square(moments.deviation), across)
 
 
-def _shrink(size: Tensor, usual: Tensor, limit: float) -> Tensor:
-    return torch.where((size > limit * usual) & (usual > 0), SHRUNK_SIZE * usual / size, 1)
+def _shrink(size: Tensor, usual: Tensor, limit: float, to: Tensor | float = SHRUNK_SIZE) -> Tensor:
+    return torch.where((size > limit * usual) & (usual > 0), to * usual / size, 1)
 
 
 def _careful_moments(x: Tensor) -> Moments:
