@@ -43,11 +43,6 @@ def by_channel(stats: Tensor, x: Tensor) -> Tensor:
     return stats.transpose(0, 1)[..., None].expand(-1, -1, -1, members).flatten(1).contiguous()
 
 
-def least_weight(dtype: torch.dtype) -> float:
-    """For `shared_sums`, as a share of the group's largest |γ|: far below what rounding leaves."""
-    return torch.finfo(torch.promote_types(dtype, torch.float32)).eps ** 2
-
-
 def shared_sums(
     sums: Tensor, x: Tensor, weight: Tensor | None, num_groups: int
 ) -> tuple[Tensor, Tensor | None]:
@@ -62,7 +57,9 @@ def shared_sums(
     weight = weight.to(torch.promote_types(weight.dtype, torch.float32)).reshape(num_groups, -1)
     totals = (sums * weight).sum(3, keepdim=True)
     size = weight.abs()
-    least = size.amax(1, keepdim=True) * least_weight(x.dtype)
+    # Beside the group's largest γ, this changes far less than rounding does.
+    eps = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
+    least = size.amax(1, keepdim=True) * eps**2
     weight = torch.where(size < least, least, weight)
     shared = totals / torch.where(weight == 0, 1.0, weight)  # if all γ are 0, so are the totals
     return shared.flatten(1).to(sums.dtype), weight.flatten().repeat(x.shape[0])

@@ -1,7 +1,8 @@
 """The stages that carry numbers between a group norm's two jobs for one sample.
 
 `sets` has a channel for each group, and no γ or β; `members` has the sample's own channels. A link
-is a function of (sets, members, like, g).
+is a function of (sets, members, like, g). It reads the jobs before its loop over the channels: any
+store might change them, for all that the compiler knows.
 """
 
 from typing import Any
@@ -10,12 +11,9 @@ import numpy as np
 
 from trimnorm.common.jit import inlined
 from trimnorm.kernels.cpu import table
-from trimnorm.kernels.cpu.cells import coefficient, set_coefficient, total
+from trimnorm.kernels.cpu.cells import coefficient, total
 from trimnorm.kernels.cpu.job import PARTIAL_ROWS
 from trimnorm.kernels.cpu.simd import pointer, wide_zero
-
-_BOUNDS = table.CENTRE, table.LOWEST, table.HIGHEST
-_LINES = table.KEPT_SLOPE, table.KEPT_OFFSET, table.DROPPED_SLOPE, table.DROPPED_OFFSET
 
 
 @inlined
@@ -26,7 +24,8 @@ def _channels_of(sets: Any, members: Any, g: int) -> range:
 
 @inlined
 def _parameter(address: int, like: Any, c: int, default: float) -> float:
-    return pointer(wide_zero(like), address)[c] if address else default
+    zero = wide_zero(like)
+    return pointer(zero, address)[c] if address else type(zero)(default)
 
 
 @inlined
@@ -37,43 +36,49 @@ def _set_total(job: Any, row: int, c: int, value: float) -> None:
 @inlined
 def spread_bounds(sets: Any, members: Any, like: Any, g: int) -> None:
     """And the centre."""
-    for row in _BOUNDS:
-        value = coefficient(sets, like, row, g)
-        for c in _channels_of(sets, members, g):
-            set_coefficient(members, like, row, c, value)
+    cells, width = pointer(wide_zero(like), members.table), members.width
+    centre = coefficient(sets, like, table.CENTRE, g)
+    lowest = coefficient(sets, like, table.LOWEST, g)
+    highest = coefficient(sets, like, table.HIGHEST, g)
+    for c in _channels_of(sets, members, g):
+        cells[table.CENTRE * width + c] = centre
+        cells[table.LOWEST * width + c] = lowest
+        cells[table.HIGHEST * width + c] = highest
 
 
 @inlined
 def gather(sets: Any, members: Any, like: Any, g: int) -> None:
     """The channels' sums are around one centre, so they add up."""
+    channels = _channels_of(sets, members, g)
     for row in range(PARTIAL_ROWS):
         result = 0.0
-        for c in _channels_of(sets, members, g):
+        for c in channels:
             result += total(members, row, c)
         _set_total(sets, row, g, result)
 
 
 @inlined
 def spread_affine(sets: Any, members: Any, like: Any, g: int) -> None:
-    centre = coefficient(sets, like, table.CENTRE, g)
+    cells, width = pointer(wide_zero(like), members.table), members.width
+    centre, weights, biases = coefficient(sets, like, table.CENTRE, g), members.weight, members.bias
     scale, shift = coefficient(sets, like, table.SCALE, g), coefficient(sets, like, table.SHIFT, g)
     for c in _channels_of(sets, members, g):
-        weight = _parameter(members.weight, like, c, 1.0)
-        bias = _parameter(members.bias, like, c, 0.0)
-        set_coefficient(members, like, table.CENTRE, c, centre)
-        set_coefficient(members, like, table.SCALE, c, weight * scale)
-        set_coefficient(members, like, table.SHIFT, c, weight * shift + bias)
+        weight = _parameter(weights, like, c, 1.0)
+        cells[table.CENTRE * width + c] = centre
+        cells[table.SCALE * width + c] = weight * scale
+        cells[table.SHIFT * width + c] = weight * shift + _parameter(biases, like, c, 0.0)
 
 
 @inlined
 def gather_grad(sets: Any, members: Any, like: Any, g: int) -> None:
     """The set's Σ γ·g and Σ γ·g·d; and in `members.sums` this sample's ∂L/∂γ and ∂L/∂β."""
     scale, shift = coefficient(sets, like, table.SCALE, g), coefficient(sets, like, table.SHIFT, g)
-    shares, weighted_g, weighted_g_d = pointer(0.0, members.sums), 0.0, 0.0
+    totals, width, weights = pointer(0.0, members.partials), members.width, members.weight
+    shares, channels = pointer(0.0, members.sums), members.channels
+    weighted_g = weighted_g_d = 0.0
     for c in _channels_of(sets, members, g):
-        sum_g, sum_g_d = total(members, 0, c), total(members, 1, c)
-        shares[c], shares[members.channels + c] = scale * sum_g_d + shift * sum_g, sum_g
-        weight = _parameter(members.weight, like, c, 1.0)
+        sum_g, sum_g_d, weight = totals[c], totals[width + c], _parameter(weights, like, c, 1.0)
+        shares[c], shares[channels + c] = scale * sum_g_d + shift * sum_g, sum_g
         weighted_g, weighted_g_d = weighted_g + weight * sum_g, weighted_g_d + weight * sum_g_d
     _set_total(sets, 0, g, weighted_g)
     _set_total(sets, 1, g, weighted_g_d)
@@ -82,15 +87,23 @@ def gather_grad(sets: Any, members: Any, like: Any, g: int) -> None:
 @inlined
 def spread_slopes(sets: Any, members: Any, like: Any, g: int) -> None:
     """Over each channel's γ, which is raised if it is all but 0; see `groups.shared_sums`."""
-    largest, scale = 0.0, coefficient(sets, like, table.SCALE, g)
-    for c in _channels_of(sets, members, g):
-        largest = max(largest, abs(_parameter(members.weight, like, c, 1.0)))
-    least = largest * np.finfo(type(wide_zero(like))).eps ** 2
-    for c in _channels_of(sets, members, g):
-        weight = _parameter(members.weight, like, c, 1.0)
-        if abs(weight) < least:
-            weight = least
-            set_coefficient(members, like, table.SCALE, c, weight * scale)
-        inverse = 1 / weight if weight else 0.0
-        for row in _LINES:
-            set_coefficient(members, like, row, c, coefficient(sets, like, row, g) * inverse)
+    zero, channels = wide_zero(like), _channels_of(sets, members, g)
+    cells, width, weights = pointer(zero, members.table), members.width, members.weight
+    scale = coefficient(sets, like, table.SCALE, g)
+    kept_slope = coefficient(sets, like, table.KEPT_SLOPE, g)
+    kept_offset = coefficient(sets, like, table.KEPT_OFFSET, g)
+    dropped_slope = coefficient(sets, like, table.DROPPED_SLOPE, g)
+    dropped_offset = coefficient(sets, like, table.DROPPED_OFFSET, g)
+    largest, limits = zero, np.finfo(type(zero))
+    for c in channels:
+        largest = max(largest, abs(_parameter(weights, like, c, 1.0)))
+    least = largest * limits.eps * limits.eps
+    for c in channels:
+        weight = _parameter(weights, like, c, 1.0)
+        weight = least if abs(weight) < least else weight
+        inverse = type(zero)(1) / weight if abs(weight) >= limits.tiny else zero
+        cells[table.SCALE * width + c] = weight * scale
+        cells[table.KEPT_SLOPE * width + c] = kept_slope * inverse
+        cells[table.KEPT_OFFSET * width + c] = kept_offset * inverse
+        cells[table.DROPPED_SLOPE * width + c] = dropped_slope * inverse
+        cells[table.DROPPED_OFFSET * width + c] = dropped_offset * inverse

@@ -29,7 +29,7 @@ _FRAME_ROWS = 2 * (table.ROWS + PARTIAL_ROWS) + 2  # each job's scratch, and the
 
 
 class Batch(NamedTuple):
-    """Follows the job of the first sample, whose `table` is the threads' frames."""
+    """Follows the first sample's job, whose `table` holds the frames, and `sums` (N, 2, C)."""
 
     samples: int
     groups: int
