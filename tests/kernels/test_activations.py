@@ -20,7 +20,7 @@ MISSING = Activation(nn.Tanh, torch.tanh, lambda grad, z: grad / torch.cosh(z) *
 def test_row_agrees_with_its_stock_module(name):
     row = ACTIVATIONS[name]
     z = torch.linspace(-8, 8, 200, dtype=torch.float64, requires_grad=True)
-    y, grad = row.module(**row.arguments)(z), torch.randn_like(z)
+    y, grad = row.module()(z), torch.randn_like(z)
     (want,) = torch.autograd.grad(y, z, grad)
     torch.testing.assert_close(row.forward(z), y)
     torch.testing.assert_close(row.backward(grad, y if row.from_output else z), want)

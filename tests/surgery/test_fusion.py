@@ -46,7 +46,7 @@ def test_chain_fuses_relu_and_silu():
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_every_activation_of_the_table_fuses(name):
     row = ACTIVATIONS[name]
-    model = nn.Sequential(nn.BatchNorm2d(3), row.module(**row.arguments))
+    model = nn.Sequential(nn.BatchNorm2d(3), row.module())
     assert fused_like_unfused(model, images()) == {"0": name}
 
 

@@ -4,7 +4,7 @@ A new one also needs its forms in `cpu/activations.py` and `gpu/activations.py`.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -15,13 +15,12 @@ LEAKY_SLOPE = 0.01  # `nn.LeakyReLU`'s default
 
 
 class Activation(NamedTuple):
-    module: type[nn.Module]  # what fusion takes in, and `revert` puts back
+    module: type[nn.Module]  # what fusion takes in, and `revert` puts back; default arguments only
     forward: Callable[[Tensor], Tensor]  # of z, in plain torch and any float dtype
     backward: Callable[[Tensor, Tensor], Tensor]  # of the output's gradient and z
     # Its slope is picked by comparisons that come out the same for the output as for z. After a
     # residual the output is then saved, as the next layer usually does anyway; else the residual.
     from_output: bool = False
-    arguments: Mapping[str, Any] = {}  # of `module`, such as a slope; with others it is not fused
 
 
 def _relu_backward(grad: Tensor, z: Tensor) -> Tensor:
@@ -84,5 +83,5 @@ def _constants(module: Any) -> dict[str, Any]:
 
 # Worked out once, since fusion asks at every call.
 _BY_TYPE: dict[type, tuple[str, dict[str, Any]]] = {
-    row.module: (name, _constants(row.module(**row.arguments))) for name, row in ACTIVATIONS.items()
+    row.module: (name, _constants(row.module())) for name, row in ACTIVATIONS.items()
 }

@@ -33,7 +33,7 @@ def _enter_in_opacus() -> None:
         after = [layer.drop, layer.act] if is_norm_act(layer) else []
         if layer.activation is not None:
             row = ACTIVATIONS[layer.activation]
-            after.insert(0, row.module(**row.arguments))
+            after.insert(0, row.module())
         return nn.Sequential(norm, *after) if after else norm
 
     def enter(cls: type[FilteredBatchNorm]) -> None:

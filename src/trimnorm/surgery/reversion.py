@@ -88,7 +88,7 @@ def _spell_out_activations(chain: nn.Module) -> None:
             while new_name in dict(children):
                 new_name += "_"
             row = ACTIVATIONS[child.activation]
-            child_slots(chain)[new_name] = row.module(**row.arguments).train(child.training)
+            child_slots(chain)[new_name] = row.module().train(child.training)
 
 
 def _swap(layer: Any) -> None:
