@@ -25,6 +25,11 @@ def resnet50(batch: int) -> list[Shape]:
     return [(batch, channels, side, side) for channels, side in _RESNET50]
 
 
+def stage_ends(batch: int) -> list[Shape]:
+    """Those that end its four stages."""
+    return [(batch, 256 << stage, 56 >> stage, 56 >> stage) for stage in range(4)]
+
+
 def dtypes(setup: Setup) -> list[torch.dtype]:
     """The device's usual one first."""
     if setup.device.type == "cuda":

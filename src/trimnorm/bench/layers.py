@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from trimnorm.bench import cases, memory, peers, timing
 from trimnorm.bench.cases import LAYOUTS, Case, Shape
-from trimnorm.bench.peers import COMPILED_FORMULA, COMPILED_STOCK, FORMULA, STOCK
+from trimnorm.bench.peers import COMPILED_STOCK, FORMULA, STOCK
 from trimnorm.bench.records import Row, Setup, Table
 from trimnorm.bench.timing import OURS
 
@@ -33,9 +33,13 @@ def group(setup: Setup) -> Iterator[Table]:
 
 
 def compiled(setup: Setup) -> Iterator[Table]:
+    """Neither ReLU nor the formula: Inductor saves their masks as bools, which a CPU then converts
+    one by one, and that takes several times as long as the norm.
+    """
+    shapes = cases.stage_ends(setup.batch)
     for layout in LAYOUTS:
-        case = Case(layout, cases.dtypes(setup)[0], "norm + ReLU")
-        yield from _resnet50(setup, case, [COMPILED_STOCK, COMPILED_FORMULA])
+        case = Case(layout, cases.dtypes(setup)[0])
+        yield from _tables("ResNet-50's stages", shapes, setup, case, [COMPILED_STOCK])
 
 
 def other_inputs(setup: Setup) -> Iterator[Table]:

@@ -1,6 +1,8 @@
 """Whole networks, converted: their training steps and their evaluation."""
 
 import copy
+import functools
+import math
 from collections.abc import Iterator
 
 import torch
@@ -12,6 +14,7 @@ from trimnorm.bench import cases, memory, timing
 from trimnorm.bench.peers import STOCK
 from trimnorm.bench.records import Setup, Table
 from trimnorm.bench.timing import OURS
+from trimnorm.layers.sample_guard import HISTORY, MOST_PER_BATCH, SampleGuard
 from trimnorm.surgery import convert
 
 NETWORKS = "resnet18", "resnet50", "mobilenet_v2"
@@ -51,6 +54,25 @@ def compiled_steps(setup: Setup) -> Iterator[Table]:
         runs = {OURS: _step(compiled, layout, setup), "eager": _step(eager, layout, setup)}
         row = timing.row_of("resnet18", timing.interleaved(runs, setup))
         yield Table(f"Compiled training step with fuse=True: batch {setup.batch}, {layout}", [row])
+
+
+def guarded_step(setup: Setup) -> Iterator[Table]:
+    """The guard's call alone: its share is smaller than the noise between two whole steps."""
+    model = get_model("resnet18")
+    clean, _ = _place(model, "NCHW", setup)
+    spoiled = clean.clone()
+    spoiled[0] *= 100
+    spoiled[-1, 0, 0, 0] = math.nan
+    runs = {"step": _step(model, "NCHW", setup)}
+    for name, images in ("clean batch", clean), ("spoiled batch", spoiled):
+        guard = SampleGuard().to(setup.device)
+        for _ in range(HISTORY // min(setup.batch, MOST_PER_BATCH)):  # as it is after a while
+            guard(clean)
+        runs[name] = functools.partial(guard, images)
+    times = timing.interleaved(runs, setup)
+    step = times.pop("step")
+    rows = [timing.row_of(name, {OURS: own, "stock step": step}) for name, own in times.items()]
+    yield Table(f"SampleGuard's call, beside a ResNet-18 step: batch {setup.batch}", rows)
 
 
 def random_batch(setup: Setup, size: int) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """Our layer and its peers, each a module of x and, where there is one, the residual."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,8 +9,7 @@ from trimnorm.bench.cases import GROUPS, Case, Shape
 from trimnorm.bench.timing import OURS
 from trimnorm.layers import FilteredBatchNorm1d, FilteredBatchNorm2d, FilteredGroupNorm
 
-STOCK, FORMULA = "stock", "formula"
-COMPILED_STOCK, COMPILED_FORMULA = "compiled stock", "compiled formula"
+STOCK, COMPILED_STOCK, FORMULA = "stock", "compiled stock", "formula"
 
 
 class Formula(nn.BatchNorm2d):
@@ -51,8 +50,8 @@ def build(name: str, case: Case, shape: Shape, device: torch.device) -> nn.Modul
         ours = FilteredBatchNorm1d if flat else FilteredBatchNorm2d
         return ours(channels, activation="relu" if relu else None, **place)
     stock = nn.BatchNorm1d if flat else nn.BatchNorm2d
-    norm = (stock if name in (STOCK, COMPILED_STOCK) else Formula)(channels, **place)
+    norm = (Formula if name == FORMULA else stock)(channels, **place)
     module = WithReLU(norm) if relu else norm
-    if name in (COMPILED_STOCK, COMPILED_FORMULA):
-        module.compile(fullgraph=True, dynamic=False)
+    if name == COMPILED_STOCK:
+        return cast(nn.Module, torch.compile(module, fullgraph=True, dynamic=False))
     return module

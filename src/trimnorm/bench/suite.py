@@ -28,6 +28,7 @@ PARTS = {
     "growth": "layers.growth",
     "models": "models.steps",
     "evaluation": "models.evaluation",
+    "guard": "models.guarded_step",
     "compiled-models": "models.compiled_steps",
     "startup": "startup.first_call",
     "runner": "runner.overhead",

@@ -45,4 +45,5 @@ def show(console: Console, table: records.Table) -> None:
 
 
 def _with_spread(ratio: records.Spread) -> str:
-    return f"{ratio.median:.2f} ±{(ratio.high - ratio.low) / 2:.2f}"
+    digits = 2 if ratio.median >= 0.1 else 3
+    return f"{ratio.median:.{digits}f} ±{(ratio.high - ratio.low) / 2:.{digits}f}"

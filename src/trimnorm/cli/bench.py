@@ -7,7 +7,7 @@ import typer
 
 _PARTS = (
     "What to time; may be repeated. layers (the default; a few minutes), fused, group, "
-    "compiled, inputs, growth, models, evaluation, compiled-models, "
+    "compiled, inputs, growth, models, evaluation, guard, compiled-models, "
     "startup, runner, inspector, or all."
 )
 
