@@ -34,6 +34,8 @@ def dense(x: Tensor) -> Tensor:
 
 def laid_out_like(x: Tensor, other: Tensor) -> Tensor:
     """`other`, of dense x's shape, with its values in the same order in memory."""
+    if x.is_contiguous():  # the usual case, and a keyword takes torch long to parse
+        return other.contiguous()
     return other.contiguous(memory_format=memory_format(x))
 
 
@@ -56,4 +58,4 @@ def extent(x: Tensor) -> tuple[int, int, int]:
 
 
 def new_table(x: Tensor, *rows: int) -> Tensor:
-    return x.new_empty((*rows, x.shape[1]), dtype=torch.float64)
+    return torch.empty(*rows, x.shape[1], dtype=torch.float64, device=x.device)

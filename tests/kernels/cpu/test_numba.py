@@ -13,7 +13,7 @@ import torch
 
 from tests.kernels.harness import DENSE, Harness, assert_close, with_tails
 from trimnorm.kernels.contract import MEAN, STAT_ROWS, VAR, Inputs, Settings
-from trimnorm.kernels.cpu import compiling
+from trimnorm.kernels.cpu import backend, compiling, plan
 from trimnorm.kernels.cpu.backend import BACKEND
 
 NUMBA = Harness("numba", "cpu")
@@ -138,3 +138,28 @@ def test_silu_is_accurate_over_the_whole_range():
 def test_bounds_are_compared_exactly(centre, reach, kept):
     bounds = torch.tensor([[centre - reach], [centre + reach]], dtype=torch.float64)
     assert BACKEND.kept_moments(centre + torch.arange(-2.0, 3).view(5, 1), bounds)[0] == kept
+
+
+@pytest.mark.parametrize("layout", DENSE)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_output_written_past_the_cache_matches_the_formula(layout, dtype, set_threads, monkeypatch):
+    set_threads(2)
+    monkeypatch.setattr(plan, "STREAMS_FROM", 0)
+    monkeypatch.setattr(backend, "plan_for", plan.plan_for.__wrapped__)
+    x = with_tails(12, 48, 8, 8).to(dtype)
+    NUMBA.check(x, residual=torch.randn_like(x), layout=layout, activation="relu")
+
+
+FIRST_USE = """
+from trimnorm.kernels.cpu import compiling, walks, worker
+compiling.c_function(walks.join_chunks), compiling.c_function(worker._work)
+"""
+
+
+@pytest.mark.slow
+def test_compiling_is_announced_once_and_loading_not_at_all(tmp_path):
+    command = [sys.executable, "-c", FIRST_USE]
+    environment = {**os.environ, "NUMBA_CACHE_DIR": str(tmp_path)}
+    for notices in 1, 0:
+        done = subprocess.run(command, env=environment, check=True, capture_output=True, text=True)
+        assert done.stderr.count("trimnorm: compiling") == notices

@@ -15,7 +15,7 @@ from trimnorm.kernels.cpu import group_worker, job, stages, threads
 from trimnorm.kernels.cpu.activations import CODES
 from trimnorm.kernels.cpu.compiling import STORED_AS
 from trimnorm.kernels.cpu.group_plan import group_plan_for
-from trimnorm.kernels.cpu.memory import empty_like
+from trimnorm.kernels.cpu.memory import add_one, empty_like
 from trimnorm.kernels.cpu.plan import plan_for
 
 # Without F16C an x86 processor converts float16 by calls that Numba cannot link.
@@ -81,7 +81,7 @@ class Numba(Backend):
         if running is not None and not fits:
             channels.update_running(running.unversioned(), stats, settings)
         if running is not None and running.steps is not None:
-            running.steps.add_(1)
+            add_one(running.steps)
         return y, stats
 
     def backward(self, grad: Tensor, saved: Saved, settings: Settings) -> Gradients:
@@ -108,9 +108,9 @@ def _backward(
 ) -> Gradients:
     x, weight, bias, extra, _ = saved
     out, g = empty_like(x), None if extra is None else empty_like(x)
-    count, wide = x.shape[1], _wide(x)
-    grad_weight = None if weight is None else weight.new_empty(count, dtype=wide)
-    grad_bias = None if bias is None else bias.new_empty(count, dtype=wide)
+    wide = _wide(x)
+    grad_weight = None if weight is None else torch.empty_like(weight, dtype=wide)
+    grad_bias = None if bias is None else torch.empty_like(bias, dtype=wide)
     launch(stages.BACKWARD, Tensors(*saved, out, grad_weight, grad_bias, g, grad), settings)
     return Gradients(out, _typed_as(weight, grad_weight), _typed_as(bias, grad_bias), g)
 

@@ -5,6 +5,8 @@ from typing import Any
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from trimnorm.kernels.contract import Settings, Tensors
@@ -40,5 +42,18 @@ def _address_of_record(_: Any, record: Any) -> Any:
     return numba.int64(record), codegen
 
 
+def _copy_of_record(_: Any, record: Any) -> Any:
+    """LLVM knows that no store can change a copy, and so it can vectorise a loop."""
+    fields = [ir.IntType(64)] * len(_INTEGERS) + [ir.DoubleType()] * len(_FLOATS)
+
+    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        original = builder.bitcast(values[0], ir.LiteralStructType(fields).as_pointer())
+        copy = cgutils.alloca_once_value(builder, builder.load(original, align=1))
+        return builder.bitcast(copy, values[0].type)
+
+    return record(record), codegen
+
+
 job_at: Any = intrinsic(_record_at)
 address_of: Any = intrinsic(_address_of_record)
+copy_of: Any = intrinsic(_copy_of_record)

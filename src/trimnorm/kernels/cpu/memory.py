@@ -1,4 +1,4 @@
-"""Output tensors that are cheap to write for the first time."""
+"""Shortcuts through a CPU tensor's memory."""
 
 import ctypes
 import mmap
@@ -18,6 +18,7 @@ if hasattr(mmap, "MADV_HUGEPAGE"):
 
 
 def empty_like(x: Tensor) -> Tensor:
+    """An output that is cheap to write for the first time."""
     out = torch.empty_like(x)
     if _madvise is not None and out.nbytes >= HUGE_PAGES_FROM:
         # Only pages that lie wholly inside, so no more memory is used. Refusal is harmless.
@@ -25,3 +26,16 @@ def empty_like(x: Tensor) -> Tensor:
         length = (out.nbytes - skipped) // _HUGE_PAGE * _HUGE_PAGE
         _madvise(out.data_ptr() + skipped, length, mmap.MADV_HUGEPAGE)
     return out
+
+
+def add_one(counter: Tensor) -> None:
+    """As `add_(1)`, which takes half as long as a small layer's kernel."""
+    if (
+        type(counter) is Tensor
+        and counter.is_cpu
+        and counter.dtype is torch.int64
+        and counter.numel() == 1
+    ):
+        ctypes.c_int64.from_address(counter.data_ptr()).value += 1
+    else:
+        counter.add_(1)

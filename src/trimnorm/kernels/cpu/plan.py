@@ -20,7 +20,7 @@ MOST_CHUNKS = 64
 BLOCK_BYTES = 64 << 10  # of x
 NARROWEST_BLOCK = 256  # interleaved channels
 # A smaller output had better stay in cache, for the next layer.
-STREAMS_FROM = 8 << 20  # bytes
+STREAMS_FROM = 4 << 20  # bytes
 
 
 class Plan(NamedTuple):

@@ -22,6 +22,8 @@ from trimnorm.kernels.cpu.worker import Program
 # Below this many values for each, waking a thread costs more than it saves.
 VALUES_PER_THREAD = 16384
 
+_asked = threading.local()  # Numba keeps a count of threads for each caller
+
 # Held while the pool runs: Numba's fallback pool aborts when two threads enter it.
 _pool = threading.Lock()
 # The pool does not survive a fork, so a child finds it taken for good.
@@ -30,14 +32,18 @@ if hasattr(os, "register_at_fork"):
 
 
 def threads_for(values: int) -> int:
-    return max(1, min(torch.get_num_threads(), values // VALUES_PER_THREAD))
+    most = values // VALUES_PER_THREAD
+    return 1 if most < 2 else min(torch.get_num_threads(), most)
 
 
 def run(program: Program, job: bytes, threads: int) -> None:
     if threads > 1 and _pool.acquire(blocking=False):
         try:
             # As many as torch's, idle or not: OpenMP ends the threads that it is not asked for.
-            numba.set_num_threads(min(torch.get_num_threads(), _start_pool()))
+            wanted = min(torch.get_num_threads(), _start_pool())
+            if getattr(_asked, "threads", None) != wanted:  # asking takes two locks
+                numba.set_num_threads(wanted)
+                _asked.threads = wanted
             _in_parallel(program.worker.address, job, program.phases, threads)
         finally:
             _pool.release()

@@ -9,7 +9,7 @@ from typing import Any
 
 from trimnorm.common.jit import inlined
 from trimnorm.kernels.cpu import simd, table
-from trimnorm.kernels.cpu.job import PARTIAL_ROWS, job_at
+from trimnorm.kernels.cpu.job import PARTIAL_ROWS, copy_of, job_at
 from trimnorm.kernels.cpu.passes import Coefficients, Operands, Place
 
 Walk = Callable[[Any, int, int, int], None]  # of (job's address, first, stop, chunk)
@@ -23,7 +23,7 @@ INTERLEAVED_AHEAD = 1024  # values beyond the next run's rows
 
 def each_channel(body: Any, like: Any) -> Walk:
     def walk(address: Any, first: int, stop: int, chunk: int) -> None:
-        job = job_at(address)
+        job = copy_of(job_at(address))
         for c in range(first, stop):
             body(job, like, c)
 
@@ -34,7 +34,7 @@ def planar(step: Any, like: Any, summed: int, activation: int) -> Walk:
     """A vector lies along a plane, and all its lanes belong to one channel."""
 
     def walk(address: Any, first: int, stop: int, chunk: int) -> None:
-        job = job_at(address)
+        job = copy_of(job_at(address))
         call, lanes, zero = _operands(job, like, activation), simd.lanes_of(like), _zeros(like)
         rows, channels, plane = job.rows, job.channels, job.plane
         # Reading the next block while writing this one keeps memory busy in both directions.
@@ -69,7 +69,7 @@ def interleaved(step: Any, like: Any, summed: int, activation: int) -> Walk:
     height = SUMMING_RUN if summed else WRITING_RUN
 
     def walk(address: Any, first: int, stop: int, chunk: int) -> None:
-        job = job_at(address)
+        job = copy_of(job_at(address))
         call, lanes, channels = _operands(job, like, activation), simd.lanes_of(like), job.channels
         _clear(job, summed, first, stop, chunk)
         end = job.rows * (chunk + 1) // job.chunks
@@ -93,7 +93,7 @@ def interleaved(step: Any, like: Any, summed: int, activation: int) -> Walk:
 
 def join_chunks(address: Any, first: int, stop: int, chunk: int) -> None:
     """Add the other chunks' partial sums to those of the first, in order."""
-    job = job_at(address)
+    job = copy_of(job_at(address))
     partials, lanes, zero = simd.pointer(0.0, job.partials), simd.lanes_of(0.0), simd.splat(0.0, 0)
     for row in range(PARTIAL_ROWS, PARTIAL_ROWS * job.chunks):
         source, target = row * job.width, row % PARTIAL_ROWS * job.width
