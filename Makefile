@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Two workers, each taking whole files in the order that tests/conftest.py gives them.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: help demo test test-fast lint bench gpu figures
+.PHONY: help demo test test-fast test-tools lint bench gpu figures
 
 help:  ## list these tasks
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
@@ -16,6 +16,10 @@ test: .venv/.installed-dev lint  ## everything that CI runs
 
 test-fast: .venv/.installed-dev lint  ## the same without the slow tests: other processes, compilers, Triton
 	$(PYTEST) -m "not slow"
+
+test-tools: .venv/.installed-dev  ## converted models in other libraries, with peft and torchao, which CI leaves out
+	$(BIN)/python -m pip install --quiet --editable '.[tools]'
+	$(PYTEST) tests/tools
 
 lint: .venv/.installed-dev  ## ruff, mypy and the order of imports
 	$(BIN)/ruff check .

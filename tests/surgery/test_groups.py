@@ -112,3 +112,12 @@ def test_checkpoint_brings_its_groups_and_keeps_them_when_saved_again():
 def test_filtering_group_norm_cannot_be_reverted():
     with pytest.raises(UserError, match=r"'1'.*no running statistics"):
         revert(convert(small_cnn(), groups=2))
+
+
+def test_layer_whose_tensors_alone_were_cut_is_a_layer_of_that_size():
+    layer, x = convert(nn.BatchNorm2d(8), groups=2, threshold=None), torch.randn(2, 6, 4, 4)
+    layer.weight.data, layer.bias.data = layer.weight[:6], layer.bias[:6]
+    assert_close(layer(x), F.group_norm(x, 2))
+    layer.num_groups = 4
+    with pytest.raises(UserError, match="6 channels do not divide into its 4 groups"):
+        layer(x)

@@ -79,6 +79,27 @@ def test_layers_built_by_hand_revert_with_their_activations():
     assert_close(model(x), expected)
 
 
+def test_chain_with_a_fused_pair_and_a_layer_built_by_hand_reverts():
+    model = trained(small_cnn().append(FilteredBatchNorm2d(6, activation="relu")))
+    x = images()
+    expected = convert(model, fuse=True)(x)
+    assert_close(revert(model)(x), expected)
+
+
+class Slicing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = nn.Sequential(FilteredBatchNorm2d(3, activation="relu"), nn.Tanh())
+
+    def forward(self, x):
+        return self.body[:1](x)
+
+
+def test_no_activation_is_inserted_into_a_chain_that_its_owner_indexes():
+    with pytest.raises(UserError, match=r"'body\.0'.*applies relu"):
+        revert(Slicing())
+
+
 def test_part_of_a_model_reverts_on_its_own():
     inner = nn.Sequential(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3))
     model, x = trained(nn.Sequential(inner, nn.SiLU(), nn.BatchNorm2d(3))), images()

@@ -58,7 +58,7 @@ def test_group_norms_are_valid_and_get_each_samples_gradient():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("order", ["opacus, trimnorm", "trimnorm, opacus"])
-def test_order_of_the_imports_does_not_matter(order):
+def test_opacus_may_be_imported_before_trimnorm_too():
     check = "opacus.validators.ModuleValidator.is_valid(trimnorm.FilteredBatchNorm2d(3))"
-    subprocess.run([sys.executable, "-c", f"import {order}; assert not {check}"], check=True)
+    program = f"import opacus, trimnorm; assert not {check}"
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trimnorm.errors import UserError
 from trimnorm.kernels import checks, route
 from trimnorm.kernels.contract import Inputs
 from trimnorm.layers.base import FilteredNorm
@@ -49,9 +50,19 @@ class FilteredGroupNorm(FilteredNorm, nn.GroupNorm):
     def _normalise(self, input: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
         settings = self._settings(activation)
         if not torch.jit.is_tracing():  # where each check of a shape would raise a warning
-            checks.check_channels(input, self.num_channels)
+            checks.check_channels(input, self._channels())
             checks.check_tensors(input, residual, weight=self.weight, bias=self.bias)
         self._warn_once(input.numel(), input.shape[0] * self.num_groups, settings)
         inputs = Inputs(input, self.weight, self.bias, residual)
         tally = self._tally.open_for(input, 1)
         return route.normalise(inputs, settings, tally=tally, num_groups=self.num_groups)[0]
+
+    def _channels(self) -> int:
+        """As in the stock layer, γ counts: pruning tools may leave `num_channels` behind."""
+        channels = self.num_channels if self.weight is None else self.weight.numel()
+        if channels % self.num_groups:
+            raise UserError(
+                f"the layer's {channels} channels do not divide into its {self.num_groups} groups; "
+                "set num_groups to a divisor"
+            )
+        return channels

@@ -20,6 +20,7 @@ from torch import nn
 
 from trimnorm._torch import child_slots
 from trimnorm.surgery.kinds import is_norm
+from trimnorm.surgery.owners import unfused_class
 
 _CONTAINERS = nn.Sequential, nn.ModuleList, nn.ModuleDict
 _SETUP = {"__init__", "_load_from_state_dict"}  # these pass no values through the children
@@ -44,8 +45,7 @@ def taken_apart(model: nn.Module) -> set[nn.Module]:
     found = set()
 
     def visit(owner: nn.Module, depth: int, depths: Counter[str], foreign: frozenset[str]) -> None:
-        cls: type = type(owner)
-        reach = _reach(cls)
+        reach = _reach(unfused_class(owner))
         depths, foreign = depths | reach.depths, foreign | reach.foreign
         if depth > 0 or (reach.opens and isinstance(owner, nn.Sequential)):
             found.add(owner)
