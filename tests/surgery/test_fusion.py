@@ -80,6 +80,12 @@ def test_copies_of_a_subclass_of_sequential_stay_fused():
     assert repr(clone).startswith("FusedConv2dNormActivation(")
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripted_module_after_a_norm_runs_as_it_is():
+    model = nn.Sequential(nn.BatchNorm2d(3), torch.jit.script(nn.ReLU()), *small_cnn())
+    assert fused(convert(model, fuse=True)) == {"3": "relu", "6": "silu"}
+
+
 def test_default_device_does_not_stop_fusion():
     with torch.device("cpu"):
         assert fused(convert(small_cnn(), fuse=True)) == {"1": "relu", "4": "silu"}

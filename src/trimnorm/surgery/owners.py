@@ -58,7 +58,8 @@ def _subclass(mixin: Any, stock: Any, method: Any) -> type:
 
 def unfused_class(module: nn.Module) -> Any:
     """What `module` was before it became an owner."""
-    return vars(type(module)).get("_stock", [type(module)])[0]
+    cls = type(module)  # a further subclass, as FSDP makes, is not ours to undo
+    return module._stock[0] if isinstance(module, Fused) and "_stock" in vars(cls) else cls
 
 
 def blank(stock: type[nn.Module]) -> nn.Module:

@@ -47,11 +47,12 @@ def end_block(block: Any, norm: Any, activation: nn.Module, out: Tensor, x: Tens
     return activation(out)
 
 
-def fusible(norm: Any, module: nn.Module | None, x: Any) -> str | None:
+def fusible(norm: Any, module: Any, x: Any) -> str | None:
     """The activation that `norm` may apply in place of this module, if any."""
     if not (norm._fuse and norm.training) or norm.activation is not None or is_intercepted(x):
         return None
-    return name_of(module) if module is not None and _is_untouched(module) else None
+    name = name_of(module)
+    return name if name is not None and _is_untouched(module) else None
 
 
 def is_idle(module: nn.Module) -> bool:
