@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import trimnorm
 from tests.kernels import oracle
@@ -52,6 +53,20 @@ def assert_close(got, want, tolerance, scale=1.0):
     """Each value within `tolerance` of its own size plus `scale`."""
     got = got.detach().cpu().double()
     torch.testing.assert_close(got, want.double(), rtol=tolerance, atol=tolerance * float(scale))
+
+
+class Recorder(TorchDispatchMode):
+    """Notes each torch op, and the dtypes that come out of them."""
+
+    def __init__(self):
+        super().__init__()
+        self.dtypes, self.operations = set(), []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        out = operation(*args, **(kwargs or {}))
+        self.operations.append(operation.name())
+        self.dtypes |= {t.dtype for t in torch.utils._pytree.tree_leaves(out) if torch.is_tensor(t)}
+        return out
 
 
 @dataclass

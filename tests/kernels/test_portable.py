@@ -4,11 +4,10 @@ import copy
 
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import trimnorm
 from tests.kernels import oracle
-from tests.kernels.harness import DENSE, Harness, assert_close, with_tails
+from tests.kernels.harness import DENSE, Harness, Recorder, assert_close, with_tails
 from trimnorm.bench.memory import peak_bytes
 from trimnorm.kernels import dispatch, portable, route
 
@@ -44,18 +43,6 @@ def test_extreme_values_cost_the_others_no_precision(in_pieces, layout):
     assert_close(in_pieces.run(x, layout=layout).y, oracle.formula(x).y, 2e-5)
 
 
-class Recorder(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.dtypes, self.operations = set(), set()
-
-    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-        out = operation(*args, **(kwargs or {}))
-        self.operations.add(operation.name())
-        self.dtypes |= {t.dtype for t in torch.utils._pytree.tree_leaves(out) if torch.is_tensor(t)}
-        return out
-
-
 @pytest.mark.parametrize("as_operator", [False, True])
 @pytest.mark.parametrize("rows", [0, 8])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -67,7 +54,7 @@ def test_narrow_input_meets_no_float64_and_no_wait(dtype, rows, as_operator, mon
         layer(x, residual=x).sum().backward()
     assert torch.float32 in seen.dtypes
     assert torch.float64 not in seen.dtypes
-    assert not seen.operations & {"aten::_local_scalar_dense", "aten::nonzero"}
+    assert not set(seen.operations) & {"aten::_local_scalar_dense", "aten::nonzero"}
 
 
 def test_tally_carries_on_across_backends():

@@ -1,4 +1,4 @@
-"""What a backend must do: five steps, and forward and backward made of them."""
+"""What a backend must do, and how much of it can be made of five steps."""
 
 import math
 from abc import ABC, abstractmethod
@@ -22,7 +22,6 @@ class Backend(ABC):
 
     name: str
     activations: Container[str | None]  # those that it has a form of
-    arithmetic: ModuleType = channels  # `join`, `bounds` and `settle` for its kind of table
 
     def stats_dtype(self, device: torch.device) -> torch.dtype:
         return torch.float64
@@ -32,12 +31,28 @@ class Backend(ABC):
         return None
 
     @abstractmethod
-    def moments(self, x: Tensor) -> Tensor:
-        """n, μ and v, as a (3, C) tensor."""
+    def forward(
+        self, inputs: Inputs, settings: Settings, running: Running | None, tally: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The output and `stats`."""
 
     @abstractmethod
-    def kept_moments(self, x: Tensor, bounds: Tensor) -> Tensor:
-        """The same of the values within `bounds`, (2, C); all 0 where there are none."""
+    def forward_in_steps(
+        self,
+        inputs: Inputs,
+        settings: Settings,
+        running: Running | None,
+        tally: Tensor | None,
+        group: "dist.ProcessGroup",
+    ) -> tuple[Tensor, Tensor]:
+        """Forward over the joined batch of `group`, whose ranks may use different backends.
+
+        Each gathers all ranks' moments, a (3, C) table, and if it filters then their kept moments.
+        """
+
+    @abstractmethod
+    def statistics(self, x: Tensor, settings: Settings) -> Tensor:
+        """`stats` alone."""
 
     @abstractmethod
     def apply(self, inputs: Inputs, stats: Tensor, settings: Settings) -> Tensor:
@@ -58,31 +73,8 @@ class Backend(ABC):
     ) -> Tensor:
         """∂L/∂x. Never needs `saved.extra`: it then gets g, and no activation."""
 
-    def forward(
-        self, inputs: Inputs, settings: Settings, running: Running | None, tally: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
-        """The output and `stats`. A fast backend merges the steps."""
-        return self.forward_in_steps(inputs, settings, running, tally, None)
-
     def backward(self, grad: Tensor, saved: Saved, settings: Settings) -> Gradients:
         return self.backward_in_steps(grad, saved, settings, None)
-
-    def statistics(self, x: Tensor, settings: Settings) -> Tensor:
-        """`stats` alone."""
-        return self._statistics_in_steps(x, settings, None)
-
-    def forward_in_steps(
-        self,
-        inputs: Inputs,
-        settings: Settings,
-        running: Running | None,
-        tally: Tensor | None,
-        group: "dist.ProcessGroup | None",
-    ) -> tuple[Tensor, Tensor]:
-        """Forward over the joined batch of `group`: two collectives, or one without filtering."""
-        stats = self._statistics_in_steps(inputs.x, settings, group)
-        channels.track(stats, settings, running and running.unversioned(), tally)
-        return self.apply(inputs, stats, settings), stats
 
     def backward_in_steps(
         self, grad: Tensor, saved: Saved, settings: Settings, group: "dist.ProcessGroup | None"
@@ -127,6 +119,41 @@ class Backend(ABC):
         grad_x = self.backward_apply(grad, saved._replace(weight=weights), sums, settings)
         return Gradients(layout.laid_out_like(x, grad_x.view(x.shape)), *parameters, grad_residual)
 
+
+class Stepwise(Backend):
+    """A backend that only measures, and leaves the per-channel arithmetic to torch."""
+
+    arithmetic: ModuleType = channels  # `join`, `bounds` and `settle` for its kind of table
+
+    @abstractmethod
+    def moments(self, x: Tensor) -> Tensor:
+        """n, μ and v, as a (3, C) tensor."""
+
+    @abstractmethod
+    def kept_moments(self, x: Tensor, bounds: Tensor) -> Tensor:
+        """The same of the values within `bounds`, (2, C); all 0 where there are none."""
+
+    def forward(
+        self, inputs: Inputs, settings: Settings, running: Running | None, tally: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """A fast backend merges the steps."""
+        return self.forward_in_steps(inputs, settings, running, tally, None)
+
+    def statistics(self, x: Tensor, settings: Settings) -> Tensor:
+        return self._statistics_in_steps(x, settings, None)
+
+    def forward_in_steps(
+        self,
+        inputs: Inputs,
+        settings: Settings,
+        running: Running | None,
+        tally: Tensor | None,
+        group: "dist.ProcessGroup | None",
+    ) -> tuple[Tensor, Tensor]:
+        stats = self._statistics_in_steps(inputs.x, settings, group)
+        channels.track(stats, settings, running and running.unversioned(), tally)
+        return self.apply(inputs, stats, settings), stats
+
     def _statistics_in_steps(
         self, x: Tensor, settings: Settings, group: "dist.ProcessGroup | None"
     ) -> Tensor:
@@ -137,11 +164,8 @@ class Backend(ABC):
         return self.arithmetic.settle(everything, kept, bounds, settings)
 
     def _of_all_ranks(self, moments: Tensor, group: "dist.ProcessGroup | None") -> Tensor:
-        return moments if group is None else self.arithmetic.join(gathered(moments, group))
-
-
-def gathered(moments: Tensor, group: "dist.ProcessGroup") -> Tensor:
-    """Every rank's, along a new first dimension."""
-    parts = moments.new_empty((group.size(), *moments.shape))
-    dist.all_gather(list(parts.unbind()), moments, group=group)
-    return parts
+        if group is None:
+            return moments
+        parts = moments.new_empty((group.size(), *moments.shape))
+        dist.all_gather(list(parts.unbind()), moments, group=group)
+        return self.arithmetic.join(parts)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trimnorm.kernels import channels, contract, layout, two_part
 from trimnorm.kernels.activations import ACTIVATIONS, activate
-from trimnorm.kernels.base import Backend
+from trimnorm.kernels.base import Stepwise
 from trimnorm.kernels.contract import Inputs, Saved, Settings
 
 CPU_PIECE = 2**17  # values for each thread
@@ -30,7 +30,7 @@ class Affine(NamedTuple):
     offset: Tensor
 
 
-class Portable(Backend):
+class Portable(Stepwise):
     """With `narrow`, per-channel tables are those of `two_part`, and no tensor is float64.
 
     Otherwise they are the contract's, so that it can stand in for a kernel on one rank among

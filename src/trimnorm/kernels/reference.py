@@ -10,11 +10,11 @@ from torch import Tensor
 
 from trimnorm.kernels import channels, contract, groups, layout
 from trimnorm.kernels.activations import ACTIVATIONS, activate
-from trimnorm.kernels.base import Backend
+from trimnorm.kernels.base import Stepwise
 from trimnorm.kernels.contract import Inputs, Saved, Settings
 
 
-class Reference(Backend):
+class Reference(Stepwise):
     name = "reference"
     activations = frozenset([None, *ACTIVATIONS])
 

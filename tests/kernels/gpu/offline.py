@@ -1,7 +1,7 @@
 """Compiles what the backend would launch, for a GPU that need not be there.
 
 `python -m tests.kernels.gpu.offline ARCH CASE...`, without TRITON_INTERPRET, prints a JSON record
-of each launch. The backend runs on meta tensors, and Triton specialises their arguments as it
+of each kernel. The backend runs on meta tensors, and Triton specialises their arguments as it
 would on a GPU; only the launch itself is left out.
 """
 
@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
@@ -31,7 +32,6 @@ class Case(NamedTuple):
     floor: float = 0.0
     parameters: torch.dtype | None = torch.float32  # None: no parameters, buffers or tally
     cumulative: bool = False
-    in_steps: bool = False
     vector: str = "v4.b32"  # how x should be loaded: 16 bytes at once, where shape and path allow
 
 
@@ -41,10 +41,10 @@ CASES = {
     "held-odd-planes": Case((32, 2048, 7, 7), single, floor=0.01, parameters=double, vector="b32"),
     "held-interleaved": Case((256, 1024), half, cumulative=True, parameters=bfloat16, vector="b32"),
     "whole-planar": Case((64, 1024, 28, 28), bfloat16, activation="silu", residual=True),
-    "whole-interleaved": Case((32, 512, 7, 7), half, True, "relu", vector="v2.b32"),
+    "whole-interleaved": Case((32, 2048, 7, 7), half, True, "relu"),
     "split-planar": Case((32, 64, 112, 112), single, activation="relu"),
     "split-interleaved": Case((256, 64, 56, 56), half, True, "relu", residual=True),
-    "steps": Case((32, 128, 28, 28), bfloat16, True, in_steps=True),
+    "floored": Case((32, 128, 28, 28), bfloat16, True, floor=0.01),
     "past-2**31": Case((1, 64, 2**26), half, threshold=torch.inf, parameters=None),
 }
 
@@ -67,28 +67,31 @@ def step(backend, case):
     if case.parameters is not None:
         vector = x.new_empty(case.shape[1], dtype=case.parameters)
         tally = x.new_empty((TALLY_ROWS, case.shape[1]), dtype=torch.float64)
-        running = Running(vector, vector, tally[0, 0] if case.cumulative else 0.1)
+        steps = x.new_empty((), dtype=torch.int64)
+        running = Running(vector, vector, tally[0, 0] if case.cumulative else 0.1, steps)
     inputs = Inputs(x, vector, vector, residual)
-    if case.in_steps:
-        y, stats = backend.forward_in_steps(inputs, settings, None, None, None)
-        backend.backward_in_steps(x, Saved(x, vector, vector, None, stats), settings, None)
-    else:
-        y, stats = backend.forward(inputs, settings, running, tally)
-        saved = Saved(x, vector, vector, extra_for(y, residual, settings), stats)
-        backend.backward(x, saved, settings)
+    y, stats = backend.forward(inputs, settings, running, tally)
+    saved = Saved(x, vector, vector, extra_for(y, residual, settings), stats)
+    backend.backward(x, saved, settings)
 
 
 def describe(compiled, cuobjdump):
     ptx = compiled.asm["ptx"]
+    beside = {"PATH": str(Path(cuobjdump).parent)}  # where it finds nvdisasm
     with tempfile.TemporaryDirectory() as folder:
         binary = Path(folder, "kernel.cubin")
         binary.write_bytes(compiled.asm["cubin"])
         usage = subprocess.check_output([cuobjdump, "-res-usage", binary], text=True)
+        machine_code = subprocess.check_output(
+            [cuobjdump, "-sass", binary], text=True, env=beside, stderr=subprocess.DEVNULL
+        )
     return {
         "kernel": compiled.name,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),  # spills go to the stack
         "instructions": len(re.findall(r"^\s+[@a-z].*;", ptx, re.MULTILINE)),
+        "float64": len(re.findall(r"\bD(?:ADD|MUL|FMA|SETP)\b|\.F64\b", machine_code)),
+        "warps": compiled.metadata.num_warps,
         "memory": sorted(set(re.findall(r"\b(?:ld|st|atom|red)\.global[\w.]*", ptx))),
     }
 
@@ -110,9 +113,9 @@ def main(arch, names):
     for name in names:
         compiled.clear()
         step(Triton(Limits(PROCESSORS.get(arch, 64))), CASES[name])
-        for kernel in compiled:
+        for kernel, launches in Counter(compiled).items():
             record = describe(kernel, triton.knobs.nvidia.cuobjdump.path)
-            print(json.dumps({"case": name, **record}), flush=True)
+            print(json.dumps({"case": name, "launches": launches, **record}), flush=True)
 
 
 if __name__ == "__main__":

@@ -5,16 +5,18 @@ import torch
 
 pytest.importorskip("triton")
 
+import triton
 import triton.language as tl
 
 import trimnorm
 from tests.kernels.gpu.paths import DEVICE
 from trimnorm.errors import UserError
-from trimnorm.kernels.contract import Inputs, Saved, Settings
+from trimnorm.kernels.contract import Inputs, Saved, Settings, Tensors
 from trimnorm.kernels.gpu import backend
 from trimnorm.kernels.gpu.entry import enter
+from trimnorm.kernels.gpu.per_channel import Bounds, inward
 from trimnorm.kernels.gpu.plan import Limits, plan_for
-from trimnorm.kernels.gpu.tiles import kernel, locate, share_of
+from trimnorm.kernels.gpu.tiles import locate, share_of
 
 
 def test_float64_is_refused_by_name():
@@ -29,9 +31,19 @@ def test_cpu_tensor_is_refused_without_the_interpreter(monkeypatch):
         trimnorm.FilteredBatchNorm1d(3)(torch.randn(20, 3))
 
 
-def test_kernels_take_every_setting_as_float64_in_the_records_order():
-    taken = list(enter.fn.__annotations__.items())[1 : len(Settings._fields)]
-    assert taken == [(name, tl.float64) for name in Settings._fields[:-1]]
+def test_entry_takes_the_records_in_their_order_and_every_setting_as_float64():
+    types = enter.fn.__annotations__
+    for fields in Tensors._fields, Settings._fields[:-1]:
+        assert " ".join(fields) in " ".join(types)
+    assert {types[name] for name in Settings._fields[:-1]} == {tl.float64}
+
+
+@triton.jit
+def _round_inward(bounds, out):
+    place = bounds + tl.program_id(0) + tl.arange(0, 1)
+    low, high = inward(Bounds(tl.load(place), tl.load(place + tl.num_programs(0))))
+    tl.store(out + tl.program_id(0) + tl.arange(0, 1), low)
+    tl.store(out + tl.program_id(0) + tl.arange(0, 1) + tl.num_programs(0), high)
 
 
 def test_bounds_are_compared_exactly():
@@ -39,11 +51,11 @@ def test_bounds_are_compared_exactly():
     values = torch.tensor([-3e38, -1e4, -0.1, -1e-40, 0.0, 1e-40, 0.1, 1.0, 3e38])
     exact = values.double()
     edges = torch.cat([exact, exact.nextafter(exact - 1e300), exact.nextafter(exact + 1e300)])
-    far = torch.full_like(edges, 1e300)
-    bounds = torch.stack([torch.cat([edges, -far]), torch.cat([far, edges])])
-    x = values[:, None].repeat(1, bounds.shape[1])
-    counts = backend.BACKEND.kept_moments(x.to(DEVICE), bounds.to(DEVICE))[0]
-    assert counts.tolist() == ((x >= bounds[0]) & (x <= bounds[1])).sum(0).tolist()
+    rounded = torch.empty(2, len(edges), device=DEVICE)
+    _round_inward[len(edges),](edges.repeat(2).to(DEVICE), rounded)
+    low, high = rounded.cpu()
+    assert torch.equal(values[:, None] >= low, exact[:, None] >= edges)
+    assert torch.equal(values[:, None] <= high, exact[:, None] <= edges)
 
 
 def test_relu_passes_gradient_exactly_where_the_output_is_positive():
@@ -59,7 +71,7 @@ def test_relu_passes_gradient_exactly_where_the_output_is_positive():
     assert found.bias.tolist() == (y > 0).sum(0).tolist()
 
 
-@kernel
+@triton.jit(do_not_specialize=["count", "channels", "plane", "span"])
 def _last_offset(out, count, channels, plane, span, TILE: tl.constexpr):
     own = share_of(count, channels, plane, span, TILE)
     offsets, owned = locate(own, own.stop - TILE.length, TILE.length, TILE)

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from collections import Counter
 
 import pytest
 
@@ -29,21 +28,14 @@ def launches(request):
 
 # One test, so that parallel workers do not each compile everything.
 def test_kernels_compile_to_vector_loads_without_spills_or_atomics(launches):
-    kernels = {"moments", "filter", "join", "forward", "apply", "sums", "backward"}
-    assert {launch["kernel"].removesuffix("_kernel") for launch in launches} == kernels
-    counts = Counter(launch["case"] for launch in launches)
-    assert counts.keys() == CASES.keys()
-    assert {n for case, n in counts.items() if case.startswith(("held", "whole"))} == {2}
-    assert counts["split-planar"] == 5
-
+    assert [(each["case"], each["kernel"]) for each in launches] == [
+        (case, kernel) for case in CASES for kernel in ("forward_kernel", "backward_kernel")
+    ]
     for launch in launches:
-        memory, name = launch["memory"], launch["kernel"]
+        memory = launch["memory"]
         assert launch["spilled_bytes"] == 0, launch
         assert not any(op.startswith(("atom", "red")) for op in memory), launch
         # A layout gone wrong has each thread handle a whole tile, in thousands of instructions.
         assert launch["instructions"] < 5000, launch
         vector = CASES[launch["case"]].vector
-        if name != "join_kernel":
-            assert f"ld.global.{vector}" in memory, launch
-        if name in ("forward_kernel", "apply_kernel", "backward_kernel"):
-            assert f"st.global.{vector}" in memory, launch
+        assert {f"ld.global.{vector}", f"st.global.{vector}"} <= set(memory), launch

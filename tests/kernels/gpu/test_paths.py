@@ -1,14 +1,17 @@
 """Each path against the formula. The shared suite's small shapes reach only the first."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
+import torch.distributed as dist
 
 pytest.importorskip("triton")
 
 from tests.kernels import oracle
 from tests.kernels.gpu.paths import DEVICE, PATHS
-from tests.kernels.harness import assert_close, with_tails
-from trimnorm.kernels import channels, dispatch
+from tests.kernels.harness import Recorder, assert_close, with_tails
+from trimnorm.kernels import dispatch
 from trimnorm.kernels.contract import COLLAPSED, DROPPED, STEPS, Inputs, Running, Saved, Settings
 from trimnorm.kernels.reference import REFERENCE
 
@@ -74,7 +77,8 @@ def test_buffers_and_tally_are_updated_once_and_within_their_bounds(on, path):
     buffers = torch.ones(count + 40, 3, dtype=torch.float64, device=DEVICE)
     tally = torch.ones(3 * count + 40, dtype=torch.float64, device=DEVICE)
     momentum = torch.tensor(0.25, dtype=torch.float64, device=DEVICE)
-    running = Running(buffers[:count, 0], buffers[:count, 2], momentum)
+    steps = torch.tensor(7, device=DEVICE)
+    running = Running(buffers[:count, 0], buffers[:count, 2], momentum, steps)
     counts = tally[: 3 * count].view(3, count)
     plain = Settings(4.0, 1e-5, 0.0, 1.0, 0.0, None)
     backend = dispatch._loaded["triton"]
@@ -83,6 +87,7 @@ def test_buffers_and_tally_are_updated_once_and_within_their_bounds(on, path):
     assert_close(running.mean, 0.75 + 0.25 * want.mean, 1e-6)
     assert_close(running.var, 0.75 + 0.25 * want.var, 1e-6)
     assert_close(counts[DROPPED], 2 - want.kept / x[:, 0].numel(), 1e-12)
+    assert steps == 8
     assert (counts[STEPS] == 2).all()
     assert (counts[COLLAPSED] == 1).all()
     for untouched in buffers[count:], buffers[:, 1], tally[3 * count :]:
@@ -99,14 +104,46 @@ def test_each_step_matches_the_reference(on, path):
         torch.testing.assert_close(got, want, rtol=2e-5, atol=1e-4)
         return want
 
-    everything = agreed("moments", x)
-    bounds = channels.bounds(everything, SETTINGS)
-    bounds[:, 0] = 1e6  # as on a rank whose values are all outliers
-    stats = channels.settle(everything, agreed("kept_moments", x, bounds), bounds, SETTINGS)
+    stats = agreed("statistics", x, SETTINGS)
+    before = stats.clone()
     agreed("apply", Inputs(x, weight, bias, residual), stats, SETTINGS)
+    assert torch.equal(stats, before)
     saved = Saved(x, weight, bias, residual, stats)
     sums, g = agreed("backward_sums", grad, saved, SETTINGS)
     agreed("backward_apply", g, saved, sums, SETTINGS._replace(activation=None))
+
+
+@pytest.mark.parametrize("threshold", [2.0, torch.inf])
+def test_synchronised_step_matches_the_reference_in_few_torch_ops(on, path, threshold, monkeypatch):
+    x, grad, residual = (path.arrange(with_tails(*path.shape).to(DEVICE)) for _ in range(3))
+    weight, bias = torch.randn(2, path.shape[1], device=DEVICE)
+    settings = SETTINGS._replace(threshold=threshold)
+    # The other ranks: an empty one, and a larger one that makes outliers of all of channel 0.
+    other = torch.zeros(3, path.shape[1], dtype=torch.float64, device=DEVICE)
+    other[0], other[1, 0], other[2] = 10 * x[:, 0].numel(), 100, 1
+
+    def all_gather(parts, own, group):
+        for part, value in zip(parts, (other, own, 0 * other), strict=True):
+            part.copy_(value)
+
+    monkeypatch.setattr(dist, "all_gather", all_gather)
+    monkeypatch.setattr(dist, "all_reduce", lambda sums, group: sums.mul_(3))
+    group = SimpleNamespace(size=lambda: 3)
+
+    def step(backend):
+        inputs = Inputs(x, weight, bias, residual)
+        y, stats = backend.forward_in_steps(inputs, settings, None, None, group)
+        return y, stats, backend.backward_in_steps(grad, Saved(*inputs, stats), settings, group)
+
+    kernels = dispatch._loaded["triton"]
+    torch.testing.assert_close(step(kernels), step(REFERENCE), rtol=2e-5, atol=1e-4)
+
+    monkeypatch.setattr("trimnorm.kernels.gpu.backend._launch", lambda *arguments: None)
+    for collective in "all_gather", "all_reduce":
+        monkeypatch.setattr(dist, collective, lambda *arguments, group: None)
+    with Recorder() as seen:
+        step(kernels)
+    assert len(seen.operations) <= 17
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="only the interpreter lets a test choose the order")

@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 pytest.importorskip("triton")
 
 from tests.kernels.gpu.paths import kind_of
+from trimnorm.bench.cases import resnet50
 from trimnorm.kernels.gpu.plan import Limits, plan_for
 
 H100 = Limits(processors=132)
@@ -36,8 +37,17 @@ def test_any_shape_is_covered_by_a_grid_that_cuda_accepts(rows, channels, plane,
         (256, 1024, 14 * 14, "whole"),
         (32 * 7 * 7, 2048, 1, "whole"),
         (32, 64, 112 * 112, "split"),
-        (256 * 56 * 56, 64, 1, "split-and-joined"),
+        (256 * 56 * 56, 64, 1, "split"),
+        (32 * 7 * 7, 512, 1, "split"),
+        (256 * 56 * 56, 16, 1, "split-and-joined"),
     ],
 )
 def test_common_shapes_take_the_documented_path(rows, channels, plane, kind):
     assert kind_of(plan_for(rows, channels, plane, 2, H100)) == kind
+
+
+@pytest.mark.parametrize("batch", [32, 64, 256])
+def test_channels_last_resnet_fills_the_gpu_with_one_tile(batch):
+    plans = [plan_for(n * h * w, c, 1, 2, H100) for n, c, h, w in resnet50(batch)]
+    assert min(plan.blocks * plan.splits for plan in plans) >= 128
+    assert len({plan.tile for plan in plans}) == 1

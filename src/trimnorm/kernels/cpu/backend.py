@@ -9,7 +9,7 @@ from numba.core.registry import cpu_target
 from torch import Tensor
 
 from trimnorm.kernels import channels, contract, layout
-from trimnorm.kernels.base import Backend
+from trimnorm.kernels.base import Stepwise
 from trimnorm.kernels.contract import Gradients, Inputs, Running, Saved, Settings, Tensors
 from trimnorm.kernels.cpu import group_worker, job, stages, threads
 from trimnorm.kernels.cpu.activations import CODES
@@ -24,7 +24,7 @@ _HAS_FLOAT16 = platform.machine().lower() not in ("x86_64", "amd64") or (
 )
 
 
-class Numba(Backend):
+class Numba(Stepwise):
     name = "numba"
     activations = CODES
 

@@ -10,12 +10,13 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from trimnorm.kernels import contract
 from trimnorm.kernels.contract import Tensors
-from trimnorm.kernels.gpu import tiles
+from trimnorm.kernels.gpu import entry, per_channel, tiles
 from trimnorm.kernels.gpu.activations import below_activation
-from trimnorm.kernels.gpu.entry import Job
+from trimnorm.kernels.gpu.entry import Job, has
 from trimnorm.kernels.gpu.forward import before_activation
-from trimnorm.kernels.gpu.per_channel import Affine, Bounds, Stats, affine_of, inward, load_stats
+from trimnorm.kernels.gpu.per_channel import Affine, Bounds, Stats, affine_of, inward
 from trimnorm.kernels.gpu.tiles import Share, load_row, rounded_for
 
 
@@ -30,76 +31,71 @@ class ThroughStatistics(NamedTuple):
 
 
 @triton.jit
-def sums_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.constexpr) -> None:
-    """Each span's Σ g and Σ g·x̂ into `out`, (splits, 2, C)."""
-    kept = load_stats(tensors.stats, job.own).kept
-    sums = _sums_of_span(tensors, job.own, affine_of(kept, tensors, job), OPTIONS, TILE)
-    tiles.store_rows(tensors.out, 2 * tl.program_id(1), job.own, sums)
+def backward_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.constexpr) -> None:
+    """Takes its span's Σ g and Σ g·x̂, or adds up those in `sums`, (parts, 2, C).
+
+    Unless it goes on to write ∂L/∂x, it leaves them as its own part of `sums`.
+    """
+    own = job.own
+    kept = per_channel.load_moments(tensors.stats, contract.KEPT, own, own.real)
+    affine = affine_of(kept, tensors, job)
+    if TILE.held:
+        offsets, owned = tiles.locate(own, own.start, TILE.length, TILE)
+        values, g = _load_pair(tensors, offsets, owned, affine, job, OPTIONS)
+
+    if not has(job, entry.MEASURE):
+        sum_g, sum_g_x_hat = _sums_of_parts(tensors.sums, job, TILE)
+    elif TILE.held:
+        sum_g, sum_g_x_hat = _totals(g, tl.where(owned, g * _x_hat(values, affine), 0.0))
+    else:
+        sum_g, sum_g_x_hat = _sums_of_span(tensors, affine, job, OPTIONS, TILE)
+    tl.debug_barrier()  # what follows overwrites `sums`, or reads the g that other threads wrote
+
+    if has(job, entry.PARAMETERS) & (tl.program_id(1) == 0):
+        if tensors.grad_weight is not None:
+            total = sum_g_x_hat * job.settings.target_std + sum_g * job.settings.target_mean
+            _store_gradient(tensors.grad_weight, own, total)
+        if tensors.grad_bias is not None:
+            _store_gradient(tensors.grad_bias, own, sum_g)
+
+    if not has(job, entry.WRITE):
+        tiles.store_rows(tensors.sums, 2 * tl.program_id(1), own, (sum_g, sum_g_x_hat))
+    elif tensors.out is not None:
+        found = per_channel.load_stats(tensors.stats, own)
+        lines = _through_statistics(found, affine, sum_g, sum_g_x_hat, job, OPTIONS)
+        if TILE.held:
+            _write_tile(values, g, tensors.out, offsets, owned, affine, lines, OPTIONS)
+        else:
+            _write_span(tensors, affine, lines, job, OPTIONS, TILE)
 
 
 @triton.jit
-def backward_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.constexpr) -> None:
-    """Adds up `sums`, (parts, 2, C); without them a program owns whole channels and sums."""
-    own = job.own
-    found = load_stats(tensors.stats, own)
-    affine = affine_of(found.kept, tensors, job)
-    HELD: tl.constexpr = TILE.held and tensors.sums is None
-    if HELD:
-        offsets, owned = tiles.locate(own, own.start, TILE.length, TILE)
-        values, g = _load_pair(tensors, offsets, owned, affine, OPTIONS)
-        sum_g, sum_g_x_hat = _totals(g, tl.where(owned, g * _x_hat(values, affine), 0.0))
-    elif tensors.sums is None:
-        sum_g, sum_g_x_hat = _sums_of_span(tensors, own, affine, OPTIONS, TILE)
-    else:
-        part = tl.arange(0, TILE.parts)[None, :]
-        sums, there = tensors.sums, own.real & (part < job.parts)
-        sum_g, sum_g_x_hat = _totals(
-            load_row(sums, 2 * part, own, there), load_row(sums, 2 * part + 1, own, there)
-        )
-
-    first = own.real & (tl.program_id(1) == 0)
-    if tensors.grad_weight is not None:
-        total = sum_g_x_hat * job.settings.target_std + sum_g * job.settings.target_mean
-        tl.store(tensors.grad_weight + own.channel, rounded_for(tensors.grad_weight, total), first)
-    if tensors.grad_bias is not None:
-        tl.store(tensors.grad_bias + own.channel, rounded_for(tensors.grad_bias, sum_g), first)
-
-    lines = _through_statistics(found, affine, sum_g, sum_g_x_hat, job, OPTIONS)
-    if HELD:
-        _write_tile(values, g, tensors.out, offsets, owned, affine, lines, OPTIONS)
-    else:
-        if tensors.added is not None:
-            tl.debug_barrier()  # other threads of this program wrote what this one now reads
-        LENGTH: tl.constexpr = TILE.length * ((TILE.depth + 1) // 2)
-        start = own.start
-        while start < own.stop:
-            offsets, owned = tiles.locate(own, start, LENGTH, TILE)
-            if tensors.added is None:
-                values, g = _load_pair(tensors, offsets, owned, affine, OPTIONS)
-            else:
-                values = tiles.load_tile(tensors.x, offsets, owned)
-                g = tiles.load_tile(tensors.grad_residual, offsets, owned)
-            _write_tile(values, g, tensors.out, offsets, owned, affine, lines, OPTIONS)
-            start += LENGTH
+def _store_gradient(pointer: tl.tensor, own: Share, value: tl.tensor) -> None:
+    tl.store(pointer + own.channel, rounded_for(pointer, value), own.real)
 
 
 @triton.jit
 def _load_pair(
-    tensors: Tensors, offsets: tl.tensor, owned: tl.tensor, affine: Affine, OPTIONS: tl.constexpr
+    tensors: Tensors,
+    offsets: tl.tensor,
+    owned: tl.tensor,
+    affine: Affine,
+    job: Job,
+    OPTIONS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """A tile of x and of g, which is 0 where not owned."""
     values = tiles.load_tile(tensors.x, offsets, owned)
     g = tiles.load_tile(tensors.grad, offsets, owned)
-    if OPTIONS.activation is not None:
-        z = before_activation(values, affine)
-        if tensors.added is not None:
-            extra = tiles.load_tile(tensors.added, offsets, owned)
-            z = extra if OPTIONS.from_output else z + extra
-        g = below_activation(g, z, OPTIONS)
-        if not OPTIONS.from_output:  # a slope computed from padding may not be finite
-            g = tl.where(owned, g, 0.0)
     if tensors.added is not None:
+        z = tiles.load_tile(tensors.added, offsets, owned)
+        if not OPTIONS.from_output:
+            z += before_activation(values, affine)
+        g = below_activation(g, z, OPTIONS)
         tl.store(tensors.grad_residual + offsets, rounded_for(tensors.grad_residual, g), owned)
+    elif has(job, entry.ACTIVATED):
+        g = below_activation(g, before_activation(values, affine), OPTIONS)
+    if not OPTIONS.from_output:  # a slope computed from padding may not be finite
+        g = tl.where(owned, g, 0.0)
     return values, g
 
 
@@ -118,18 +114,33 @@ def _totals(g: tl.tensor, g_x_hat: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _sums_of_span(
-    tensors: Tensors, own: Share, affine: Affine, OPTIONS: tl.constexpr, TILE: tl.constexpr
+    tensors: Tensors, affine: Affine, job: Job, OPTIONS: tl.constexpr, TILE: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     LENGTH: tl.constexpr = TILE.length * ((TILE.depth + 1) // 2)  # two tensors are in flight
+    own = job.own
     sum_g = tl.full((TILE.width, TILE.length), 0, tl.float32)
     sum_g_x_hat = sum_g
     start = own.start
     while start < own.stop:
         offsets, owned = tiles.locate(own, start, LENGTH, TILE)
-        values, g = _load_pair(tensors, offsets, owned, affine, OPTIONS)
+        values, g = _load_pair(tensors, offsets, owned, affine, job, OPTIONS)
         sum_g += tiles.folded(g, TILE)
         sum_g_x_hat += tiles.folded(tl.where(owned, g * _x_hat(values, affine), 0.0), TILE)
         start += LENGTH
+    return _totals(sum_g, sum_g_x_hat)
+
+
+@triton.jit
+def _sums_of_parts(sums: tl.tensor, job: Job, TILE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    sum_g = tl.full((TILE.width, TILE.parts), 0, tl.float64)
+    sum_g_x_hat = sum_g
+    first = tl.full((), 0, tl.int32)
+    while first < job.parts:
+        part = first + tl.arange(0, TILE.parts)[None, :]
+        there = job.own.real & (part < job.parts)
+        sum_g += load_row(sums, 2 * part, job.own, there)
+        sum_g_x_hat += load_row(sums, 2 * part + 1, job.own, there)
+        first += TILE.parts
     return _totals(sum_g, sum_g_x_hat)
 
 
@@ -161,6 +172,28 @@ def _through_statistics(
         floor_slope.to(tl.float32),
         floor_level.to(tl.float32),
     )
+
+
+@triton.jit
+def _write_span(
+    tensors: Tensors,
+    affine: Affine,
+    lines: ThroughStatistics,
+    job: Job,
+    OPTIONS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    LENGTH: tl.constexpr = TILE.length * ((TILE.depth + 1) // 2)
+    start = job.own.start
+    while start < job.own.stop:
+        offsets, owned = tiles.locate(job.own, start, LENGTH, TILE)
+        if tensors.added is None:
+            values, g = _load_pair(tensors, offsets, owned, affine, job, OPTIONS)
+        else:
+            values = tiles.load_tile(tensors.x, offsets, owned)
+            g = tiles.load_tile(tensors.grad_residual, offsets, owned)
+        _write_tile(values, g, tensors.out, offsets, owned, affine, lines, OPTIONS)
+        start += LENGTH
 
 
 @triton.jit

@@ -8,76 +8,94 @@ import triton.language as tl
 
 from trimnorm.kernels import contract
 from trimnorm.kernels.contract import Tensors
-from trimnorm.kernels.gpu import per_channel
+from trimnorm.kernels.gpu import entry, per_channel
 from trimnorm.kernels.gpu.activations import activate
-from trimnorm.kernels.gpu.entry import Job
+from trimnorm.kernels.gpu.entry import Job, has
 from trimnorm.kernels.gpu.moments import join, load_padded, measure
-from trimnorm.kernels.gpu.per_channel import Affine, inward
-from trimnorm.kernels.gpu.tiles import Share, load_tile, locate, rounded_for, store_rows
+from trimnorm.kernels.gpu.per_channel import Affine, Moments, inward
+from trimnorm.kernels.gpu.tiles import load_tile, locate, rounded_for, store_rows
 
 
 @triton.jit
 def forward_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.constexpr) -> None:
-    """A program that owns whole channels measures them itself.
+    """Each stage leaves its span's moments in `sums`, (parts, STAT_ROWS, C), for the next to join.
 
-    One that owns a span joins `sums`, (parts, 3, C): from `filter_kernel` if filtered, else from
-    `moments_kernel`. The first span's program writes the per-channel results.
+    A program that owns whole channels runs every stage in one launch, and `sums` is `stats`. Either
+    way, the first span's program writes the per-channel results.
     """
-    x, stats, own = tensors.x, tensors.stats, job.own
+    x, stats, sums, own = tensors.x, tensors.stats, tensors.sums, job.own
+    part = contract.STAT_ROWS * tl.program_id(1)
     held = None
     if TILE.held:
         offsets, owned = locate(own, own.start, TILE.length, TILE)
         held = load_padded(x, offsets, owned)
 
-    if tensors.sums is None:
-        everything = measure(x, held, None, own, TILE)
+    if has(job, entry.MEASURE):
+        store_rows(sums, part + contract.COUNT, own, measure(x, held, None, own, TILE))
+        tl.debug_barrier()
+
+    if has(job, entry.FILTER):
+        everything = join(sums, contract.COUNT, job, TILE)
         bounds = per_channel.bounds_of(everything, job.settings)
-        kept = measure(x, held, inward(bounds), own, TILE) if OPTIONS.filtered else everything
-    elif OPTIONS.filtered:
+        if tl.program_id(1) == 0:  # so that all later work sees this very mask
+            store_rows(stats, contract.LOW, own, bounds)
+            store_rows(stats, contract.COUNT, own, everything)
+        store_rows(sums, part + contract.KEPT, own, measure(x, held, inward(bounds), own, TILE))
+        tl.debug_barrier()
+
+    if has(job, entry.TOTAL | entry.WRITE):
+        row = tl.where(has(job, entry.FILTERED), contract.KEPT, contract.COUNT)
+        last = join(sums, row, job, TILE)
+        if has(job, entry.TOTAL):
+            # Only to be sent: FILTER has left the joined n, μ and v in `stats`, or will.
+            store_rows(stats, row, own, last)
+        else:
+            affine = _conclude(last, tensors, job)
+            if tensors.out is not None:
+                if TILE.held:
+                    _write_tile(held, tensors, offsets, owned, affine, job, OPTIONS)
+                else:
+                    _write_span(tensors, affine, job, OPTIONS, TILE)
+
+
+@triton.jit
+def _conclude(kept: Moments, tensors: Tensors, job: Job) -> Affine:
+    stats, own = tensors.stats, job.own
+    everything, endless = kept, tl.full(kept.n.shape, float("inf"), tl.float64)
+    bounds = per_channel.Bounds(-endless, endless)
+    if has(job, entry.FILTERED):
         # The first span's program may be writing these rows: n, μ and v with the same bits, and
         # the bounds, which no other program uses.
         everything = per_channel.load_moments(stats, contract.COUNT, own, own.real)
         bounds = per_channel.load_bounds(stats, own)
-        kept = join(tensors.sums, 0, job.parts, own, TILE.parts)
-    else:
-        everything = join(tensors.sums, 0, job.parts, own, TILE.parts)
-        bounds = per_channel.bounds_of(everything, job.settings)
-        kept = everything
     found = per_channel.settle(everything, kept, bounds, job.settings)
     affine = per_channel.affine_of(found.kept, tensors, job)
 
     if tl.program_id(1) == 0:
+        tl.debug_barrier()  # every thread has read the rows that change below
         if tensors.tally is not None:
             per_channel.update_tally(found, own, tensors.tally)
         if tensors.running_mean is not None:
             per_channel.update_running(found.kept, tensors, job)
+        if job.steps is not None:
+            tl.store(job.steps, tl.load(job.steps) + 1, tl.program_id(0) == 0)
         store_rows(stats, contract.LOW, own, found.bounds)
         store_rows(stats, contract.COUNT, own, found.everything)
         store_rows(stats, contract.KEPT, own, found.kept)
-
-    if tensors.out is not None:
-        if TILE.held:
-            _write_tile(held, tensors, offsets, owned, affine, OPTIONS)
-        else:
-            _write_span(tensors, own, affine, OPTIONS, TILE)
-
-
-@triton.jit
-def apply_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.constexpr) -> None:
-    """Only the output, from finished `stats`."""
-    kept = per_channel.load_moments(tensors.stats, contract.KEPT, job.own, job.own.real)
-    _write_span(tensors, job.own, per_channel.affine_of(kept, tensors, job), OPTIONS, TILE)
+    return affine
 
 
 @triton.jit
 def _write_span(
-    tensors: Tensors, own: Share, affine: Affine, OPTIONS: tl.constexpr, TILE: tl.constexpr
+    tensors: Tensors, affine: Affine, job: Job, OPTIONS: tl.constexpr, TILE: tl.constexpr
 ) -> None:
     LENGTH: tl.constexpr = TILE.length * TILE.depth
+    own = job.own
     start = own.start
     while start < own.stop:
         offsets, owned = locate(own, start, LENGTH, TILE)
-        _write_tile(load_tile(tensors.x, offsets, owned), tensors, offsets, owned, affine, OPTIONS)
+        values = load_tile(tensors.x, offsets, owned)
+        _write_tile(values, tensors, offsets, owned, affine, job, OPTIONS)
         start += LENGTH
 
 
@@ -88,12 +106,15 @@ def _write_tile(
     offsets: tl.tensor,
     owned: tl.tensor,
     affine: Affine,
+    job: Job,
     OPTIONS: tl.constexpr,
 ) -> None:
     z = before_activation(values, affine)
     if tensors.added is not None:
         z += load_tile(tensors.added, offsets, owned)
-    tl.store(tensors.out + offsets, rounded_for(tensors.out, activate(z, OPTIONS)), owned)
+    if has(job, entry.ACTIVATED):
+        z = activate(z, OPTIONS)
+    tl.store(tensors.out + offsets, rounded_for(tensors.out, z), owned)
 
 
 @triton.jit

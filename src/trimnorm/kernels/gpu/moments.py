@@ -8,66 +8,28 @@ import triton
 import triton.language as tl
 
 from trimnorm.kernels import contract
-from trimnorm.kernels.contract import Tensors
-from trimnorm.kernels.gpu import per_channel
 from trimnorm.kernels.gpu.entry import Job
-from trimnorm.kernels.gpu.per_channel import Bounds, Moments
-from trimnorm.kernels.gpu.tiles import Share, folded, kernel, locate, store_rows
+from trimnorm.kernels.gpu.per_channel import Bounds, Moments, load_moments
+from trimnorm.kernels.gpu.tiles import Share, folded, locate
 
 
 @triton.jit
-def moments_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.constexpr) -> None:
-    """Each span's moments into `out`, (splits, 3, C). `stats` is just the bounds, or None."""
+def join(table: tl.tensor, row: tl.tensor, job: Job, TILE: tl.constexpr) -> Moments:
+    """The moments of a whole from its parts', which start at `row` of (parts, STAT_ROWS, C)."""
     own = job.own
-    bounds = None
-    if tensors.stats is not None:
-        bounds = per_channel.inward(per_channel.load_bounds(tensors.stats, own))
-    store_rows(tensors.out, 3 * tl.program_id(1), own, measure(tensors.x, None, bounds, own, TILE))
-
-
-@triton.jit
-def filter_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.constexpr) -> None:
-    """Each span's kept moments into `out`, given each span's moments in `sums`, (parts, 3, C).
-
-    Leaves the bounds and n, μ, v in `stats`, so that all later work sees this very mask.
-    """
-    own = job.own
-    everything = join(tensors.sums, 0, job.parts, own, TILE.parts)
-    bounds = per_channel.bounds_of(everything, job.settings)
-    if tl.program_id(1) == 0:
-        store_rows(tensors.stats, contract.LOW, own, bounds)
-        store_rows(tensors.stats, contract.COUNT, own, everything)
-    kept = measure(tensors.x, None, per_channel.inward(bounds), own, TILE)
-    store_rows(tensors.out, 3 * tl.program_id(1), own, kept)
-
-
-@kernel
-def join_kernel(
-    table: tl.tensor,
-    out: tl.tensor,
-    parts: tl.tensor,
-    channels: tl.tensor,
-    WIDTH: tl.constexpr,
-    PARTS: tl.constexpr,
-) -> None:
-    """Program (i, j) joins the j-th run of PARTS moments, for the i-th block of WIDTH channels."""
-    channel = tl.program_id(0).to(tl.int64) * WIDTH + tl.arange(0, WIDTH)[:, None]
-    first = tl.program_id(1) * PARTS
-    own = Share(channel, channel < channels, first, parts, channels, parts)
-    store_rows(out, 3 * tl.program_id(1), own, join(table, first, parts, own, PARTS))
-
-
-@triton.jit
-def join(
-    table: tl.tensor, first: tl.tensor, parts: tl.tensor, own: Share, PARTS: tl.constexpr
-) -> Moments:
-    """The moments of a whole from up to PARTS rows of its parts' moments, (parts, 3, C)."""
-    part = first + tl.arange(0, PARTS)[None, :]
-    each = per_channel.load_moments(table, 3 * part, own, own.real & (part < parts))
-    n = tl.sum(each.n, 1, keep_dims=True)
-    mean = tl.sum(each.n * each.mean, 1, keep_dims=True) / tl.maximum(n, 1)
-    gap = each.mean - mean
-    var = tl.sum(each.n * (each.var + gap * gap), 1, keep_dims=True) / tl.maximum(n, 1)
+    n, mean, var = load_moments(table, row, own, own.real)
+    first = tl.full((), 1, tl.int32)
+    while first < job.parts:
+        part = first + tl.arange(0, TILE.parts)[None, :]
+        there = own.real & (part < job.parts)
+        each = load_moments(table, contract.STAT_ROWS * part + row, own, there)
+        total = n + tl.sum(each.n, 1, keep_dims=True)
+        joint = (n * mean + tl.sum(each.n * each.mean, 1, keep_dims=True)) / tl.maximum(total, 1)
+        gaps, gap = each.mean - joint, mean - joint
+        squares = tl.sum(each.n * (each.var + gaps * gaps), 1, keep_dims=True)
+        var = (n * (var + gap * gap) + squares) / tl.maximum(total, 1)
+        n, mean = total, joint
+        first += TILE.parts
     return Moments(n, mean, var)
 
 
@@ -76,8 +38,8 @@ def measure(
     x: tl.tensor, held: tl.tensor, bounds: Bounds, own: Share, TILE: tl.constexpr
 ) -> Moments:
     """`held` is the program's only tile, from `load_padded`, or None. `bounds` may be None."""
-    zero = tl.full((TILE.width, 1), 0, tl.float64)
-    n, mean, var = zero, zero, zero
+    zero = tl.full((TILE.width, 1), 0, tl.float32)
+    n, centre, first, second = zero, zero, zero, zero
     # A channel whose squares overflow float32 is measured once more, scaled down.
     shrunk = zero != 0
     pending = tl.full((), 1, tl.int32)
@@ -87,15 +49,17 @@ def measure(
             counted, centre, first, second = _sums_of_tile(held, bounds, scale, own, TILE)
         else:
             counted, centre, first, second = _sums_of_span(x, bounds, scale, own, TILE)
-        n = counted.to(tl.float64)
-        unscale = tl.where(shrunk, 2.0**80, 1.0).to(tl.float64)
-        drift = first.to(tl.float64) / tl.maximum(n, 1)
-        mean = (centre.to(tl.float64) + drift) * unscale
-        var = (second.to(tl.float64) / tl.maximum(n, 1) - drift * drift) * unscale * unscale
+        n = counted.to(tl.float32)
         overflowed = ~(second < float("inf")) & ~shrunk
         shrunk |= overflowed
         pending = tl.max(overflowed.to(tl.int32))
-    return Moments(n, mean, tl.where(var < 0, 0.0, var))
+    # Rounded properly, these are exact for a constant channel.
+    drift = tl.div_rn(first, tl.maximum(n, 1))
+    var = tl.fma(-drift, drift, tl.div_rn(second, tl.maximum(n, 1)))
+    unscale = tl.where(shrunk, 2.0**80, 1.0)
+    mean = (centre * unscale).to(tl.float64) + (drift * unscale).to(tl.float64)
+    var = tl.where(var < 0, 0.0, var).to(tl.float64)
+    return Moments(n.to(tl.float64), mean, tl.where(shrunk, var * 2.0**160, var))
 
 
 @triton.jit

@@ -139,12 +139,12 @@ def update_running(kept: Moments, tensors: Tensors, job: Job) -> None:
     tl.debug_barrier()  # several threads read each number, and one of them then overwrites it
     unbiased = kept.var * kept.n / ((kept.n - 1) * settings.target_std * settings.target_std)
     var = tiles.rounded_for(running_var, old_var * (1 - momentum) + unbiased * momentum)
-    folded_eps = tl.full((), settings.eps, tl.float64) / settings.target_std / settings.target_std
-    old_mean += tl.sqrt(old_var + folded_eps) * settings.target_mean
     mean = old_mean * (1 - momentum) + kept.mean * momentum
-    mean = tiles.rounded_for(
-        running_mean, mean - tl.sqrt(widened(var) + folded_eps) * settings.target_mean
-    )
+    if settings.target_mean != 0:  # roots and quotients are the dearest float64 arithmetic
+        eps = tl.full((), settings.eps, tl.float64) / settings.target_std / settings.target_std
+        offsets = tl.sqrt(old_var + eps) * (1 - momentum) - tl.sqrt(widened(var) + eps)
+        mean += offsets * settings.target_mean
+    mean = tiles.rounded_for(running_mean, mean)
     finite = (tl.abs(widened(mean)) < float("inf")) & (tl.abs(widened(var)) < float("inf"))
     usable = own.real & finite & (kept.n > 1)
     tl.store(running_mean + own.channel.to(tl.int64) * mean_stride, mean, usable)

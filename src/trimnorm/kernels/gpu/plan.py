@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 VECTOR_BYTES = 16  # the widest load
 SECTOR_BYTES = 32  # the least that memory delivers
-LINE_BYTES = 128
+INTERLEAVED_WIDTH = 16  # channels: whole sectors in any dtype, yet few partial results to join
+DEPTH = 4
 WARP = 32
 ALL_REGISTERS = 255
 GRID_HEIGHT = 65535
@@ -20,7 +21,7 @@ class Limits(NamedTuple):
     warps: int = 8  # of a program that loops over tiles
     few_tiles: int = 32  # a loop this short costs less than more launches would
     most_tiles: int = 512  # a longer loop would let float32 sums drift
-    parts: int = 1024  # partial results that a program joins at once
+    parts: int = 256  # spans whose results a program joins at once
     narrow: int = 2**30  # elements up to which 32-bit offsets have room to spare
 
 
@@ -31,7 +32,7 @@ class Tile(NamedTuple):
     length: int
     depth: int  # tiles that a loop loads at once, to keep enough bytes in flight
     pack: int  # values that a thread loads as one vector
-    parts: int  # spans whose results a program can join
+    parts: int  # spans whose results a program joins at once
     planar: bool
     held: bool  # one tile covers its channels
     wide: bool  # 64-bit offsets
@@ -43,7 +44,6 @@ class Plan(NamedTuple):
     blocks: int
     splits: int
     warps: int
-    registers: int  # per thread, at most
     tile: Tile
     sizes: tuple[int, int, int, int]  # values per channel, channels, plane, values per span
 
@@ -55,44 +55,41 @@ def plan_for(rows: int, channels: int, plane: int, itemsize: int, limits: Limits
     enough = 4 * limits.processors  # programs, so that the last few leave little idle time
     widest_pack = math.gcd(VECTOR_BYTES // itemsize, plane if planar else channels)
 
-    def width_for(run_bytes: int) -> int:
-        return power_of_two(min(channels, ceil_div(run_bytes, plane * itemsize)))
-
-    def loop_length(width: int, pack: int) -> int:
-        return limits.warps * WARP * max(pack, 4) // width
-
     def cut(width: int, length: int, span: int, pack: int, warps: int, held: bool) -> Plan:
-        parts = max(1, limits.parts * warps // limits.warps // width)
+        parts = max(1, min(8 if held else limits.parts, 4 * warps * WARP // width))
         wide = count * channels > limits.narrow
-        tile = Tile(width, length, 1 if held else 4, pack, parts, planar, held, wide)
+        tile = Tile(width, length, 1 if held else DEPTH, pack, parts, planar, held, wide)
         blocks, splits = ceil_div(channels, width), ceil_div(count, span)
-        # 128 where that suffices, so two programs fit a processor. Unasked, ptxas spills for more.
-        registers = 128 if (planar or splits > 1) and not wide else ALL_REGISTERS
-        return Plan(blocks, splits, warps, registers, tile, (count, channels, plane, span))
+        return Plan(blocks, splits, warps, tile, (count, channels, plane, span))
 
-    # An interleaved vector spans channels, and a thread that does all of a step for many channels
-    # runs out of registers.
-    pack = widest_pack if planar else min(widest_pack, 2)
-    width = width_for(SECTOR_BYTES)
+    width = power_of_two(min(channels, ceil_div(SECTOR_BYTES, plane * itemsize)))
     length = max(power_of_two(count), WARP // width)
     if width * length <= limits.held:
         # Short channels share a program, as long as enough programs remain.
         while width * length <= limits.held // 8 and channels > enough * width:
             width *= 2
-        warps = min(ceil_div(width * length, 8 * WARP), limits.warps)
+        # Each tile is a kernel to compile, so there are few: small ones come in steps of four.
+        if width * length < limits.held // 4 and (width * length).bit_length() % 2:
+            length *= 2
+        # An interleaved vector spans channels, and a thread that holds many runs out of registers.
+        pack = (4 if widest_pack >= 4 else 1) if planar else min(widest_pack, 2)
+        # Every warp repeats the per-channel arithmetic, so each gets as many values as it can hold.
+        warps = min(ceil_div(width * length, 32 * WARP), limits.warps)
         return cut(width, length, count, pack, warps, held=True)
 
-    pack = widest_pack if planar else min(widest_pack, 4)
-    length = loop_length(width, pack)
-    if count <= length * (limits.most_tiles if channels >= enough * width else limits.few_tiles):
-        return cut(width, length, count, pack, limits.warps, held=False)
-
-    width = width_for(SECTOR_BYTES if planar else LINE_BYTES)
-    length = loop_length(width, widest_pack)
-    tiles = ceil_div(count, length)
-    splits = ceil_div(2 * enough, ceil_div(channels, width))
-    each = min(max(ceil_div(tiles, splits), limits.few_tiles // 2), limits.most_tiles)
-    each = max(each, ceil_div(tiles, GRID_HEIGHT))
+    width = width if planar else min(power_of_two(channels), INTERLEAVED_WIDTH)
+    length = limits.warps * WARP * max(widest_pack, 4) // width
+    tiles, blocks = ceil_div(count, length), ceil_div(channels, width)
+    each = tiles
+    fills_half = planar or 2 * blocks > limits.processors
+    if tiles > (limits.most_tiles if blocks >= enough else limits.few_tiles if fills_half else 0):
+        # Each program joins the results of all spans, so there are no more than it takes at once,
+        # unless processors would then be idle.
+        at_once = cut(width, length, count, widest_pack, limits.warps, held=False).tile.parts
+        most = max(at_once, ceil_div(limits.processors, blocks))
+        shortest = min(max(tiles * blocks // limits.processors, 2), limits.few_tiles // 2)
+        each = max(ceil_div(tiles, min(ceil_div(2 * enough, blocks), most)), shortest)
+        each = max(min(each, limits.most_tiles), ceil_div(tiles, GRID_HEIGHT))
     return cut(width, length, each * length, widest_pack, limits.warps, held=False)
 
 

@@ -10,10 +10,6 @@ import triton.language as tl
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
-# Triton would compile a kernel again whenever one of these became 1 or a multiple of 16.
-SIZES = ("count", "channels", "plane", "span", "parts")
-kernel = triton.jit(do_not_specialize=SIZES)
-
 
 class Share(NamedTuple):
     """What one program owns: values `start` to `stop` of some channels."""
@@ -31,7 +27,8 @@ def share_of(
     count: tl.tensor, channels: tl.tensor, plane: tl.tensor, span: tl.tensor, TILE: tl.constexpr
 ) -> Share:
     INDEX: tl.constexpr = tl.int64 if TILE.wide else tl.int32
-    channels, plane = channels.to(INDEX), plane.to(INDEX)
+    count, channels = count.to(INDEX), channels.to(INDEX)
+    plane, span = plane.to(INDEX), span.to(INDEX)
     channel = tl.program_id(0).to(INDEX) * TILE.width + tl.arange(0, TILE.width)[:, None]
     start = tl.program_id(1).to(INDEX) * span
     stop = tl.minimum(start + span, count)
