@@ -12,7 +12,7 @@ from trimnorm.formats import FORMATS
 from trimnorm.inspection import inspect
 from trimnorm.inspection.measure.passes import threads
 
-# float64 tensors take the path that CUDA tensors take.
+# float64 tensors take the definition in plain torch.
 both_paths = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 EPS = 1e-5
 

@@ -1,6 +1,7 @@
 """`inspect`: run a model over batches, and leave no trace."""
 
 import copy
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -19,7 +20,7 @@ from trimnorm.inspection.findings import judge
 from trimnorm.inspection.measure import hooks
 from trimnorm.inspection.measure.collector import Collector
 from trimnorm.inspection.measure.guards import guard_of
-from trimnorm.inspection.measure.passes import extremes
+from trimnorm.inspection.measure.passes import largest
 from trimnorm.inspection.measure.portraits import Portraits
 from trimnorm.inspection.measure.samples import file_names, inputs_of, labels_of, listed_ids
 from trimnorm.inspection.measure.screen import Screen, Sketch, sketch
@@ -116,20 +117,28 @@ class _NonFiniteOrigin:
         self.found: FirstNonFinite | None = None
 
     def check_batch(self, inputs: Any) -> None:
-        if self.found is None and _any_nonfinite(inputs):
-            self._note(None, "batch")
+        if self.found is None:
+            self.collector.inbox.post(partial(self._note, None, 0), _peaks(inputs))
 
     def check_layer(self, name: str, args: tuple, output: Any) -> None:
-        if self.found is None and _any_nonfinite(output):
-            inherited = bool(args) and args[0] is not output and _any_nonfinite(args[0])
-            self._note(name, "input" if inherited else "output")
+        if self.found is not None:
+            return
+        peaks = _peaks(output)
+        # From a GPU the answer comes at the end of the batch, too late to look at the input.
+        if not all(isinstance(peak, float) and math.isfinite(peak) for peak in peaks):
+            before = _peaks(args[0]) if args and args[0] is not output else []
+            self.collector.inbox.post(partial(self._note, name, len(before)), before + peaks)
 
-    def _note(self, layer: str | None, tensor: str) -> None:
-        self.found = {"layer": layer, "tensor": tensor, "batch": self.collector.batches}
+    def _note(self, layer: str | None, inputs: int, *peaks: float) -> None:
+        """The first `inputs` of the peaks are those of the layer's input."""
+        spoilt = [not math.isfinite(peak) for peak in peaks]
+        if self.found is None and any(spoilt[inputs:]):
+            tensor = "batch" if layer is None else "input" if any(spoilt[:inputs]) else "output"
+            self.found = {"layer": layer, "tensor": tensor, "batch": self.collector.batches}
 
 
-def _any_nonfinite(value: Any) -> bool:
-    return any(extremes(x.detach())[1] for _, x in float_tensors(value))
+def _peaks(value: Any) -> list[float | Tensor]:
+    return [largest(x.detach()) for _, x in float_tensors(value)]
 
 
 @contextmanager

@@ -100,6 +100,7 @@ def main(arch, names):
     import triton
     from triton.backends.compiler import GPUTarget
 
+    from trimnorm.inspection.measure.passes import gpu
     from trimnorm.kernels.gpu.backend import Triton
     from trimnorm.kernels.gpu.plan import Limits
 
@@ -112,11 +113,16 @@ def main(arch, names):
     triton.JITFunction.run = compile_only
     for name in names:
         compiled.clear()
-        step(Triton(Limits(PROCESSORS.get(arch, 64))), CASES[name])
+        if name == "inspector":
+            x = torch.empty(32, 64, 28 * 28, dtype=torch.float16, device="meta")
+            gpu.measure_tails(x, (4.0, 2.0), 1e-5)
+            gpu.count_bits(x)
+        else:
+            step(Triton(Limits(PROCESSORS.get(arch, 64))), CASES[name])
         for kernel, launches in Counter(compiled).items():
             record = describe(kernel, triton.knobs.nvidia.cuobjdump.path)
             print(json.dumps({"case": name, "launches": launches, **record}), flush=True)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), sys.argv[2:] or list(CASES))
+    main(int(sys.argv[1]), sys.argv[2:] or [*CASES, "inspector"])

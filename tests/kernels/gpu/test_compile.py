@@ -28,6 +28,9 @@ def launches(request):
 
 # One test, so that parallel workers do not each compile everything.
 def test_kernels_compile_to_vector_loads_without_spills_or_atomics(launches):
+    *launches, tails, bits = launches
+    assert (tails["kernel"], bits["kernel"]) == ("_tails", "_bits")
+    assert tails["spilled_bytes"] == bits["spilled_bytes"] == 0
     assert [(each["case"], each["kernel"]) for each in launches] == [
         (case, kernel) for case in CASES for kernel in ("forward_kernel", "backward_kernel")
     ]

@@ -13,7 +13,7 @@ from trimnorm.common.layer_patterns import Layers
 from trimnorm.errors import UserError
 from trimnorm.inspection.measure.causes import Causes
 from trimnorm.inspection.measure.fit import checked_formats, summarise_fit
-from trimnorm.inspection.measure.passes import BitCounts, measure_tensor
+from trimnorm.inspection.measure.passes import BatchTails, BitCounts, Inbox, measure_tensor
 from trimnorm.inspection.measure.samples import Inputs, Sample, data_uri, make_samples, thumbnails
 from trimnorm.inspection.measure.selection import channel_axis, select_layers
 from trimnorm.inspection.measure.tails import Tails
@@ -50,6 +50,7 @@ class Collector:
         self.model_name = type(model).__name__
         self.batch_norms = sum(isinstance(module, BatchNorm) for module in model.modules())
         self.batches = self.inputs = 0
+        self.inbox = Inbox()
         # By layer, in the order of first use; then by role; then by number of channels.
         self._probes: dict[str, dict[str, dict[int, Probe]]] = {}
         self._pictured: weakref.WeakSet[Sample] = weakref.WeakSet()
@@ -78,13 +79,18 @@ class Collector:
         probe = self._probe(name, role, x.shape[1])
         if probe is None:
             return
-        tails = probe.tails
-        batch = measure_tensor(x.reshape(*x.shape[:2], -1), tails.thresholds, tails.eps, probe.bits)
-        tails.add(batch, x.numel())
         # Rows of another kind (regions, windows) cannot be traced back to inputs.
-        if probe.causes is not None and len(x) == self._size:
-            grid = (x.shape[2], x.shape[3]) if x.dim() == 4 else (0, math.prod(x.shape[2:]))
-            probe.causes.add(batch, grid)
+        causes = probe.causes if len(x) == self._size else None
+        grid = (x.shape[2], x.shape[3]) if x.dim() == 4 else (0, math.prod(x.shape[2:]))
+        tails, values = probe.tails, x.numel()
+
+        def take(batch: BatchTails) -> None:
+            tails.add(batch, values)
+            if causes is not None:
+                causes.add(batch, grid)
+
+        x = x.reshape(*x.shape[:2], -1)
+        measure_tensor(x, tails.thresholds, tails.eps, probe.bits, take, self.inbox)
 
     def _probe(self, name: str, role: str, channels: int) -> Probe | None:
         widths = self._probes.setdefault(name, {}).setdefault(role, {})
@@ -101,6 +107,7 @@ class Collector:
         labels: Sequence[Label] | None,
         ids: Sequence[Any] | None,
     ) -> None:
+        self.inbox.deliver()
         samples = make_samples(self._first, self.batch_size, labels, ids)
         for causes in self._causes():
             causes.finish_batch(samples)
@@ -132,6 +139,7 @@ class Collector:
         return [probe.causes for probes in inputs for probe in probes if probe.causes]
 
     def record(self, mode: Mode) -> Record:
+        self.inbox.deliver()
         shown = {sample for causes in self._causes() for sample in causes.shown()}
         return {
             "model": self.model_name,

@@ -1,6 +1,6 @@
 """The passes over a tensor: what they return, and their definition in plain torch.
 
-The Numba kernels compute the same on the CPU, faster. Everything else in the inspector
+The Numba and Triton kernels compute the same, faster. Everything else in the inspector
 works on these small results. Values that are not finite are counted and otherwise ignored.
 """
 
@@ -45,6 +45,14 @@ class BitCounts:
     wide_seen: np.ndarray = field(default_factory=lambda: np.zeros((2, 1 << 16), np.bool_))
     wide_overflow: np.ndarray = field(default_factory=lambda: np.zeros(2, np.int64))
     wide_noise: np.ndarray = field(default_factory=lambda: np.zeros(2))
+
+    def add(
+        self, patterns: np.ndarray, seen: np.ndarray, overflow: np.ndarray, noise: np.ndarray
+    ) -> None:
+        self.patterns += patterns
+        self.wide_seen |= seen
+        self.wide_overflow += overflow
+        self.wide_noise += noise
 
 
 def measure_tails(x: Tensor, thresholds: Sequence[float], eps: float) -> BatchTails:

@@ -1,0 +1,73 @@
+"""The Triton passes against their definition, and results that arrive at the end of the batch."""
+
+import math
+from dataclasses import astuple
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+pytest.importorskip("triton")
+
+from tests.kernels.gpu.paths import DEVICE
+from trimnorm.inspection import inspect
+from trimnorm.inspection.measure import passes
+from trimnorm.inspection.measure.passes import BitCounts, Inbox, definition, gpu
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype"),
+    [((5, 4, 300), torch.float32), ((70, 4, 18), torch.bfloat16), ((90, 4, 1), torch.float16)],
+)
+def test_tails_equal_the_definition(shape, dtype):
+    x = torch.randn(shape) ** 3
+    x[0, 0, 0], x[1, 0, -1], x[:, 1], x[:, 2] = 6e4, math.inf, 2.5, math.nan
+    x[2, 3, 0] = x[2, 3, -1] = -50  # the first of equal peaks
+    x, thresholds = x.to(dtype), (4.0, 2.0, 6.0)
+    want = definition.measure_tails(x, thresholds, 1e-5)
+    found = gpu.measure_tails(x.to(DEVICE), thresholds, 1e-5)
+    for name, got, expected in zip(want._fields, found, want, strict=True):
+        np.testing.assert_allclose(got.cpu(), expected, rtol=1e-10, atol=1e-12, err_msg=name)
+
+
+def test_bit_counts_equal_the_definition():
+    anything = torch.randint(-(2**31), 2**31, (5000,), dtype=torch.int32).view(torch.float32)
+    edges = torch.tensor([0, 0, 65504, 65519, 65520, 2**-25, 3 * 2**-25, 3.39e38, 3.4e38, math.inf])
+    x = torch.cat([anything, torch.randn(500), edges, -edges])
+    got, want = BitCounts(), BitCounts()
+    definition.count_bits(x, want)
+    got.add(*(each.cpu().numpy() for each in gpu.count_bits(x.to(DEVICE))))
+    for pair in zip(astuple(got), astuple(want), strict=True):
+        np.testing.assert_allclose(*pair, rtol=1e-10)
+
+
+def test_kernels_that_disagree_fail_their_check(monkeypatch):
+    check, device = passes._triton_works.__wrapped__, torch.device(DEVICE)
+    assert check(device)
+    measure = gpu.measure_tails
+    monkeypatch.setattr(gpu, "measure_tails", lambda x, *rest: measure(x + 0.01, *rest))
+    with pytest.warns(UserWarning, match="fail their check"):
+        assert not check(device)
+
+
+def test_late_results_give_the_same_record_after_one_wait_for_each_batch(monkeypatch):
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Threshold(-50, math.inf))
+    batches = [torch.randn(20, 2) ** 3, 1e4 * torch.randn(20, 2), torch.randn(20, 2)]
+    want = inspect(model, batches).to_dict()
+
+    waits, sent, largest = [], Inbox._sent, passes.largest
+    monkeypatch.setattr(passes, "_suits_triton", lambda x: True)
+    monkeypatch.setattr("trimnorm.inspection.run.largest", lambda x: torch.as_tensor(largest(x)))
+    monkeypatch.setattr(Inbox, "_sent", lambda box, each: box._devices.add(0) or sent(box, each))
+    wait = getattr(torch, DEVICE).synchronize
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: waits.append(wait(device)))
+    got = inspect(model.to(DEVICE), [batch.to(DEVICE) for batch in batches]).to_dict()
+    assert len(waits) == len(batches)
+    assert got["first_nonfinite"] == want["first_nonfinite"] is not None
+    for key in "max_z", "kurtosis", "tail_fraction", "std_ratio":
+        assert got["layers"][0][key] == pytest.approx(want["layers"][0][key], rel=1e-4)
+    ours, theirs = ([hit["index"] for hit in r["layers"][0]["top_inputs"]] for r in (got, want))
+    assert ours == theirs != []
