@@ -11,7 +11,7 @@ class Pass:
     """A stage that goes over x. Any other stage is a function of (job, like, channel)."""
 
     step: Any
-    summed: int = 0  # rows of partial sums
+    summed: int = 0  # rows of partial sums: 0, 2 or 3
     activates: bool = False
     backwards: bool = False  # it starts where the pass before it ended, which is still in cache
 

@@ -41,7 +41,7 @@ def planar(step: Any, like: Any, summed: int, activation: int) -> Walk:
         ahead = PLANAR_AHEAD if summed else job.block * plane
         _clear(job, summed, first, stop, 0)
         for c in range(first, stop):
-            of = _coefficients(job, like, c, 0)
+            of = _coefficients(job, like, c, lanes, True)
             # Two sets of sums, so that a vector need not wait for the one before it.
             sums, others, taken = zero, zero, 0
             for row in range(rows):
@@ -71,22 +71,29 @@ def interleaved(step: Any, like: Any, summed: int, activation: int) -> Walk:
     def walk(address: Any, first: int, stop: int, chunk: int) -> None:
         job = copy_of(job_at(address))
         call, lanes, channels = _operands(job, like, activation), simd.lanes_of(like), job.channels
+        # A run jumps between rows, which the processor cannot follow. So the runs fetch the rows to
+        # come in the order of their addresses; or, of a part of each row, just what lies below.
+        lead, across, down = INTERLEAVED_AHEAD, height, lanes
+        if stop - first < channels:
+            lead, across, down = 0, 1, channels
+
+        def run(row: int, rows: int, c: int, count: int) -> None:
+            of, sums = _coefficients(job, like, c, count, False), _zeros(like)
+            start, ahead = row * channels + c, (row + height) * channels + lead + c * across
+            for i in range(rows):
+                sums = step(call, of, Place(start + i * channels, count, ahead + i * down), sums)
+            _add_run(job, summed, chunk, c, sums)
+
         _clear(job, summed, first, stop, chunk)
         end = job.rows * (chunk + 1) // job.chunks
         for row in range(job.rows * chunk // job.chunks, end, height):
-            # The runs jump between rows, which the processor cannot follow. So they fetch the rows
-            # to come in the order of their addresses.
-            ahead, ahead_step = (row + height) * channels + INTERLEAVED_AHEAD, lanes
-            for c in range(first, stop, lanes):
-                count = min(lanes, channels - c)
-                of, sums = _coefficients(job, like, c, count), _zeros(like)
-                i = row * channels + c
-                if stop - first < channels:  # only this part of them
-                    ahead, ahead_step = i + height * channels, channels
-                for _ in range(min(height, end - row)):
-                    sums = step(call, of, Place(i, count, ahead), sums)
-                    i, ahead = i + channels, ahead + ahead_step
-                _add_run(job, summed, chunk, c, sums)
+            c = first
+            while row + height <= end and c + lanes <= stop:  # constants, so that LLVM unrolls it
+                run(row, height, c, lanes)
+                c += lanes
+            while c < stop:
+                run(row, min(height, end - row), c, min(lanes, channels - c))
+                c += lanes
 
     return walk
 
@@ -115,25 +122,25 @@ def _zeros(like: Any) -> Any:
 
 
 @inlined
-def _coefficients(job: Any, like: Any, c: int, count: int) -> Coefficients:
-    """Those of `count` channels from c on; if that is 0, those of c in every lane."""
+def _coefficients(job: Any, like: Any, c: int, count: int, alone: bool) -> Coefficients:
+    """Those of `count` channels from c on, or those of c alone in every lane."""
     return Coefficients(
-        _fetch(job, like, table.CENTRE, c, count),
-        _fetch(job, like, table.LOWEST, c, count),
-        _fetch(job, like, table.HIGHEST, c, count),
-        _fetch(job, like, table.SCALE, c, count),
-        _fetch(job, like, table.SHIFT, c, count),
-        _fetch(job, like, table.KEPT_SLOPE, c, count),
-        _fetch(job, like, table.KEPT_OFFSET, c, count),
-        _fetch(job, like, table.DROPPED_SLOPE, c, count),
-        _fetch(job, like, table.DROPPED_OFFSET, c, count),
+        _fetch(job, like, table.CENTRE, c, count, alone),
+        _fetch(job, like, table.LOWEST, c, count, alone),
+        _fetch(job, like, table.HIGHEST, c, count, alone),
+        _fetch(job, like, table.SCALE, c, count, alone),
+        _fetch(job, like, table.SHIFT, c, count, alone),
+        _fetch(job, like, table.KEPT_SLOPE, c, count, alone),
+        _fetch(job, like, table.KEPT_OFFSET, c, count, alone),
+        _fetch(job, like, table.DROPPED_SLOPE, c, count, alone),
+        _fetch(job, like, table.DROPPED_OFFSET, c, count, alone),
     )
 
 
 @inlined
-def _fetch(job: Any, like: Any, row: int, c: int, count: int) -> Any:
+def _fetch(job: Any, like: Any, row: int, c: int, count: int, alone: bool) -> Any:
     cells, index = simd.pointer(simd.wide_zero(like), job.table), row * job.width + c
-    if count == 0:
+    if alone:
         return simd.splat(like, cells[index])
     return simd.load(cells, index, count, simd.splat(like, 0.0))
 
@@ -150,12 +157,17 @@ def _clear(job: Any, summed: int, first: int, stop: int, chunk: int) -> None:
 @inlined
 def _add_lanes(job: Any, summed: int, c: int, sums: Any, others: Any) -> None:
     partials = simd.pointer(0.0, job.partials)
-    for row in range(summed):
-        partials[row * job.width + c] += simd.sum_of_lanes(sums[row] + others[row])
+    partials[c] += simd.sum_of_lanes(sums[0] + others[0])
+    partials[job.width + c] += simd.sum_of_lanes(sums[1] + others[1])
+    if summed > 2:
+        partials[2 * job.width + c] += simd.sum_of_lanes(sums[2] + others[2])
 
 
 @inlined
 def _add_run(job: Any, summed: int, chunk: int, c: int, sums: Any) -> None:
-    partials = simd.pointer(0.0, job.partials)
-    for row in range(summed):
-        simd.add_into(partials, (chunk * PARTIAL_ROWS + row) * job.width + c, sums[row])
+    partials, at = simd.pointer(0.0, job.partials), chunk * PARTIAL_ROWS * job.width + c
+    if summed:
+        simd.add_into(partials, at, sums[0])
+        simd.add_into(partials, at + job.width, sums[1])
+    if summed > 2:
+        simd.add_into(partials, at + 2 * job.width, sums[2])
