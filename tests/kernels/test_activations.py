@@ -8,10 +8,11 @@ from torch import nn
 
 import trimnorm
 from tests.kernels.harness import TOLERANCE
+from tests.surgery.models import fused
 from trimnorm.errors import UserError
 from trimnorm.kernels import autograd, dispatch
 from trimnorm.kernels.activations import ACTIVATIONS, Activation
-from trimnorm.kernels.contract import MEAN, STAT_ROWS, VAR, Inputs, Saved, Settings
+from trimnorm.kernels.contract import Inputs, Saved, Settings
 
 MISSING = Activation(nn.Tanh, torch.tanh, lambda grad, z: grad / torch.cosh(z) ** 2)
 
@@ -45,8 +46,8 @@ def test_backend_equals_the_stock_module_at_kinks_and_beyond_the_finite(on, name
     kinks = [kink + step for kink in (-3, 0, 3, 6) for step in (-(2**-5), 0, 2**-5)]
     values = [*kinks, -1e4, -20, 20, 1e4, -math.inf, math.inf, math.nan]
     settings = Settings(math.inf, 0.0, activation=name)
-    stats = torch.zeros(STAT_ROWS, len(values), dtype=torch.float64, device=on.device)
-    stats[MEAN], stats[VAR] = 0, 1
+    standard = [-math.inf, math.inf, 2, 0, 1, 2, 0, 1]  # no bounds, mean 0 and variance 1
+    stats = torch.tensor([standard] * len(values), dtype=torch.float64).T.contiguous().to(on.device)
     for dtype in on.dtypes:
         x = torch.tensor([values], dtype=dtype, device=on.device)
         residual = torch.full_like(x, -(2**-8)) if add else None  # 6 less this rounds to 6
@@ -58,7 +59,11 @@ def test_backend_equals_the_stock_module_at_kinks_and_beyond_the_finite(on, name
         # One by one, as on a GPU: torch's vector code has other slopes at NaN.
         z = (x.double() + (residual if add else 0)).cpu()[0].requires_grad_()
         want = torch.stack([ACTIVATIONS[name].module()(value) for value in z])
-        for got, expected in (y[0], want), (slopes, torch.autograd.grad(want.sum(), z)[0]):
+        (want_slopes,) = torch.autograd.grad(want.sum(), z)
+        if on.backend == "torch":  # it calls that vector code, in which oneDNN's GELU of inf is NaN
+            wide = torch.promote_types(dtype, torch.float32)
+            want = ACTIVATIONS[name].module()(z.to(on.device, wide)).cpu().double()
+        for got, expected in (y[0], want), (slopes, want_slopes):
             torch.testing.assert_close(
                 got.cpu().double(), expected, rtol=TOLERANCE[dtype], atol=1e-6, equal_nan=True
             )
@@ -71,7 +76,7 @@ def test_stock_module_is_fused_and_comes_back(name):
     model, x = nn.Sequential(nn.BatchNorm1d(3), stock(), built).eval(), 5 * torch.randn(40, 3)
     want = model(x)
     trimnorm.convert(model, fuse=True)
-    assert model[0].activation == name
+    assert fused(model, x) == {"0": name, "2": name}
     torch.testing.assert_close(model(x), want)
     trimnorm.revert(model)
     assert [type(step) for step in model] == [nn.BatchNorm1d, stock] * 2
@@ -83,5 +88,4 @@ def test_module_with_other_arguments_is_not_fused():
     edited.max_val = 4.0
     for module in nn.LeakyReLU(0.2), nn.GELU("tanh"), nn.Hardtanh(0, 4), edited:
         model = trimnorm.convert(nn.Sequential(nn.BatchNorm1d(3), module), fuse=True)
-        assert model[0].activation is None
-        assert model[1] is module
+        assert fused(model, torch.randn(40, 3)) == {}
