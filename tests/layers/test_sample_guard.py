@@ -260,6 +260,8 @@ def test_status_counts_what_was_caught_and_doubts_a_large_share():
         ({"limit": "6"}, None, "must be a number"),
         ({"channels": 0}, None, "positive integer"),
         ({"channel_dim": 0}, None, "counts the samples"),
+        ({"channel_dim": -2}, torch.ones(2, 3), "has 2 dimensions"),
+        ({}, [torch.ones(3, 2, 2), torch.ones(3, 0, 2)], "none empty"),
         ({}, {"image": torch.ones(2, 3)}, "got dict"),
         ({"channels": 3}, torch.ones(2, 4), "expected 3 channels"),
         ({}, [torch.ones(3, 2, 2), torch.ones(1, 2, 2)], "expected 3 channels"),

@@ -112,6 +112,19 @@ def test_an_average_of_the_model_guards_too():
     assert_close(average(x), model.eval()(x))
 
 
+def test_an_ema_of_the_buffers_judges_as_the_guard_does():
+    guard = SampleGuard(channels=2)
+    average = copy.deepcopy(guard).eval()
+    for x in 5 + torch.randn(30, 8, 2, 10):
+        guard(x)
+        for mean, value in zip(average.buffers(), guard.buffers(), strict=True):
+            if value.is_floating_point():
+                mean.lerp_(value, 1e-4)
+    x = 5 + spoiled()
+    assert_close(average(x), guard.eval()(x), rtol=0, atol=0.3)
+    assert average.flagged.nonzero().flatten().tolist() == [1, 2]
+
+
 def test_update_bn_teaches_a_guard_that_was_added_after_training():
     model = network().eval()
     update_bn([spoiled() for _ in range(3)], model)

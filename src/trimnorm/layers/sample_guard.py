@@ -41,6 +41,9 @@ class SampleGuard(nn.Module):
     centre: Tensor
     typical: Tensor
     channel_size: Tensor
+    # A row for each of those three: 1 where it is known, and 0 before. An EMA of the model averages
+    # both from 0, so dividing by this keeps its copy from taking every sample for too large.
+    known: Tensor
     history: Tensor  # `Moments`, stacked; a ring over the samples
     recorded: Tensor  # samples so far
     learnt_at: Tensor  # `recorded`, when the first three buffers were last worked out
@@ -91,9 +94,7 @@ class SampleGuard(nn.Module):
             return input.tracer.create_proxy("call_module", path, (input,), {})
         batches = self._batches(input)
         tracing = torch.jit.is_tracing()  # where each look at a shape would raise a warning
-        if not batches or not all(
-            x.is_floating_point() and (tracing or x.numel()) for x in batches
-        ):
+        if not any(x.is_floating_point() and (tracing or x.numel()) for x in batches):
             self.flagged = self.counts.new_zeros(len(input), dtype=torch.bool)
             return input
 
@@ -105,7 +106,7 @@ class SampleGuard(nn.Module):
         again = not torch.compiler.is_compiling() and in_backward()
         if self.training and not again:
             self._learn(moments)
-        usual = Usual(self.centre, self.typical, self.channel_size)
+        usual = self._usual()
         scores = sample_scores.score(moments, usual, self.limit)
         flagged = scores.too_large | scores.not_finite
         if not again and not route.needs_plain_torch():
@@ -116,10 +117,18 @@ class SampleGuard(nn.Module):
         if can_branch_on(flagged) and not flagged.any():
             return input
         if isinstance(input, Tensor):
-            return self._restored(self._repaired(batches[0], flagged, scores.shrink), input)
+            return self._restored(self._repaired(batches[0], flagged, scores.shrink, usual), input)
         each = zip(batches, flagged.split(1), scores.shrink.split(1), input, strict=True)
-        images = [self._restored(self._repaired(*row[:3]), row[3][None])[0] for row in each]
+        images = [
+            self._restored(self._repaired(x, flag, shrink, usual), image[None])[0]
+            for x, flag, shrink, image in each
+        ]
         return tuple(images) if isinstance(input, tuple) else images
+
+    def _usual(self) -> Usual:
+        known = self.known.clamp(min=torch.finfo(torch.float32).tiny)
+        typical = self.typical / known[1, 0]
+        return Usual(self.centre / known[0], typical, self.channel_size / known[2])
 
     def _batches(self, input: Any) -> list[Tensor]:
         """As (N, C, ...) tensors: one for a batch, and one for each image of a list."""
@@ -132,6 +141,12 @@ class SampleGuard(nn.Module):
                 f"SampleGuard takes a batch as a tensor, or a list of images, got "
                 f"{type(input).__name__}; call it on the tensor to guard, as x = guard(x)"
             )
+        for x in batches:
+            if 1 < x.dim() <= abs(self.channel_dim):
+                raise UserError(
+                    f"channel_dim is {self.channel_dim}, but the batch has {x.dim()} dimensions, "
+                    "of which the first counts the samples; the default is 1"
+                )
         return [x.movedim(self.channel_dim, 1) if x.dim() > 1 else x[:, None] for x in batches]
 
     def _restored(self, x: Tensor, like: Tensor) -> Tensor:
@@ -140,6 +155,11 @@ class SampleGuard(nn.Module):
     def _check(self, batches: list[Tensor]) -> None:
         expected = self.channels or batches[0].shape[1]
         for x in batches:
+            if not (x.is_floating_point() and x.numel()):
+                raise UserError(
+                    f"among the float images is a {x.dtype} one of shape {tuple(x.shape[1:])}; "
+                    "SampleGuard needs all of them to be floats, and none empty"
+                )
             if x.shape[1] != expected:
                 raise UserError(
                     f"SampleGuard expected {expected} channels in dimension {self.channel_dim}, "
@@ -169,21 +189,25 @@ class SampleGuard(nn.Module):
         if can_branch_on(due) and not due:
             return
         usual = sample_scores.usual_of(Moments(*self.history.unbind()))
-        kept = self.centre, self.typical, self.channel_size, self.learnt_at
-        for buffer, value in zip(kept, (*usual, self.recorded), strict=True):
+        learnt = due, usual.typical > 0, usual.channel_size > 0
+        known = torch.stack(torch.broadcast_tensors(*learnt)).to(self.known.dtype)
+        kept = self.centre, self.typical, self.channel_size, self.known, self.learnt_at
+        for buffer, value in zip(kept, (*usual, known, self.recorded), strict=True):
             buffer.copy_(torch.where(due, value, buffer))
 
-    def _repaired(self, x: Tensor, flagged: Tensor, shrink: Tensor) -> Tensor:
+    def _repaired(self, x: Tensor, flagged: Tensor, shrink: Tensor, usual: Usual) -> Tensor:
         if can_branch_on(x):
-            return x.index_put((flagged,), self._shrunk(x[flagged], shrink[flagged]))
-        return self._shrunk(x, shrink)
+            return x.index_put((flagged,), self._shrunk(x[flagged], shrink[flagged], usual))
+        return self._shrunk(x, shrink, usual)
 
-    def _shrunk(self, x: Tensor, shrink: Tensor) -> Tensor:
+    def _shrunk(self, x: Tensor, shrink: Tensor, usual: Usual) -> Tensor:
         spread = (..., *[None] * (x.dim() - 2))
-        centre, shrink = self.centre[spread], shrink[spread]
+        centre, shrink = usual.centre[spread], shrink[spread]
         x = torch.where(x.abs() < math.inf, x, centre.to(x.dtype))
         # Where one value makes all of a sample's size, shrinking alone would leave a tall spike.
-        most = torch.where(self.channel_size > 0, self.limit * self.channel_size, math.inf)[spread]
+        most = torch.where(usual.channel_size > 0, self.limit * usual.channel_size, math.inf)[
+            spread
+        ]
         shrunk = centre + ((x - centre) * shrink).clamp(-most, most)
         return torch.where(shrink < 1, shrunk.to(x.dtype), x)
 
@@ -192,6 +216,7 @@ class SampleGuard(nn.Module):
         return {
             "centre": self.typical.new_zeros(max(channels, 1)),
             "channel_size": self.typical.new_zeros(max(channels, 1)),
+            "known": self.typical.new_zeros(len(Usual._fields), max(channels, 1)),
             "history": self.typical.new_zeros(len(Moments._fields), HISTORY, channels),
         }
 
@@ -223,6 +248,5 @@ class SampleGuard(nn.Module):
         self._follow_device()  # assign=True moves the buffers
 
     def extra_repr(self) -> str:
-        return f"limit={self.limit:g}" + f", channel_dim={self.channel_dim}" * (
-            self.channel_dim != 1
-        )
+        changed = f", channel_dim={self.channel_dim}" if self.channel_dim != 1 else ""
+        return f"limit={self.limit:g}{changed}"

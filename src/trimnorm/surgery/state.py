@@ -92,7 +92,7 @@ def _guard_status(name: str, guard: SampleGuard, reset: bool) -> GuardStatus:
     samples, flagged, too_large, not_finite = guard.counts.tolist()
     note = ""
     if not guard.typical:
-        note = "It has seen too few samples in train mode, so it only repairs NaN and inf."
+        note = "It has seen too few varied samples in train mode, so it only repairs NaN and inf."
     elif too_large > MANY_TOO_LARGE * samples:
         note = (
             "That is many, and they may be sound: size alone cannot tell a broken sample from a "
