@@ -91,8 +91,8 @@ def _tails(
         nearest, gap = tl.where(nearer, values, nearest), tl.where(nearer, tl.abs(d), gap)
         tile += 1
     found = count, mean, tl.sum(squares), tl.sum(cubes), tl.sum(fourths)
-    for row in tl.static_range(5):
-        tl.store(moments + row * channels + channel, found[row])
+    for which in tl.static_range(5):
+        tl.store(moments + which * channels + channel, found[which])
     deviation = tl.sqrt(found[2] / tl.maximum(count, 1) + eps)
 
     # Sum around a value that every threshold keeps: a huge outlier drags the mean far from those.
