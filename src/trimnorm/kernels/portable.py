@@ -1,7 +1,6 @@
 """The method in plain torch ops, for any device: float32 arithmetic, and no wait for the host.
 
-x is taken piece by piece, which bounds the temporaries and on the CPU keeps them in cache. An op
-has one per-channel operand at most, since with two the CPU's loops are not vectorised.
+x is taken piece by piece, which bounds the temporaries and on the CPU keeps them in cache.
 """
 
 from collections.abc import Iterator
@@ -15,7 +14,8 @@ from trimnorm.kernels.activations import ACTIVATIONS, activate
 from trimnorm.kernels.base import Stepwise
 from trimnorm.kernels.contract import Inputs, Saved, Settings
 
-CPU_PIECE = 2**17  # values for each thread
+CPU_PIECE = 2**18  # values for each thread
+CPU_ROWS = 4096  # it adds them up one after another in float32, and more would drift
 DEVICE_PIECE, DEVICE_PIECES = 2**22, 8  # every op is a launch there, so pieces are few and large
 _BY_CHANNEL = (0, 2)
 
@@ -57,8 +57,12 @@ class Portable(Stepwise):
         x, weight, bias, residual = inputs
         y, affine = torch.empty_like(x), _affine(x, weight, bias, stats, settings)
         for values, out, added in _pieces(x, y, residual):
-            z = (values - affine.centre).mul_(affine.gain).add_(affine.offset)
-            out.copy_(activate(z, added, settings.activation))
+            d = values.to(affine.centre.dtype) - affine.centre
+            if added is None and settings.activation is None:
+                _line(d, affine.gain, affine.offset, out)
+            else:
+                z = _line(d, affine.gain, affine.offset, d)
+                out.copy_(activate(z, added, settings.activation))
         return y
 
     def backward_sums(
@@ -67,11 +71,12 @@ class Portable(Stepwise):
         x, weight, bias, extra, stats = saved
         affine = _affine(x, weight, bias, stats, settings)
         grad_residual = None if extra is None else torch.empty_like(x)
-        parts = [affine.centre.new_zeros(x.shape[1])] * 2
+        centre = affine.centre[:, 0]
+        parts, one = [torch.zeros_like(centre)] * 2, torch.ones_like(centre)
         for values, above, added, out in _pieces(x, grad, extra, grad_residual):
-            d = values - affine.centre
-            g = _below_activation(above, d, added, affine, settings)
-            parts += g.sum(_BY_CHANNEL), d.mul_(g).sum(_BY_CHANNEL)
+            values = values.to(centre.dtype)
+            g = _below_activation(above, values, added, affine, settings)
+            parts += _sum_and_dot(g, values, one, centre)
             if out is not None:
                 out.copy_(g)
         sum_g, sum_g_d = torch.stack(parts).unflatten(0, (-1, 2)).sum(0, dtype=stats.dtype)
@@ -100,10 +105,10 @@ class Portable(Stepwise):
         for values, above, out in _pieces(x, grad, grad_x):
             values = values.to(bounds.dtype)
             d, mask = values - affine.centre, _mask(values, bounds)
-            g = _below_activation(above, d, None, affine, settings)
+            g = _below_activation(above, values, None, affine, settings)
             if floor:
                 g = g - (d * floor_slope).add_(floor_level)
-            line = d.mul_(mask).mul_(slope).add_(level)  # masked first, so that it stays finite
+            line = _line(d.mul_(mask), slope, level, d)  # masked first, so that it stays finite
             torch.mul(torch.addcmul(g, line, mask, value=-1, out=line), affine.gain, out=out)
         return grad_x
 
@@ -113,8 +118,8 @@ class Portable(Stepwise):
             rows = [x.new_zeros(x.shape[1], dtype=_working(x))] * 4 + [x.new_ones(x.shape[1])]
         count, centre, first, second, unit = torch.stack(rows).unflatten(0, (-1, 5)).unbind(1)
         drift, mean_square = first / count.clamp(min=1), second / count.clamp(min=1)
-        std = (mean_square - (drift * unit).square()).clamp(min=0).sqrt() / unit
-        parts = two_part.moments_of(count, centre, drift, std)
+        std = (mean_square - drift.square()).clamp(min=0).sqrt()
+        parts = two_part.moments_of(count, centre, drift / unit, std / unit)
         whole = parts[0] if len(parts) == 1 else two_part.join(parts)
         if self.narrow:
             return whole
@@ -126,37 +131,62 @@ NARROW, WIDE = Portable(narrow=True), Portable(narrow=False)
 
 
 def _sums(values: Tensor, bounds: Tensor | None) -> tuple[Tensor, ...]:
-    """Count, centre, Σ d, Σ (d·unit)² and unit, where d = x − centre for the values that count."""
+    """Count, centre, Σ d, Σ d² and unit, where d = (x − centre)·unit for the values that count."""
+    one = values.new_ones(values.shape[1])
     if bounds is None:
-        centre = values.mean(_BY_CHANNEL)
-        count, d = torch.full_like(centre, values[:, 0].numel()), values - centre[:, None]
-    else:
-        mask = _mask(values, bounds)
-        count, d = mask.sum(_BY_CHANNEL), values * mask
-        centre = d.sum(_BY_CHANNEL) / count.clamp(min=1)
-        d.addcmul_(mask, centre[:, None], value=-1)
-    first, unit = d.sum(_BY_CHANNEL), torch.ones_like(centre)
-    if bounds is None:
+        count, centre = one * (values.numel() // len(one)), values.mean(_BY_CHANNEL)
         # A value whose square would overflow drags the centre far out. No d but 0 is small there.
-        d.mul_(unit.masked_fill_(centre.abs() > 2.0**32, 2.0**-68)[:, None])
-    return count, centre, first, d.square_().sum(_BY_CHANNEL), unit
+        unit = one.masked_fill(centre.abs() > 2.0**32, 2.0**-68)
+        d = (values - centre[:, None]).mul_(unit[:, None])
+    else:
+        d = _mask(values, bounds)
+        count, total = _sum_and_dot(d, values, one)
+        centre, unit = total / count.clamp(min=1), one
+        d.mul_(values - centre[:, None])
+    return count, centre, *_sum_and_dot(d, d, one), unit
+
+
+def _sum_and_dot(
+    a: Tensor, b: Tensor, one: Tensor, centre: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Σ a and Σ a·(b − centre) for each channel. The stock layer's backward does it in one pass."""
+    centre = torch.zeros_like(one) if centre is None else centre
+    _, dot, total = torch.ops.aten.native_batch_norm_backward.default(
+        a, b, one, None, None, centre, one, True, 0.0, [False, True, True]
+    )
+    return total, dot
 
 
 def _mask(values: Tensor, bounds: Tensor) -> Tensor:
     """1 within the bounds and else 0, as floats: the CPU is slow to make and use bool tensors."""
+    if _takes_two_columns(values):
+        return values.clamp(*bounds).eq_(values)
     return values.clamp(min=bounds[0]).clamp_(max=bounds[1]).eq_(values)
 
 
+def _line(d: Tensor, slope: Tensor, level: Tensor, out: Tensor) -> Tensor:
+    """d·slope + level. It may overwrite d."""
+    if _takes_two_columns(d):
+        return torch.addcmul(level, d, slope, out=out)
+    return torch.add(d.mul_(slope), level, out=out)
+
+
+def _takes_two_columns(piece: Tensor) -> bool:
+    """The CPU does not vectorise an op in which two operands stay the same along a plane."""
+    return piece.shape[2] == 1 or not piece.is_cpu
+
+
 def _below_activation(
-    grad: Tensor, d: Tensor, extra: Tensor | None, affine: Affine, settings: Settings
+    grad: Tensor, values: Tensor, extra: Tensor | None, affine: Affine, settings: Settings
 ) -> Tensor:
-    grad = grad.to(d.dtype)
+    grad = grad.to(values.dtype)
     if settings.activation is None:
         return grad
     row = ACTIVATIONS[settings.activation]
     if extra is not None and row.from_output:
-        return row.backward(grad, extra.to(d.dtype))
-    z = (d * affine.gain).add_(affine.offset)
+        return row.backward(grad, extra.to(values.dtype))
+    d = values - affine.centre
+    z = _line(d, affine.gain, affine.offset, d)
     return row.backward(grad, z if extra is None else z.add_(extra))
 
 
@@ -203,7 +233,7 @@ def _pieces(x: Tensor, *others: Tensor | None) -> Iterator[list]:
     each = max(1, (CPU_PIECE * torch.get_num_threads() if x.is_cpu else most) // width)
     last = 1 if x.is_contiguous() else -1
     views = [None if t is None else t.movedim(1, last).view(shape) for t in (x, *others)]
-    step = max(1, each // plane)
+    step = max(1, min(each // plane, CPU_ROWS if x.is_cpu else rows))
     for row in range(0, rows, step):
         for start in range(0, plane, each):
             yield [t if t is None else t[row : row + step, :, start : start + each] for t in views]

@@ -89,7 +89,8 @@ def _conclude(kept: Moments, tensors: Tensors, job: Job) -> Affine:
 def _write_span(
     tensors: Tensors, affine: Affine, job: Job, OPTIONS: tl.constexpr, TILE: tl.constexpr
 ) -> None:
-    LENGTH: tl.constexpr = TILE.length * TILE.depth
+    TENSORS: tl.constexpr = 1 if tensors.added is None else 2  # in flight
+    LENGTH: tl.constexpr = TILE.length * (TILE.depth // TENSORS)
     own = job.own
     start = own.start
     while start < own.stop:
