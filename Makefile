@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Two workers, each taking whole files in the order that tests/conftest.py gives them.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: help demo test test-fast test-tools lint bench gpu figures
+.PHONY: help demo test test-fast test-tools test-lowest lint bench gpu figures
 
 help:  ## list these tasks
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
@@ -20,6 +20,14 @@ test-fast: .venv/.installed-dev lint  ## the same without the slow tests: other 
 test-tools: .venv/.installed-dev  ## converted models in other libraries, with peft and torchao, which CI leaves out
 	$(BIN)/python -m pip install --quiet --editable '.[tools]'
 	$(PYTEST) tests/tools
+
+# Each ">=" above the dev extra becomes "==". The tests' own tools come in whatever version fits.
+test-lowest:  ## the fast tests on the lowest versions that pyproject.toml allows, in build/lowest
+	$(PYTHON) -m venv build/lowest
+	build/lowest/bin/pip install --quiet --editable . pytest hypothesis ml_dtypes onnxscript \
+		onnxruntime $$(sed '/^dev =/q' pyproject.toml | grep -o '[a-z][a-z0-9-]*>=[0-9.]*' \
+		| grep -v hatchling | tr '>' =)
+	OMP_NUM_THREADS=1 build/lowest/bin/pytest -q -m "not slow"
 
 lint: .venv/.installed-dev  ## ruff, mypy and the order of imports
 	$(BIN)/ruff check .

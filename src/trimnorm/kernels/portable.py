@@ -94,7 +94,7 @@ class Portable(Stepwise):
         count, kept = stats[contract.COUNT : contract.KEPT + 1 : 3, :, None].to(bounds.dtype)
         slope = sum_g_x_hat * affine.inv_std / kept
         if floor:
-            binds = (stats[contract.VAR] <= floor * stats[contract.ALL_VAR])[:, None]
+            binds = _spread(stats, settings)[1][:, None]
             floor_slope = torch.where(binds, slope * floor * kept / count, 0.0)
             mean, rest = _mean(stats, contract.ALL_MEAN, x)
             floor_level = floor_slope * (affine.centre - mean - rest)
@@ -135,14 +135,15 @@ def _sums(values: Tensor, bounds: Tensor | None) -> tuple[Tensor, ...]:
     one = values.new_ones(values.shape[1])
     if bounds is None:
         count, centre = one * (values.numel() // len(one)), values.mean(_BY_CHANNEL)
-        # A value whose square would overflow drags the centre far out. No d but 0 is small there.
-        unit = one.masked_fill(centre.abs() > 2.0**32, 2.0**-68)
-        d = (values - centre[:, None]).mul_(unit[:, None])
+        d = values - centre[:, None]
     else:
         d = _mask(values, bounds)
         count, total = _sum_and_dot(d, values, one)
-        centre, unit = total / count.clamp(min=1), one
+        centre = total / count.clamp(min=1)
         d.mul_(values - centre[:, None])
+    # A value whose square would overflow drags the centre far out. No d but 0 is small there.
+    unit = one.masked_fill(centre.abs() > 2.0**32, 2.0**-68)
+    d.mul_(unit[:, None])
     return count, centre, *_sum_and_dot(d, d, one), unit
 
 
@@ -195,7 +196,7 @@ def _affine(
 ) -> Affine:
     """Each number as a (C, 1) column."""
     centre, rest = _mean(stats, contract.MEAN, x)
-    inv_std = (stats[contract.VAR, :, None] + settings.eps).rsqrt().to(centre.dtype)
+    inv_std = _spread(stats, settings)[0][:, None].reciprocal().to(centre.dtype)
     gain = inv_std * settings.target_std
     offset = settings.target_mean - rest * gain
     if weight is not None:
@@ -204,6 +205,16 @@ def _affine(
     if bias is not None:
         offset = offset + bias[:, None].to(centre.dtype)
     return Affine(centre, rest, inv_std, gain, offset)
+
+
+def _spread(stats: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
+    """√(v′ + eps), and where the floor binds, from either kind of table."""
+    floor = settings.variance_floor
+    if len(stats) == two_part.STAT_ROWS:
+        std, least = stats[two_part.STD], floor**0.5 * stats[two_part.ALL_STD]
+        return two_part.padded(torch.maximum(std, least), settings), std <= least
+    var = stats[contract.VAR]
+    return (var + settings.eps).sqrt(), var <= floor * stats[contract.ALL_VAR]
 
 
 def _mean(stats: Tensor, row: int, x: Tensor) -> tuple[Tensor, Tensor]:

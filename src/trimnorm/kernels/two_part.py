@@ -1,7 +1,8 @@
 """`channels` without float64: a mean is the nearest float32 plus the rest.
 
 Here `moments` is a (4, C) tensor: count, mean, its rest, and the deviation, which unlike the
-variance cannot overflow. `stats` is float32, and ends in two more rows for the means' rests.
+variance cannot overflow. `stats` is float32, and ends in four more rows: the rest and the
+deviation of all values, and the same of the kept ones, before the floor.
 """
 
 import math
@@ -12,8 +13,8 @@ from torch import Tensor
 from trimnorm.kernels import channels, contract
 from trimnorm.kernels.contract import Settings
 
-RESTS = {contract.ALL_MEAN: contract.STAT_ROWS, contract.MEAN: contract.STAT_ROWS + 1}
-STAT_ROWS = contract.STAT_ROWS + len(RESTS)
+ALL_REST, ALL_STD, REST, STD, STAT_ROWS = range(contract.STAT_ROWS, contract.STAT_ROWS + 5)
+RESTS = {contract.ALL_MEAN: ALL_REST, contract.MEAN: REST}
 
 
 def moments_of(count: Tensor, centre: Tensor, drift: Tensor, std: Tensor) -> Tensor:
@@ -38,10 +39,15 @@ def join(parts: Tensor) -> Tensor:
 def bounds(moments: Tensor, settings: Settings) -> Tensor:
     """μ ∓ T·√(v + eps), rounded inward."""
     _, mean, rest, std = moments
-    reach = settings.threshold * torch.hypot(std, torch.full_like(std, math.sqrt(settings.eps)))
+    reach = settings.threshold * padded(std, settings)
     gaps = torch.stack([rest - reach, rest + reach])
     nearest = mean + gaps
     return inward(nearest, nearest - mean - gaps)
+
+
+def padded(std: Tensor, settings: Settings) -> Tensor:
+    """√(v + eps)."""
+    return torch.hypot(std, torch.full_like(std, math.sqrt(settings.eps)))
 
 
 def inward(nearest: Tensor, error: Tensor) -> Tensor:
@@ -52,5 +58,5 @@ def inward(nearest: Tensor, error: Tensor) -> Tensor:
 
 
 def settle(everything: Tensor, kept: Tensor, limits: Tensor, settings: Settings) -> Tensor:
-    everything, kept = (torch.stack([m[0], m[1], m[3].square(), m[2]]) for m in (everything, kept))
+    everything, kept = (torch.cat([m[:2], m[3:].square(), m[2:]]) for m in (everything, kept))
     return channels.settle(everything, kept, limits, settings)

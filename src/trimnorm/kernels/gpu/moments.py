@@ -135,5 +135,7 @@ def _count(counts: tl.tensor, bounds: Bounds, size: tl.tensor) -> tl.tensor:
     if bounds is None:
         n = tl.full((counts.shape[0], 1), size, tl.int32)
     else:
-        n = tl.sum(counts.to(tl.int32), 1, keep_dims=True)
+        if counts.dtype == tl.int1:  # counting it in integers, LLVM packs a mask through memory
+            counts = tl.where(counts, 1.0, 0.0)
+        n = tl.sum(counts, 1, keep_dims=True).to(tl.int32)
     return n
