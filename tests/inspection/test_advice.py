@@ -8,7 +8,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.inspection.helpers import gaussian_batches, kinds
-from trimnorm import SampleGuard, convert, inspect, status
+from trimnorm import SampleGuard, convert, inspect, status, watch
 
 
 def loud_traces():
@@ -49,6 +49,21 @@ def test_the_printed_guard_catches_the_suspects():
     assert names["guard"].flagged.nonzero().flatten().tolist() == bad
 
 
+def test_the_printed_guard_lies_on_the_models_device():
+    model, x, size, _ = marked_rows()
+    code = kinds(inspect(model, x.split(size)))["suspects"]["code"]
+    names = {"model": model.to("meta")}
+    exec(code, names)
+    assert names["guard"].typical.is_meta
+
+
+def test_the_tail_of_a_clean_table_comes_with_a_doubt_and_a_marker_without():
+    model, x, size, _ = marked_rows()
+    skewed = gaussian_batches(1, (2000, 8))[0].exp()
+    assert "heavy tails" in kinds(inspect(model, [skewed]))["suspects"]["text"]
+    assert "look at some" not in kinds(inspect(model, x.split(size)))["suspects"]["text"]
+
+
 @pytest.mark.parametrize("shuffled_pairs", [False, True])
 def test_the_printed_reestimate_gives_the_statistics_of_the_sound_samples(shuffled_pairs):
     model, x, size, bad = marked_rows()
@@ -66,6 +81,26 @@ def test_no_code_is_printed_for_batches_that_it_could_not_run_on():
     found = inspect(model, [{"x": b} for b in x.split(size)], forward=lambda m, b: m(b["x"]))
     assert "update_bn" in kinds(found)["reestimate"]["action"]
     assert kinds(found)["reestimate"]["code"] is None
+
+
+def test_no_code_is_printed_that_would_read_a_generator_again():
+    model, x, size, _ = marked_rows()
+    assert kinds(inspect(model, iter(x.split(size))))["reestimate"]["code"] is None
+
+
+@pytest.mark.parametrize(("limit", "gets_past"), [(6, False), (500, True)])
+def test_a_watcher_tells_whether_the_guards_limit_lets_the_suspects_past(limit, gets_past):
+    model = nn.Sequential(SampleGuard(limit), marked_rows()[0])
+    batches = gaussian_batches(10, (32, 8))
+    batches[8][0] *= 100
+    with watch(model) as watcher:
+        for x in batches:
+            model(x).sum().backward()
+    found = kinds(watcher.result())
+    assert ("got past it" in found["suspects"]["action"]) == gets_past
+    assert found["suspects"]["level"] == ("bad" if gets_past else "note")
+    if gets_past:
+        assert "suspects first" in found["spikes"]["action"]
 
 
 def test_a_guarded_model_is_told_what_its_guard_catches_and_keeps_its_counts():

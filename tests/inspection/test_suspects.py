@@ -65,9 +65,16 @@ def test_a_dimmed_image_is_too_small_with_or_without_normalisation(normalised, d
     assert reasons_in(x.split(8)) == dict.fromkeys(range(0, 30, 3), "too small")
 
 
-def test_an_image_filled_with_a_marker_is_too_large_although_it_is_flat():
+def test_a_dimmed_image_of_low_contrast_is_too_small_although_it_is_far_from_the_centre():
+    x = 0.5 + noise(20, 3, 8, 8) / 20
+    x[4] /= 255
+    assert reasons_in([x]) == {4: "too small"}
+
+
+@pytest.mark.parametrize("marker", [-9999, 15])
+def test_an_image_filled_with_a_marker_is_too_large_although_it_is_flat(marker):
     x = noise(20, 3, 8, 8)
-    x[4] = -9999
+    x[4] = marker
     assert reasons_in([x]) == {4: "too large"}
 
 

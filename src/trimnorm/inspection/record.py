@@ -222,7 +222,7 @@ class Record(HistoryFigures):
     suspects: NotRequired[list[Suspect]]
     screening: NotRequired[Screening]
     guard: NotRequired[GuardFigures | None]  # the model's first SampleGuard
-    plain_batches: NotRequired[bool]  # the model took each as it came, and all could be joined
+    plain_batches: NotRequired[bool]  # the model took each as it came; all can be reread and joined
 
 
 def json_number(value: SupportsFloat) -> Any:

@@ -105,7 +105,9 @@ def inspect(
         )
     record["suspects"], record["screening"] = screen.result()
     record["thumbnails"] |= portraits.of(record["suspects"])
-    record["guard"], record["plain_batches"] = guard, forward is None and len(shapes) == 1
+    record["guard"] = guard
+    used_up = isinstance(batches, Iterator)
+    record["plain_batches"] = forward is None and len(shapes) == 1 and not used_up
     return Inspection(judge({**record, "first_nonfinite": origin.found}))
 
 

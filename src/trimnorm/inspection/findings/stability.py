@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from trimnorm.common.words import count, listed
 from trimnorm.inspection.findings.finding import finding
+from trimnorm.inspection.findings.suspects import unguarded
 from trimnorm.inspection.measure.spikes import FEWEST_STEPS
 from trimnorm.inspection.record import LOSS, Finding, Record, suspects_for
 from trimnorm.inspection.words import input_name, tensor_name
@@ -69,7 +70,7 @@ def spikes(record: Record) -> Iterator[Finding]:
     if explained := sum(bool(spike["suspects"]) for spike in record["all_spikes"]):
         spiking = count(len(record["all_spikes"]), "spike")
         text += f" Suspects are in the batches of {explained:,} of {spiking}."
-        if not record["guard"]:
+        if unguarded(record):
             action = "Deal with the suspects first, and see whether any spikes remain."
     layers = dict.fromkeys(spike["layer"] for spike in record["spikes"] if spike["tensor"] != LOSS)
     title = f"{count(record['spike_count'], 'spike')} in {steps}"

@@ -1,5 +1,6 @@
 """Findings about the inputs themselves: which are suspect, and what to do about them."""
 
+import statistics
 from collections import Counter
 from collections.abc import Iterator
 
@@ -15,6 +16,7 @@ from trimnorm.inspection.record import (
     suspects_for,
 )
 from trimnorm.inspection.words import input_name, percent, size_text
+from trimnorm.layers.sample_scores import DEFAULT_LIMIT
 from trimnorm.surgery.state import MANY_TOO_LARGE
 
 _NAMED = 4  # for each reason; the list has them all
@@ -25,7 +27,7 @@ _MEANINGS = {
 }
 _GUARD = """\
 import torch, trimnorm
-guard = trimnorm.SampleGuard({})
+guard = trimnorm.SampleGuard({}).to(next(model.parameters()).device)
 model = torch.nn.Sequential(guard, model)  # or x = guard(x)"""
 # It looks for the suspects afresh, since a loader that shuffles gives other indices each time.
 _REESTIMATE = """\
@@ -43,11 +45,20 @@ def unguarded(record: Record) -> list[Reason]:
     found = Counter(each["reason"] for each in record["suspects"])
     if guard := record["guard"]:
         del found["not finite"]
-        if guard["has_learnt"] and (
-            guard["shrunk"] is None or guard["shrunk"] >= found["too large"]
-        ):
+        if guard["has_learnt"] and _shrinks_all(guard, _large_sizes(record)):
             del found["too large"]
     return [reason for reason in REASONS if found[reason]]
+
+
+def _large_sizes(record: Record) -> list[float]:
+    return [each["size"] or 0 for each in record["suspects"] if each["reason"] == "too large"]
+
+
+def _shrinks_all(guard: GuardFigures, sizes: list[float]) -> bool:
+    """A watcher has no count of what the guard shrank, so it goes by the guard's limit."""
+    if guard["shrunk"] is None:
+        return all(size > guard["limit"] for size in sizes)
+    return guard["shrunk"] >= len(sizes)
 
 
 def suspects(record: Record) -> Iterator[Finding]:
@@ -67,6 +78,8 @@ def suspects(record: Record) -> Iterator[Finding]:
             f" {percent(out_of_scale / judged)} is many, so look at some first: size alone cannot "
             "tell a broken input from one that is rightly loud or quiet."
         )
+    elif (sizes := _large_sizes(record)) and statistics.median(sizes) < 2 * DEFAULT_LIMIT:
+        text += " Sound data with heavy tails reach such sizes too, so look at some first."
     title = count(len(found), "suspect input") + (f" among {judged:,}" if judged else "")
     left, guard, code = unguarded(record), record["guard"], None
     if guard:

@@ -163,8 +163,10 @@ def _verdicts(samples: Sketch, among: Sketch) -> tuple[Tensor, Tensor, Tensor]:
     usual_spread = sample_scores.usual_spread_of(among.moments, among.length, usual.centre, fewest)
     spread, too_small = sample_scores.score_spread(samples.moments, samples.length, usual_spread)
 
-    # A dimmed image is also somewhat far from the centre; one filled with −9999 is very far.
-    too_small &= ~scores.not_finite & (scores.size <= DEFAULT_LIMIT**2)
+    # A dimmed image may also lie somewhat far below the centre. One filled with −9999 lies very
+    # far below it, and a saturated one above.
+    dimmed = ((samples.moments.mean - usual.centre).mean(1) < 0) & (scores.size <= DEFAULT_LIMIT**2)
+    too_small &= ~scores.not_finite & (dimmed | ~scores.too_large)
     by_one_channel = scores.too_large & (scores.size <= DEFAULT_LIMIT)
     sizes = scores.size.where(~by_one_channel, sample_scores.SHRUNK_SIZE / scores.shrink.amin(1))
     sizes = sizes.where(~too_small, spread).clamp(max=_LARGEST).where(usual.typical > 0, math.nan)
