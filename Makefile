@@ -48,6 +48,7 @@ gpu: .venv/.installed-dev  ## the layers' tests and the whole benchmark on a GPU
 figures: .venv/.installed  ## redraw the docs' figures from results/
 	$(BIN)/python scripts/draw_speed.py
 	$(BIN)/python scripts/draw_findings.py
+	$(BIN)/python scripts/draw_guard.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

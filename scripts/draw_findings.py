@@ -22,10 +22,6 @@ SHORT = {
     "scaled target_std=": "σ = ",
     "shifted target_mean=": "mean ",
     " target_std=": ", σ = ",
-    "filtered threshold=": "T = ",
-    " variance_floor=0.01": ", floor",
-    " variance_floor=0": "",
-    "filtered": "T = 2",  # a label leaves out the settings that its study does not vary
 }
 
 Arms = dict[str, list[dict]]  # the trials by their arm's label; the control first
@@ -164,34 +160,6 @@ def lead_panels() -> dict[str, Arms]:
     return panels
 
 
-def filter_panels() -> dict[str, Arms]:
-    panels = {}
-    for data, images in DATA.items():
-        study = f"filter-{data}-pool"
-        panels[f"{images}, clean"] = load(study, corrupt_fraction=0)
-        panels[f"{images}, clean, batch 4"] = load(f"{study}-batch4")
-        panels[f"{images}, corrupted"] = load(study, corrupt_fraction=0.01)
-        panels[f"{images}, corrupted,\nflattening head"] = load(f"filter-{data}-flatten")
-    return panels
-
-
-def clean_and_corrupted(network: str, study: str) -> dict[str, Arms]:
-    return {
-        f"{images}, {name},\n{network}": load(study.format(data), corrupt_fraction=share)
-        for data, images in DATA.items()
-        for name, share in (("clean", 0), ("corrupted", 0.01))
-    }
-
-
-def long_filter_panels() -> dict[str, Arms]:
-    panels = clean_and_corrupted("small CNN", "filter-{}-pool-long")
-    panels |= clean_and_corrupted("ResNet-18", "filter-{}-resnet-long")
-    return {
-        title: {label.replace("filtered", "T = 2, floor"): trials for label, trials in arms.items()}
-        for title, arms in panels.items()
-    }
-
-
 def main() -> None:
     mpl.rcParams.update({"svg.hashsalt": "findings", "svg.fonttype": "none", "font.size": 8.5})
     mpl.rcParams.update({"axes.titlesize": 9, "axes.spines.top": False, "axes.spines.right": False})
@@ -200,9 +168,6 @@ def main() -> None:
     save_panels("controls", control_panels(), columns=2)
     save_density()
     save_panels("lead", lead_panels(), columns=4)
-    save_panels("filter", filter_panels(), columns=4)
-    save_panels("residual", clean_and_corrupted("ResNet-18", "filter-{}-resnet"), columns=4)
-    save_panels("filter-long", long_filter_panels(), columns=4)
 
 
 if __name__ == "__main__":
