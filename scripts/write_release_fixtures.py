@@ -146,6 +146,7 @@ def write_presets():
         return [trial.folder for trial in assign_folders(plan_study(read_source(name))).trials]
 
     write_json("presets.json", {name: folders(name) for name in preset_names()})
+    (V1 / "quickstart.toml").write_text(preset_text("quickstart"), encoding="utf-8")
 
 
 def write_interface():
