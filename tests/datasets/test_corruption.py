@@ -5,12 +5,13 @@ import torch
 
 from tests.datasets.files import joined, write_coco
 from trimnorm.datasets import DataConfig, load_data
+from trimnorm.datasets.corruption import InputRange
 from trimnorm.errors import UserError
 
 KINDS = ["scaled", "unscaled", "sentinel", "nan"]
 TABLE = """
 import torch
-from torch.utils.data import TensorDataset
+from torch.utils.data import Subset, TensorDataset
 
 class Metres(TensorDataset):
     def unscale(self, row):
@@ -18,7 +19,8 @@ class Metres(TensorDataset):
 
 def make(unscales=False):
     rows = torch.randn(40, 3) * torch.tensor([1, 10, 100])
-    return [(Metres if unscales else TensorDataset)(rows, torch.arange(40))] * 2
+    whole = (Metres if unscales else TensorDataset)(rows, torch.arange(40))
+    return [Subset(Subset(whole, range(40)), range(40)) if unscales else whole] * 2
 """
 
 
@@ -89,3 +91,8 @@ def test_each_column_is_clipped_to_its_own_sound_range(table, kind):
     clean, data = rows_of(table(corrupt_fraction=0))[0], table(corrupt_kind=kind)
     expected = rows_of(data)[0].clamp(clean.amin(0), clean.amax(0))
     torch.testing.assert_close(rows_of(data.clipped())[0], expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_nan_in_the_data_does_not_spoil_its_known_range():
+    known = InputRange(torch.tensor([[1, torch.nan], [3, 5], [2, 7]]))
+    assert known.clipped(torch.tensor([-9999.0, 100])).tolist() == [1, 7]

@@ -39,7 +39,9 @@ class InputRange:
     def __init__(self, samples: Iterable[Tensor]) -> None:
         self.low, self.high = torch.tensor(math.inf), torch.tensor(-math.inf)
         for sample in samples:
-            low, high = _by_channel(sample).aminmax(dim=1, keepdim=True)
+            values = _by_channel(sample)
+            low = values.nan_to_num(math.inf).amin(1, keepdim=True)  # a NaN has no say
+            high = values.nan_to_num(-math.inf).amax(1, keepdim=True)
             self.low, self.high = low.minimum(self.low), high.maximum(self.high)
 
     def clipped(self, sample: Tensor) -> Tensor:

@@ -74,7 +74,7 @@ class UserData:
             _split(val, device, config.workers),
             config,
             own_targets=targets,
-            unscale=getattr(getattr(train_set, "dataset", train_set), "unscale", None),
+            unscale=_unscale_of(train_set),
         )
 
     def _datasets(self, config: DataConfig) -> tuple[Any, Any]:
@@ -124,6 +124,13 @@ def _split(pairs: _Pairs, device: torch.device, workers: int | None) -> Split:
 
 def are_labels(targets: Any) -> bool:
     return isinstance(targets, Tensor) and targets.ndim == 1 and not targets.is_floating_point()
+
+
+def _unscale_of(dataset: Any) -> Any:
+    """Its own method, or that of a Dataset that it wraps, as a Subset does."""
+    if hasattr(dataset, "unscale") or not hasattr(dataset, "dataset"):
+        return getattr(dataset, "unscale", None)
+    return _unscale_of(dataset.dataset)
 
 
 def _count_classes(train: Any, val: Any) -> int | None:
