@@ -5,6 +5,9 @@ import sys
 import pytest
 import torch
 
+from trimnorm.bench import doctor
+from trimnorm.kernels import dispatch
+
 
 @pytest.mark.slow
 def test_doctor_explains_a_fallback_and_needs_no_pydantic():
@@ -17,3 +20,11 @@ def test_doctor_explains_a_fallback_and_needs_no_pydantic():
     assert "backend: torch, in place of numba: numba is not installed" in printed
     assert "self-check: torch agrees with the reference" in printed
     assert re.search(r"channels-last.* [\d.]+ ms, [\d.]+ of stock's time", printed)
+
+
+def test_doctor_goes_on_past_a_device_that_the_forced_backend_refuses(monkeypatch, capsys):
+    devices = [(torch.device("meta"), "first"), (torch.device("meta"), "second")]
+    monkeypatch.setattr(doctor, "_devices", lambda: devices)
+    with dispatch.backend("numba"):
+        doctor.run()
+    assert re.search("first.*numba backend cannot serve.*second", capsys.readouterr().out, re.S)

@@ -70,6 +70,24 @@ def test_check_leaves_no_trace_in_the_callers_state(install):
     assert torch.equal(torch.get_rng_state(), random)
 
 
+def test_check_ignores_a_default_device_that_holds_in_its_thread():
+    with torch.device("meta"):
+        arguments = torch.device("cpu"), torch.float32, torch.contiguous_format
+        assert selfcheck._fault(Sound(narrow=False), *arguments) is None
+
+
+def test_check_makes_the_gpu_current_that_it_checks(monkeypatch):
+    current = []
+
+    def select(device):
+        current.append(device)
+        raise RuntimeError("no such GPU")
+
+    monkeypatch.setattr(torch.cuda, "device", select)
+    selfcheck.fault(Sound(narrow=False), torch.device("cuda:1"), torch.float32)
+    assert current == [torch.device("cuda:1")]
+
+
 def test_package_that_fails_to_import_gives_way_too(install, monkeypatch):
     monkeypatch.setattr(dispatch, "fastest", lambda x: "numba")
     monkeypatch.setitem(dispatch._MODULES, "numba", "trimnorm.kernels.broken")

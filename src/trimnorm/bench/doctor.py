@@ -11,6 +11,7 @@ from trimnorm.bench import layers, peers, timing
 from trimnorm.bench.cases import LAYOUTS, Case
 from trimnorm.bench.records import Setup
 from trimnorm.common.tables import print_line
+from trimnorm.errors import UserError
 from trimnorm.kernels import dispatch, selfcheck
 
 _PACKAGES = "trimnorm", "torch", "triton", "numba", "numpy"
@@ -52,7 +53,11 @@ def _devices() -> Iterator[tuple[torch.device, str]]:
 
 def _examine(device: torch.device) -> Iterator[str]:
     x, forced = torch.zeros(2, 1, device=device), dispatch.choice.forced
-    backend = dispatch.choose(x, forced)
+    try:
+        backend = dispatch.choose(x, forced)
+    except UserError as refusal:  # a forced backend may still serve the next device
+        yield f"backend: none, {refusal}"
+        return
     if forced:
         why = f"forced by {dispatch.VARIABLE}"
     elif obstacle := dispatch.obstacle(x):

@@ -30,12 +30,15 @@ def _fault(
 ) -> str | None:
     random = torch.Generator().manual_seed(0)
     # Whole numbers, so that none lies within rounding of the threshold or of the ReLU's bend.
-    x, grad = torch.randint(-8, 9, (2, *_SHAPES[layout]), generator=random).to(dtype)
+    # The device is named because `set_default_tensor_type` holds in every thread.
+    x, grad = torch.randint(-8, 9, (2, *_SHAPES[layout]), generator=random, device="cpu").to(dtype)
     x[0, :, 0, :3] = 200
     x, grad = x.contiguous(memory_format=layout), grad.contiguous(memory_format=layout)
     want = _step(REFERENCE, x, grad)
     try:
-        got = _step(backend, x.to(device), grad.to(device))
+        # A thread starts on the first GPU, and only the current one gets launches as training does.
+        with torch.cuda.device(device if device.type == "cuda" else -1):
+            got = _step(backend, x.to(device), grad.to(device))
     except Exception as error:  # a compiler may raise anything
         while error.__cause__ is not None and isinstance(error.__cause__, Exception):
             error = error.__cause__
@@ -56,7 +59,8 @@ def _fault(
 
 def _step(backend: Backend, x: Tensor, grad: Tensor) -> dict[str, Tensor]:
     count = x.shape[1]
-    weight, bias, mean, var = torch.linspace(1, 2, 4 * count).view(4, -1).to(x.device, torch.float)
+    numbers = torch.linspace(1, 2, 4 * count, dtype=torch.float32, device=x.device)
+    weight, bias, mean, var = numbers.view(4, -1)
     steps = x.new_zeros((), dtype=torch.int64)
     tally = x.new_zeros((contract.TALLY_ROWS, count), dtype=backend.stats_dtype(x.device))
     running = Running(mean, var, 0.5, steps)
