@@ -21,13 +21,14 @@ test-tools: .venv/.installed-dev  ## converted models in other libraries, with p
 	$(BIN)/python -m pip install --quiet --editable '.[tools]'
 	$(PYTEST) tests/tools
 
-# Each ">=" above the dev extra becomes "==". The tests' own tools come in whatever version fits.
+# Each ">=" above the dev extra becomes "==". The tests' own tools come in whatever version fits;
+# the ml_dtypes that fits that NumPy lacks the unsigned float8.
 test-lowest:  ## the fast tests on the lowest versions that pyproject.toml allows, in build/lowest
 	$(PYTHON) -m venv build/lowest
 	build/lowest/bin/pip install --quiet --editable . pytest hypothesis ml_dtypes onnxscript \
-		onnxruntime $$(sed '/^dev =/q' pyproject.toml | grep -o '[a-z][a-z0-9-]*>=[0-9.]*' \
+		onnxruntime kubernetes-validate $$(sed '/^dev =/q' pyproject.toml | grep -o '[a-z][a-z0-9-]*>=[0-9.]*' \
 		| grep -v hatchling | tr '>' =)
-	OMP_NUM_THREADS=1 build/lowest/bin/pytest -q -m "not slow"
+	OMP_NUM_THREADS=1 build/lowest/bin/pytest -q -m "not slow" -k "not unsigned_float8"
 
 lint: .venv/.installed-dev  ## ruff, mypy and the order of imports
 	$(BIN)/ruff check .
