@@ -1,6 +1,7 @@
 import importlib
 import importlib.util
 import sys
+from importlib.machinery import SourceFileLoader
 
 import pytest
 
@@ -33,3 +34,11 @@ def test_missing_module_is_still_missing(seen):
     when_imported("absent_tool", seen.clear)
     with pytest.raises(ModuleNotFoundError, match="absent_tool"):
         importlib.import_module("absent_tool")
+
+
+def test_failing_action_leaves_the_import_whole_and_the_loader_its_own(seen):
+    when_imported("awaited_tool", lambda: sys.modules["awaited_tool"].RENAMED_TABLE)
+    with pytest.warns(UserWarning, match="awaited_tool will not recognise.*RENAMED_TABLE"):
+        module = importlib.import_module("awaited_tool")
+    assert module.TABLE == "whole"
+    assert type(module.__loader__) is type(module.__spec__.loader) is SourceFileLoader

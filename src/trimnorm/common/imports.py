@@ -1,18 +1,35 @@
 """Act once another library is imported, without importing it."""
 
 import sys
+import warnings
 from collections.abc import Callable
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
 
 def when_imported(name: str, action: Callable[[], None]) -> None:
-    """Run `action` now if the module is loaded, and else as the last step of its import."""
+    """Run `action` now if the module is loaded, and else as the last step of its import.
+
+    If it fails, as with another release of that library, the import goes on, with a warning.
+    """
+    attempt = partial(_attempt, name, action)
     if sys.modules.get(name) is not None:
-        action()
+        attempt()
     else:
-        sys.meta_path.insert(0, _Waiter(name, action))
+        sys.meta_path.insert(0, _Waiter(name, attempt))
+
+
+def _attempt(name: str, action: Callable[[], None]) -> None:
+    try:
+        action()
+    except Exception as error:
+        warnings.warn(
+            f"this release of {name} will not recognise filtered norms ({error!r}); "
+            "call trimnorm.revert(model) before giving it a converted model",
+            stacklevel=2,
+        )
 
 
 class _Waiter:
@@ -39,5 +56,7 @@ class _Loader:
         return getattr(self.loader, name)
 
     def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        module.__loader__ = module.__spec__.loader = self.loader  # leave no trace on the module
         self.loader.exec_module(module)
         self.action()
