@@ -336,3 +336,14 @@ def test_stem_that_an_encoder_runs_piece_by_piece_is_right_and_fused():
     found = fused_like_unfused(Encoder(), images())
     assert "net.bn1" in found
     assert "net.layer1.0.bn2" in found
+
+
+def test_copy_keeps_a_class_that_a_tool_has_derived_from_an_owners():
+    model, x = convert(small_cnn(), fuse=True), images()
+
+    class Doubled(type(model)):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    model.__class__ = Doubled
+    assert_close(copy.deepcopy(model)(x), model(x))

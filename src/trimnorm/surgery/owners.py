@@ -32,6 +32,8 @@ class Fused(nn.Module):
         return f"Fused{super()._get_name()}"
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        if unfused_class(self) is type(self):  # a further subclass, which its copies must keep
+            return super().__reduce_ex__(protocol)
         return blank, (self._stock[0],), self.__getstate__()  # pickle cannot find a made class
 
 
