@@ -16,6 +16,7 @@ from tests.surgery.models import (
     timm_norm_act,
     trained,
 )
+from trimnorm import backend
 from trimnorm.errors import UserError
 from trimnorm.layers import FilteredGroupNorm
 from trimnorm.study.arms.replacements import group_norm
@@ -32,7 +33,7 @@ def test_batch_norms_become_the_group_norms_that_the_constructor_builds():
     convert(model, groups=4, threshold=2, fuse=True, **TARGET)
     x = images(count=1)
     assert model[1].weight is weight
-    assert list(model.state_dict()) == list(built.state_dict())
+    assert [key for key in model.state_dict() if key != "1.num_groups"] == list(built.state_dict())
     assert_close(model(x), built(x))
     assert [layer.filtering for layer in status(model)] == [True, True]
 
@@ -89,24 +90,33 @@ def test_convert_and_a_study_choose_the_same_groups(channels, groups):
     assert convert(nn.BatchNorm2d(channels), groups=32).num_groups == groups
 
 
-def test_checkpoint_brings_its_groups_and_keeps_them_when_saved_again():
-    def build():
-        return pickle.loads(pickle.dumps(convert(nn.Sequential(nn.BatchNorm2d(16)), groups=32)))
+def narrow():
+    return pickle.loads(pickle.dumps(convert(nn.Sequential(nn.BatchNorm2d(16)), groups=32)))
 
+
+# A plain dict has lost the metadata, as after renaming its keys or a trip through safetensors.
+@pytest.mark.parametrize("stored", [copy.deepcopy, dict])
+def test_checkpoint_brings_its_groups_and_keeps_them_when_saved_again(stored):
     released = trained(nn.Sequential(FilteredGroupNorm(16, 16)))  # as the first release converted
-    today, x = trained(build()), torch.randn(2, 16, 6, 6)
-    model, again = build(), build()
-    with pytest.warns(UserWarning, match="which now has 16"):
-        model.load_state_dict(released.state_dict())
-    with pytest.warns(UserWarning, match="which now has 16"):
-        again.load_state_dict(model.state_dict())
-    assert torch.equal(again(x), released(x))
-    with warnings.catch_warnings(action="error"):
-        again.load_state_dict(today.state_dict())
-    assert torch.equal(again(x), today(x))
-    with pytest.warns(UserWarning, match="does not record the groups of 0, which now has 8"):
-        again.load_state_dict(dict(released.state_dict()))
-    assert b"trimnorm" not in pickle.dumps(revert(convert(again, threshold=None)))
+    today, x = trained(narrow()), torch.randn(2, 16, 6, 6)
+    model, again, by_hand = narrow(), narrow(), copy.deepcopy(released)
+    with pytest.warns(UserWarning, match="groups of 0, so it takes the 16"):
+        model.load_state_dict(stored(released.state_dict()))
+    for source, expected in (model, released(x)), (today, today(x)):
+        for target in again, by_hand:
+            with warnings.catch_warnings(action="error"):
+                target.load_state_dict(stored(source.state_dict()))
+            assert torch.equal(target(x), expected)
+    assert by_hand.state_dict()["0.num_groups"] == 8
+    assert (
+        vars(revert(convert(again, threshold=None))[0]).keys() == vars(nn.GroupNorm(8, 16)).keys()
+    )
+
+
+def test_a_batch_norms_checkpoint_leaves_the_groups():
+    model = narrow()
+    model.load_state_dict(nn.Sequential(nn.BatchNorm2d(16)).state_dict(), strict=False)
+    assert model[0].num_groups == 8
 
 
 def test_filtering_group_norm_cannot_be_reverted():
@@ -121,3 +131,14 @@ def test_layer_whose_tensors_alone_were_cut_is_a_layer_of_that_size():
     layer.num_groups = 4
     with pytest.raises(UserError, match="6 channels do not divide into its 4 groups"):
         layer(x)
+
+
+@pytest.mark.parametrize("name", ["reference", "torch"])
+@pytest.mark.parametrize("groups", [None, 2])
+def test_activation_may_change_a_norms_output_in_place(name, groups):
+    norm = nn.GroupNorm(groups, 4) if groups else nn.BatchNorm2d(4)
+    stock, x = nn.Sequential(norm, nn.ReLU(inplace=True)), torch.randn(2, 4, 6, 6).requires_grad_()
+    model = convert(copy.deepcopy(stock), groups=groups, threshold=None)
+    with backend(name):
+        gradients = [torch.autograd.grad(each(x).sin().sum(), x) for each in (model, stock)]
+    assert_close(*gradients)

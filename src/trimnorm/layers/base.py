@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, fx, nn
@@ -29,7 +29,10 @@ class FilteredNorm(nn.Module):
     _fuse = False  # its owner may hand it the activation that follows, call by call
 
     # All that `_configure` and `convert` add to a stock layer.
-    _ATTRIBUTES = (*Settings._field_defaults, "threshold", "_target", "_tally", "_warned", "_fuse")
+    _ATTRIBUTES: ClassVar[tuple[str, ...]] = (
+        *Settings._field_defaults,
+        *("threshold", "_target", "_tally", "_warned", "_fuse"),
+    )
 
     # Read-only, since they are folded into eps and the buffers: `convert` changes them.
     @property

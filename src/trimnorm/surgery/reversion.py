@@ -8,7 +8,7 @@ from trimnorm._torch import child_slots
 from trimnorm.errors import UserError
 from trimnorm.kernels.activations import ACTIVATIONS
 from trimnorm.layers.base import FilteredNorm
-from trimnorm.surgery import alarm, callers, folding, fusion, groups
+from trimnorm.surgery import alarm, callers, folding, fusion
 from trimnorm.surgery.kinds import ORIGIN, stock_class
 from trimnorm.surgery.owners import runs_in_turn, unfused_class
 from trimnorm.surgery.selection import Model, check_model, label, norms_of_type
@@ -96,7 +96,6 @@ def _swap(layer: Any) -> None:
     layer.eps = folding.plain_eps(layer)
     for name in (*layer._ATTRIBUTES, ORIGIN):
         vars(layer).pop(name, None)
-    groups.stop_following(layer)
     layer.__class__ = stock
     if not isinstance(layer, nn.SyncBatchNorm):
         vars(layer).pop("process_group", None)
