@@ -102,7 +102,8 @@ class Backend(ABC):
         groups.track(stats, tally)
         weight, bias = groups.repeated(x, weight, bias)
         y = self.apply(Inputs(flat, weight, bias, residual), groups.by_channel(stats, x), settings)
-        return layout.laid_out_like(x, y.view(x.shape)), stats
+        # Detached, since autograd lets nothing change a view in place, as a ReLU may.
+        return layout.laid_out_like(x, y.view(x.shape)).detach(), stats
 
     def group_backward(self, grad: Tensor, saved: Saved, settings: Settings) -> Gradients:
         x, weight, bias, extra, stats = saved
