@@ -18,7 +18,6 @@ from torch.utils import _device, _pytree
 BatchNorm = batchnorm._BatchNorm
 NormBase = batchnorm._NormBase
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
-STATE_VERSION = "_version"  # the attribute that a module writes into its state dict's metadata
 assert_in_graph = torch._assert_async
 has_storage = torch._C._has_storage
 is_lazy_zero = Tensor._is_zerotensor
@@ -62,6 +61,11 @@ def end_data_workers(loader: Any) -> None:
             worker.kill()
 
 
+def children_so_far(module: nn.Module) -> list[Any]:
+    """Of a module that is being unpickled, and may lack even the dict for them."""
+    return list(vars(module).get("_modules", {}).values())
+
+
 def child_slots(module: nn.Module) -> dict[str, Any]:
     """The module's own dict: unlike `named_children`, it has repeats and None, and is writable."""
     return module._modules
@@ -91,7 +95,7 @@ def has_hooks(module: nn.Module) -> bool:
 
 def is_intercepted(x: Any) -> bool:
     """Whether a tracer, a tensor subclass or a function mode would see the calls made on `x`."""
-    if type(x) is not Tensor or torch.jit.is_tracing() or torch.compiler.is_exporting():
+    if type(x) is not Tensor or torch.jit.is_tracing() or is_exporting():
         return True
     modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
     return any(type(mode) is not _device.DeviceContext for mode in modes)  # a default device

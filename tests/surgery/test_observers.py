@@ -96,3 +96,9 @@ def test_forward_replaced_on_a_blocks_class_after_fusing_is_the_one_that_runs(mo
     block, x = convert(BasicBlock(3, 3), fuse=True), images()
     monkeypatch.setattr(BasicBlock, "forward", lambda self, x: -x)
     assert torch.equal(block(x), -x)
+
+
+def test_compiling_is_not_taken_for_exporting(monkeypatch):
+    monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)  # as torch 2.11 compiles
+    monkeypatch.setattr(F, "batch_norm", None)  # an exported training graph gets one
+    assert fused(convert(ZOO["chain"](), fuse=True)) == {"1": "relu", "4": "silu"}

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trimnorm._torch import BatchNorm, assert_in_graph
+from trimnorm._torch import BatchNorm, assert_in_graph, is_exporting
 from trimnorm.kernels import checks, dispatch, route
 from trimnorm.kernels.activations import activate
 from trimnorm.kernels.contract import Inputs, Running
@@ -105,7 +105,7 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
             z = F.batch_norm(input, mean, var, weight, bias, False, 0.0, self.eps)
             return activate(z, residual, settings.activation)
 
-        if mean is not None and torch.compiler.is_exporting():
+        if mean is not None and is_exporting():
             _refuse_a_switch_to_eval(input.device)
         group = self._group()
         checks.check_batch(input, settings, synchronised=group is not None)

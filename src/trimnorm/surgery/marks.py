@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from trimnorm._torch import children_so_far
 from trimnorm.surgery import fusion
 from trimnorm.surgery.kinds import qualified_name
 
@@ -59,7 +60,8 @@ def _give_up_activations(norms: list[Any]) -> None:
 
 def _set_state_and_upgrade(module: nn.Module, state: Any) -> None:
     _set_state(module, state)
-    marks = (vars(child) for child in module.children())
+    # Any module of the process comes here, also one that is half built, so none of its code runs.
+    marks = (getattr(child, "__dict__", ()) for child in children_so_far(module))
     if any(_ON_NORM in names or _ON_PLACEHOLDER in names for names in marks):
         _upgrade(module)
 
