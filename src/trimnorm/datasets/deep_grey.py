@@ -20,6 +20,8 @@ from trimnorm.common.fingerprints import spread
 
 Levels = tuple[float, float]  # the values that show as black and as white
 
+HIGH_BYTE: Levels = 0, 2**16  # as the first release read every set
+
 _DEEP_SUFFIXES = (".png", ".tif", ".tiff", ".pgm", ".ppm")
 _READERS = 8
 _COLOUR_IMAGES_MEASURED = 32

@@ -12,7 +12,7 @@ from trimnorm.study.store.journal import Journal, append_line, make_line, rewrit
 from trimnorm.study.store.records import Json
 from trimnorm.study.training.diagnostics import diagnose, is_due
 from trimnorm.study.training.signals import Stopped, stop_when_ready
-from trimnorm.study.training.sources import Sources
+from trimnorm.study.training.sources import Sources, check_scale
 from trimnorm.study.training.trainer import Trainer
 from trimnorm.tasks.metrics import TRAIN_LOSS
 
@@ -28,6 +28,7 @@ class Loop:
         self.trainer, self.folder, self.replica = trainer, trial_folder, trainer.replica
         self.sources, self.journal = sources, Journal()
         if checkpoint := load_checkpoint(trial_folder):
+            check_scale(checkpoint, trainer.data, trial_folder)
             trainer.load_state(checkpoint)
             self.journal = Journal(**checkpoint["journal"])
         if self.replica.leads:

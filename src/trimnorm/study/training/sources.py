@@ -4,12 +4,12 @@ import time
 from pathlib import Path
 
 from trimnorm.common.replica import Replica
-from trimnorm.datasets import Data, find_source
+from trimnorm.datasets import Data, Preprocessing, find_source
 from trimnorm.datasets.streamed import StreamedSplit
 from trimnorm.errors import UserError
 from trimnorm.study.spec.identity import assign_folders
 from trimnorm.study.spec.plan import Study
-from trimnorm.study.store.records import Trial
+from trimnorm.study.store.records import Json, Trial
 
 _QUICK_SECONDS = 0.1  # a check this quick is never put off
 _MOST_SHARE = 0.05  # of a trial's time, for slower ones
@@ -42,8 +42,18 @@ class Sources:
         return find_source(self.config, self.base).fingerprint()
 
 
+def check_scale(checkpoint: Json, data: Data, trial_folder: Path) -> None:
+    """The same files make other inputs now than in the first release, if they are deep grey."""
+    levels = data.preprocessing and data.preprocessing.levels
+    if levels and levels != Preprocessing.from_checkpoint(checkpoint["preprocessing"]).levels:
+        raise UserError(
+            f"{trial_folder} began on these deep grey images at another scale, and cannot go on at "
+            f"{levels[0]:g} to {levels[1]:g}; give the study a new folder with --out"
+        )
+
+
 def _changed(what: str) -> UserError:
     return UserError(
         f"{what} changed while the sweep ran. Put it back and the same command goes on; if not, "
-        "it trains anew, in new folders. What a study's code writes must lie outside data.path"
+        "it trains anew, in new folders. Logs and caches must lie outside data.path"
     )

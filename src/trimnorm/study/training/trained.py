@@ -36,7 +36,7 @@ def load_trained(trial_folder: Path) -> tuple[nn.Module, Preprocessing | None]:
     make_variant(model, trial.config)
     model.load_state_dict(checkpoint["model"])
     preprocessing = checkpoint["preprocessing"]
-    return model.eval(), Preprocessing(**preprocessing) if preprocessing else None
+    return model.eval(), Preprocessing.from_checkpoint(preprocessing) if preprocessing else None
 
 
 def load_model(model: str, weights: str | None) -> tuple[nn.Module, Preprocess]:
