@@ -6,7 +6,7 @@ metadata:
   name: trimnorm-sweep
 spec:
   completionMode: Indexed
-  completions: 12 # the number of trials, which `trimnorm sweep STUDY --dry-run` prints
+  completions: 18 # the number of trials, which `trimnorm sweep STUDY --dry-run` prints
   parallelism: 4
   backoffLimitPerIndex: 3 # a new pod goes on from its trial's last checkpoint
   podFailurePolicy:

@@ -56,7 +56,7 @@ CLEAN = {
 }
 TASKS = COMPARED | UNITS | CLEAN
 # Where the guard ended over a point behind, ten fresh seeds tell whether that was chance.
-REPEATED = [("images", "15% never rescaled"), ("units", "5% × 10"), ("units", "2% with a −9999")]
+REPEATED = [("units", "5% × 10"), ("units", "2% with a −9999")]
 
 
 def trials(task: str, fault: str) -> list[Trial]:

@@ -10,6 +10,7 @@ import trimnorm
 
 PRIVATE = re.compile(r"_(?!_)\w+")
 PUBLIC_IN_PYTHON = {"_asdict", "_field_defaults", "_fields", "_make", "_replace", "_exit"}
+OF_TIMM = {"_NORM_TO_NORM_ACT_MAP", "_NORM_ACT_REQUIRES_ARG"}  # surgery/registries.py
 
 
 def defined_in(tree):
@@ -41,7 +42,7 @@ def test_no_other_file_uses_a_private_name_of_torch():
     package = Path(trimnorm.__file__).parent
     files = [path for path in package.rglob("*.py") if path != package / "_torch.py"]
     trees = {path: ast.parse(path.read_bytes()) for path in files}
-    own = PUBLIC_IN_PYTHON.union(*map(defined_in, trees.values()))
+    own = PUBLIC_IN_PYTHON.union(OF_TIMM, *map(defined_in, trees.values()))
     assert [(path, name) for path, tree in trees.items() for name in borrowed_in(tree, own)] == []
 
 

@@ -118,7 +118,7 @@ def test_checkpoint_cast_to_half_precision_still_loads():
         *({"target_mean": value} for value in (math.nan, math.inf)),
         *({"variance_floor": value} for value in (-0.1, 2, math.nan)),
         {"eps": -1},
-        {"activation": "gelu"},
+        {"activation": "mish"},
         {"activation": nn.ReLU()},
     ],
     ids=str,

@@ -39,14 +39,17 @@ def rows(flags):
 
 def formula(history, x, limit=6):
     """In float64, straight from the values."""
+    is_table = x.dim() == 2
     history, x = (t.double().reshape(*t.shape[:2], -1).numpy() for t in (history, x))
     centre = np.quantile(history.mean(2), 0.5, 0, method="lower")[:, None]
     typical = np.quantile(np.sqrt(((history - centre) ** 2).mean((1, 2))), 0.5, method="lower")
     ordinary = np.quantile(np.sqrt(((history - centre) ** 2).mean(2)), 0.9, 0, method="lower")
     x = np.where(np.isfinite(x), x, centre)
     size = np.sqrt(((x - centre) ** 2).mean((1, 2), keepdims=True))
+    wild = size > limit**2 * typical
+    origin = centre if is_table else np.where(wild, x.mean(2, keepdims=True), centre)
     with np.errstate(all="ignore"):
-        shrunk = (x - centre) * np.where(size > limit**2 * typical, 1.5, 2) * typical / size
+        shrunk = (x - origin) * np.where(wild, 1.5, 2) * typical / size
     shrunk = centre + shrunk.clip(-limit * ordinary[:, None], limit * ordinary[:, None])
     beyond = np.sqrt(((x - centre) ** 2).mean(2, keepdims=True)) > ordinary[:, None]
     return torch.from_numpy(np.where((size > limit * typical) & beyond, shrunk, x))
@@ -77,13 +80,14 @@ def test_sound_values_keep_their_bits_dtype_and_layout(dtype, layout):
     guard = warm((3, 8, 8)).to(dtype)
     x = torch.randn(8, 3, 8, 8).to(dtype, memory_format=layout)
     x[0, 0, 0, 0], x[1, 1, 1, 1], x[2] = -0.0, math.nan, torch.finfo(dtype).max / 2
+    x[2, :, ::2] *= -1
     before = x.clone()
     y = guard(x)
     assert (y.dtype, y.stride()) == (dtype, x.stride())
     assert rows(guard.flagged) == [1, 2]
     assert y[0, 0, 0, 0].signbit()
     assert (y != x).sum((1, 2, 3)).tolist() == [0, 1, 192, 0, 0, 0, 0, 0]
-    assert y[2].float().mean().item() == pytest.approx(1.5, rel=0.05)
+    assert y[2].float().abs().mean().item() == pytest.approx(1.5, rel=0.05)
     assert_close(x, before, rtol=0, atol=0, equal_nan=True)
     assert guard.typical.dtype == torch.float32
 
@@ -97,6 +101,18 @@ def test_batch_of_one_is_guarded_once_there_is_history(shape):
         guard(sample)
     assert guard(loud).abs().max() < 4
     assert guard.flagged.tolist() == [True]
+
+
+def test_image_that_was_never_rescaled_comes_back_centred_with_its_nan_repaired():
+    pixels = torch.rand(64, 1, 16, 16)
+    x = (pixels - 0.5) / 0.29
+    x[5] = 255 * pixels[5]
+    x[5, 0, 0, 0] = math.nan
+    guard = SampleGuard()
+    y = guard(x)[5]
+    assert y[0, 0, 0] == guard.centre
+    assert y.mean().abs() < 0.05
+    assert y.std().item() == pytest.approx(1.5 / 2, rel=0.1)  # its deviation was half its size
 
 
 def test_first_batch_is_guarded_by_its_own_majority():

@@ -12,7 +12,7 @@ from trimnorm.errors import UserError
 from trimnorm.kernels import checks, route
 from trimnorm.kernels.route import can_branch_on
 from trimnorm.layers import sample_scores
-from trimnorm.layers.sample_scores import Moments, Usual
+from trimnorm.layers.sample_scores import Moments, Scores, Usual
 
 HISTORY = 1024  # samples
 MOST_PER_BATCH = 64  # of them, so that a few bad batches of any size stay a minority
@@ -29,7 +29,7 @@ class SampleGuard(nn.Module):
 
     Args:
         limit: a sample beyond this many times the typical size is shrunk to twice that size,
-            or to 1.5 times from beyond `limit`².
+            and somewhat further from beyond `limit`².
         channels: by default, as many as the first training batch has. Give it if something, such
             as an EMA, copies the model before that.
         channel_dim: where a batch has its channels; -1 for (N, time, features).
@@ -117,11 +117,11 @@ class SampleGuard(nn.Module):
         if can_branch_on(flagged) and not flagged.any():
             return input
         if isinstance(input, Tensor):
-            return self._restored(self._repaired(batches[0], flagged, scores.shrink, usual), input)
-        each = zip(batches, flagged.split(1), scores.shrink.split(1), input, strict=True)
+            return self._restored(self._repaired(batches[0], scores, usual), input)
+        each = (Scores(*one) for one in zip(*[figure.split(1) for figure in scores], strict=True))
         images = [
-            self._restored(self._repaired(x, flag, shrink, usual), image[None])[0]
-            for x, flag, shrink, image in each
+            self._restored(self._repaired(x, own, usual), image[None])[0]
+            for x, own, image in zip(batches, each, input, strict=True)
         ]
         return tuple(images) if isinstance(input, tuple) else images
 
@@ -195,21 +195,24 @@ class SampleGuard(nn.Module):
         for buffer, value in zip(kept, (*usual, known, self.recorded), strict=True):
             buffer.copy_(torch.where(due, value, buffer))
 
-    def _repaired(self, x: Tensor, flagged: Tensor, shrink: Tensor, usual: Usual) -> Tensor:
-        if can_branch_on(x):
-            return x.index_put((flagged,), self._shrunk(x[flagged], shrink[flagged], usual))
-        return self._shrunk(x, shrink, usual)
+    def _repaired(self, x: Tensor, scores: Scores, usual: Usual) -> Tensor:
+        if not can_branch_on(x):
+            return self._shrunk(x, scores, usual)
+        rows = scores.too_large | scores.not_finite
+        own = Scores(*(figure[rows] for figure in scores))
+        return x.index_put((rows,), self._shrunk(x[rows], own, usual))
 
-    def _shrunk(self, x: Tensor, shrink: Tensor, usual: Usual) -> Tensor:
+    def _shrunk(self, x: Tensor, scores: Scores, usual: Usual) -> Tensor:
         spread = (..., *[None] * (x.dim() - 2))
-        centre, shrink = usual.centre[spread], shrink[spread]
-        x = torch.where(x.abs() < math.inf, x, centre.to(x.dtype))
+        centre, shrink = usual.centre[spread], scores.shrink[spread]
+        # An image that was never rescaled is off centre too. A table's value is all offset.
+        origin = centre + scores.wild_offset[spread] if x.dim() > 2 else centre
+        finite = x.abs() < math.inf
+        x = torch.where(finite, x, centre.to(x.dtype))
         # Where one value makes all of a sample's size, shrinking alone would leave a tall spike.
-        most = torch.where(usual.channel_size > 0, self.limit * usual.channel_size, math.inf)[
-            spread
-        ]
-        shrunk = centre + ((x - centre) * shrink).clamp(-most, most)
-        return torch.where(shrink < 1, shrunk.to(x.dtype), x)
+        most = self.limit * torch.where(usual.channel_size > 0, usual.channel_size, math.inf)
+        shrunk = centre + ((x - origin) * shrink).clamp(-most[spread], most[spread])
+        return torch.where(finite & (shrink < 1), shrunk.to(x.dtype), x)
 
     def _per_channel(self, channels: int) -> dict[str, Tensor]:
         """For 0 channels, a centre and a size that suit any input."""

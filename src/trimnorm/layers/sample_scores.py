@@ -51,6 +51,7 @@ class Scores(NamedTuple):
     too_large: Tensor  # (N,)
     not_finite: Tensor  # (N,)
     shrink: Tensor  # (N, C): what to multiply x − centre by; exactly 1 where it is in scale
+    wild_offset: Tensor  # (N, C): its mean less the centre, beyond `limit`² typical sizes; else 0
 
 
 class UsualSpread(NamedTuple):
@@ -98,13 +99,15 @@ def score(moments: Moments, usual: Usual, limit: float) -> Scores:
     """
     sizes = _channel_sizes(moments, usual.centre)
     size = _root_mean_square(sizes)
-    target = torch.where(size > limit * limit * usual.typical, _WILD_SHRUNK_SIZE, SHRUNK_SIZE)
+    wild = size > limit * limit * usual.typical
+    target = torch.where(wild, _WILD_SHRUNK_SIZE, SHRUNK_SIZE)
     shrink = _shrink(size, usual.typical, limit, target).unsqueeze(1)
     too_large = ((shrink < 1) | (_shrink(sizes, usual.channel_size, limit * limit) < 1)).any(1)
     each = _shrink(sizes * shrink, usual.channel_size, limit)
     shrink = torch.where(too_large.unsqueeze(1) & (sizes > usual.channel_size), shrink * each, 1)
     relative = torch.where(usual.typical > 0, size / usual.typical, 0)
-    return Scores(relative, (shrink < 1).any(1), (moments.finite_share < 1).any(1), shrink)
+    offset = torch.where(wild.unsqueeze(1) & (usual.typical > 0), moments.mean - usual.centre, 0)
+    return Scores(relative, (shrink < 1).any(1), (moments.finite_share < 1).any(1), shrink, offset)
 
 
 def pooled(moments: Moments) -> Moments:
