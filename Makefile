@@ -36,10 +36,8 @@ lint: .venv/.installed-dev  ## ruff, mypy and the order of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.installed  ## the whole benchmark on the CPU, then the layers with page faults
+bench: .venv/.installed  ## the whole benchmark on the CPU
 	$(BIN)/trimnorm bench --device cpu --part all --rounds 5 --json results/bench-cpu.json
-	$(BIN)/trimnorm bench --device cpu --page-faults --part layers --part fused --rounds 5 \
-		--json results/bench-cpu-page-faults.json
 
 gpu: .venv/.installed-dev  ## the layers' tests and the whole benchmark on a GPU
 	$(BIN)/python -c "import torch, sys; sys.exit(0 if torch.cuda.is_available() else 'no GPU')"
