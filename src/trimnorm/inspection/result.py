@@ -1,6 +1,5 @@
 """What an inspection found, and the ways to look at it."""
 
-import html
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +11,7 @@ from trimnorm.common.spreadsheet import csv_text
 from trimnorm.errors import UserError
 from trimnorm.inspection.record import FORMAT_VERSION, Record, Suspect
 from trimnorm.inspection.reporting.text import summarise
-from trimnorm.report.page import save_text
+from trimnorm.report.page import in_frame, save_text
 
 
 class Inspection:
@@ -60,11 +59,7 @@ class Inspection:
         return summarise(self._record)
 
     def _repr_html_(self) -> str:
-        # A frame keeps the page's styles out of the notebook.
-        style = "width: 100%; height: 48rem; border: 0"
-        # Without a base of its own, its links would load the notebook inside it.
-        source = html.escape(self._page().replace("<head>", '<head><base href="about:srcdoc">', 1))
-        return f'<iframe title="trimnorm inspection" style="{style}" srcdoc="{source}"></iframe>'
+        return in_frame(self._page(), "trimnorm inspection")
 
     def _json(self) -> str:
         return json.dumps(self._record, allow_nan=False)

@@ -1,5 +1,6 @@
 """Fill a template. Every page extends `base.html` and loads nothing from outside itself."""
 
+import html
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +38,16 @@ def render_page(template: Path, *, title: str, **context: object) -> str:
     )
     environment.filters["number"] = number
     return environment.get_template(template.name).render(title=title, **context)
+
+
+def in_frame(page: str, title: str) -> str:
+    """The page for a notebook. A frame keeps the styles of each out of the other."""
+    style = "width: 100%; height: 48rem; border: 0"
+    # Without a base of its own, its links would load the notebook inside it.
+    source = html.escape(page.replace("<head>", '<head><base href="about:srcdoc">', 1))
+    # A notebook stores it as UTF-8, and the file names in a page need not be valid Unicode.
+    source = source.encode(errors="backslashreplace").decode()
+    return f'<iframe title="{html.escape(title)}" style="{style}" srcdoc="{source}"></iframe>'
 
 
 def save_text(path: Path, text: str) -> None:
