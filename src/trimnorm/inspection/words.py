@@ -46,8 +46,10 @@ def percent(share: float | None) -> str:
 
 
 def change(ratio: float) -> str:
-    """A ratio as a signed percentage."""
-    return ("−" if ratio < 1 else "") + percent(abs(1 - ratio))
+    """A ratio as a signed percentage. It is rounded, since a bound can't take a sign."""
+    share = round(abs(1 - ratio), 6)
+    size = f"{share:.1%}" if 0.995 <= share < 1 else percent(share)
+    return "−" * (ratio < 1 and share > 0) + size
 
 
 def what_was_seen(record: Record) -> str:
