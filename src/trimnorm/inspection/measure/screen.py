@@ -128,14 +128,18 @@ class Screen:
     def _sample_of_all(self) -> tuple[np.ndarray, np.ndarray]:
         rows = np.concatenate([self._reference, self._rows[: self._held]])
         lots = np.concatenate([self._lots, np.random.default_rng(self._seen).random(self._held)])
-        kept = lots.argsort()[: max(_FEWEST_DRAWN, _DRAWN_NUMBERS // rows.shape[1])]
+        kept = lots.argsort()[: self._drawn]
         return rows[kept], lots[kept]
 
+    @property
+    def _drawn(self) -> int:
+        return max(_FEWEST_DRAWN, _DRAWN_NUMBERS // self._rows.shape[1])
+
     def _judge(self) -> tuple[list[Suspect], int, bool]:
-        held = Sketch.of(torch.from_numpy(self._rows[: self._held]))
-        reasons, sizes, isolated = _verdicts(
-            held, Sketch.of(torch.from_numpy(self._sample_of_all()[0]))
-        )
+        among = held = Sketch.of(torch.from_numpy(self._rows[: self._held]))
+        if self._seen > min(self._held, self._drawn):  # else the sample would be a copy of all
+            among = Sketch.of(torch.from_numpy(self._sample_of_all()[0]))
+        reasons, sizes, isolated = _verdicts(held, among)
         rows = (reasons >= 0).nonzero()[:, 0]
         found = self._indices[rows.numpy()].tolist(), reasons[rows].tolist(), sizes[rows].tolist()
         suspects = [

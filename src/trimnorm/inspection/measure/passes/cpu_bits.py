@@ -37,7 +37,7 @@ def count_bits(x: Tensor, counts: BitCounts) -> None:
 def largest_size(x: Tensor) -> float:
     bits = x.numpy().reshape(-1).view(np.int32)
     parts = share_out(lambda first, last: _largest(bits[first:last]), bits.size, bits.size // 32)
-    return float(int32(max(parts)).view(float32))
+    return float(_as_float(max(parts)))
 
 
 @serial_kernel

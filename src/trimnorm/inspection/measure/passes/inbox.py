@@ -26,7 +26,8 @@ class Inbox:
             torch.cuda.synchronize(device)
         posted, self._posted, self._devices = self._posted, [], set()
         for take, results in posted:
-            take(*(each.numpy() if isinstance(each, Tensor) else each for each in results))
+            # A list: unpacking a generator would park one more tuple in Python's free list.
+            take(*[each.numpy() if isinstance(each, Tensor) else each for each in results])
 
     def _sent(self, value: Any) -> Any:
         if not isinstance(value, Tensor):
