@@ -84,3 +84,13 @@ def test_extremes_give_finite_figures(name, mean, std):
 def test_an_impossible_gaussian_is_refused(mean, std):
     with pytest.raises(UserError, match="must be between"):
         fit_gaussian("float16", mean, std)
+
+
+@pytest.mark.parametrize(("name", "largest"), [("int8", 127), ("int4", 7)])
+def test_integer_formats_match_sampling(name, largest):
+    for mean, std in GAUSSIANS:
+        x = mean + std * DRAWS
+        noise = np.mean((x.round().clip(-largest, largest) - x) ** 2)
+        fit = fit_gaussian(name, mean, std)
+        assert fit.snr == pytest.approx(10 * math.log10(std**2 / noise), abs=0.1)
+        assert fit.values == (abs(np.arange(-largest, largest + 1) - mean) <= 3 * std).sum()

@@ -143,3 +143,30 @@ def test_a_missing_dimension_or_a_list_of_formats_is_refused():
         round_to(torch.ones(3), "float16", block_size=2, dim=1)
     with pytest.raises(UserError, match="unknown format"):
         round_to(torch.ones(3), ["float16"])
+
+
+@pytest.mark.parametrize(("name", "largest"), [("int8", 127), ("int4", 7)])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_integers_round_as_in_torchs_fake_quantisation(name, largest, dtype):
+    drawn = torch.randn(100_000, generator=torch.Generator().manual_seed(0)) * largest
+    x = torch.cat([torch.tensor(EVERY_FLOAT16).float(), drawn]).to(dtype)
+    x = x[x.isfinite()]
+    expected = torch.fake_quantize_per_tensor_affine(x.float(), 1.0, 0, -largest, largest)
+    assert round_to(x, name).dtype == dtype
+    assert_same_bits(round_to(x, name).float(), expected.numpy())
+    target = get_format(name)
+    assert (target.bits, target.largest) == (int(name[3:]), largest)
+    assert target.finite_values == len(expected.unique())
+
+
+def test_an_integer_format_saturates_and_keeps_a_nan():
+    rounded = round_to(torch.tensor([math.inf, -1e30, math.nan]), "int8")
+    assert_same_bits(rounded, np.float32([127, -127, math.nan]))
+
+
+def test_blocks_of_int8_are_mxint8():
+    """Its elements are multiples of 2⁻⁶ below 2."""
+    x = torch.tensor([[5.0, 0.04, -7.999, 1.1], [0.3, -0.001, 0.1, 0.0]])
+    scale = 2 ** x.abs().amax(1, keepdim=True).log2().floor()
+    expected = (x / scale * 64).round().clamp(-127, 127) / 64 * scale
+    assert torch.equal(round_to(x, "int8", block_size=4), expected)

@@ -11,7 +11,7 @@ def formats(
         list[str] | None,
         Argument(
             metavar="[FORMAT]...",
-            help="Such as float8_e4m3fn, or widths such as e5m4.  [default: the usual ones]",
+            help="Such as int8, float8_e4m3fn, or widths such as e5m4.  [default: the usual ones]",
         ),
     ] = None,
     mean: Annotated[float, Option(help="The Gaussian's mean.")] = 0,

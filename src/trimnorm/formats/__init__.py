@@ -1,4 +1,4 @@
-"""Floating-point formats as data, and rounding to them."""
+"""Number formats as data, and rounding to them."""
 
 from trimnorm.formats.catalog import FORMATS, Format, get_format
 from trimnorm.formats.rounding import round_to

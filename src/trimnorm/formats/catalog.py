@@ -1,4 +1,4 @@
-"""What a floating-point format is, and the ones that have names."""
+"""What a number format is, and the ones that have names."""
 
 import math
 import re
@@ -20,18 +20,25 @@ class Format:
         "fn"     no infinity; the top code is NaN
         "fnuz"   no infinity; the code of negative zero is NaN
         "none"   every code is a number
+        "int"    as "none", but with one zero
+
+    With one exponent bit all values are evenly spaced, so a symmetric integer format is one too.
     """
 
     name: str
     exponent_bits: int
     mantissa_bits: int
     bias: int
-    specials: Literal["ieee", "fn", "fnuz", "none"] = "ieee"
+    specials: Literal["ieee", "fn", "fnuz", "none", "int"] = "ieee"
     signed: bool = True
 
     @property
     def bits(self) -> int:
         return self.signed + self.exponent_bits + self.mantissa_bits
+
+    @property
+    def is_integer(self) -> bool:
+        return self.specials == "int"
 
     @property
     def min_exponent(self) -> int:
@@ -82,6 +89,10 @@ FORMATS: Mapping[str, Format] = MappingProxyType(
         )
     }
 )
+# Apart from FORMATS, whose names programs look up in ml_dtypes. −127 to 127, and −7 to 7.
+INTEGER_FORMATS: Mapping[str, Format] = MappingProxyType(
+    {f"int{bits}": Format(f"int{bits}", 1, bits - 2, 3 - bits, "int") for bits in (8, 4)}
+)
 # What the inspector and `trimnorm formats` try, unless they are given others.
 USUAL_FORMATS = (
     "float16",
@@ -98,12 +109,12 @@ _WIDE = Format("float32", 8, 23, 127), Format("float64", 11, 52, 1023)
 
 
 def get_format(name: str | Format) -> Format:
-    """The format with one of ml_dtypes' names, or IEEE-style widths such as "e5m4"."""
+    """The format named as in ml_dtypes, "int8", "int4", or IEEE-style widths such as "e5m4"."""
     if isinstance(name, Format):
         return name
     if isinstance(name, str) and name in FORMATS:
         return FORMATS[name]
-    for other in (_UNSIGNED, *_WIDE):
+    for other in (*INTEGER_FORMATS.values(), _UNSIGNED, *_WIDE):
         if name == other.name:
             return other
     if name == "float8_e8m0fnu":
@@ -114,7 +125,7 @@ def get_format(name: str | Format) -> Format:
     widths = re.fullmatch(r"e(\d{1,3})m(\d{1,3})", str(name))
     if widths is None:
         raise UserError(
-            f"unknown format {name!r}; use one of {', '.join(FORMATS)}, "
+            f"unknown format {name!r}; use one of {', '.join([*INTEGER_FORMATS, *FORMATS])}, "
             "or exponent and mantissa widths such as 'e5m4'"
         )
     exponent_bits, mantissa_bits = map(int, widths.groups())

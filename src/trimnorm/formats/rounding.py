@@ -34,7 +34,7 @@ def round_to(
     Overflow follows ml_dtypes: infinity if the format has one, else NaN if it has one, else the
     largest value. With `saturate`, it is always the largest value. With `block_size`, each run of
     that many values along `dim` shares a power-of-two scale and saturates, as in the MX formats.
-    The gradient passes straight through.
+    "int8" and "int4" hold the integers up to ±127 and ±7. The gradient passes straight through.
     """
     target = get_format(format)
     if not isinstance(x, Tensor) or not x.is_floating_point():
@@ -96,6 +96,8 @@ def _saturated(x: Tensor, target: Format, dtype: torch.dtype) -> Tensor:
 
 
 def _round(x: Tensor, target: Format) -> Tensor:
+    if target.is_integer:
+        return x.round().clamp_(-target.largest, target.largest).add_(0.0)  # −0 + 0 is +0
     binade = _binade(x).clamp(target.smallest_normal, 2.0**target.max_exponent)
     steps = 2.0**target.mantissa_bits
     rounded = (x / binade).mul_(steps).round_().div_(steps).mul_(binade)

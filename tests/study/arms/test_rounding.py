@@ -127,3 +127,12 @@ def test_scaled_gradients_are_not_rounded(tmp_path):
 def test_a_list_of_formats_may_hold_an_unrounded_one(tmp_path):
     settings = f"train.activation_format=[none, {FLOAT4}]", "train.round_before_affine=true"
     assert len(plan(tmp_path, *settings).trials) == 2
+
+
+def test_an_integer_format_has_a_step_of_one_so_the_target_deviation_is_its_scale():
+    arm = {"target_std": 32.0}
+    model = variant("scaled", arm=arm, activation_format="int8", round_before_affine=True)
+    unit = F.batch_norm(images(), None, None, training=True)
+    torch.testing.assert_close(model(images()), 0.3 * (32 * unit).round().clamp(-127, 127))
+    with pytest.raises(UserError, match="remove round_gradients"):
+        variant("scaled", arm=arm, activation_format="int8", round_gradients=True)

@@ -55,6 +55,11 @@ def add_rounding(model: nn.Module, train: TrainConfig) -> None:
             "activation_format rounds what leaves a model's norms, and this one has none; "
             "choose a model with nn.BatchNorm layers"
         )
+    if train.round_gradients and get_format(train.activation_format).is_integer:
+        raise UserError(
+            f"round_gradients in {train.activation_format} would make every gradient below 0.5 "
+            "zero, since nothing is scaled; remove round_gradients, or choose a float format"
+        )
     for norm in norms.values():
         rounding = Rounding(train.activation_format, train.round_gradients)
         if train.round_before_affine:
