@@ -41,6 +41,12 @@ def test_gradients_where_one_over_the_variance_underflows(on, layout, settings):
     )
 
 
+def test_huge_values_that_cancel_in_the_mean(on, layout):
+    x = torch.randn(8, 2, 8, 8)
+    x[2, :, 1, 1], x[2, :, 1, 2] = 1e25, -1e25
+    on.check(x, layout=layout)
+
+
 def test_kept_values_that_start_with_a_hidden_outlier(on, layout):
     x = torch.randn(16, 2, 32, 32)
     x[0, :, 0, 0], x[5, :, 1, 1] = 3e3, 1e8

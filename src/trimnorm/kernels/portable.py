@@ -141,8 +141,9 @@ def _sums(values: Tensor, bounds: Tensor | None) -> tuple[Tensor, ...]:
         count, total = _sum_and_dot(d, values, one)
         centre = total / count.clamp(min=1)
         d.mul_(values - centre[:, None])
-    # A value whose square would overflow drags the centre far out. No d but 0 is small there.
-    unit = one.masked_fill(centre.abs() > 2.0**32, 2.0**-68)
+    # A value whose square would overflow drags the centre far out, unless one of the other sign
+    # cancels it. Either way no d that matters is small.
+    unit = one.masked_fill((centre.abs() > 2.0**32) | (d.amax(_BY_CHANNEL) > 2.0**40), 2.0**-68)
     d.mul_(unit[:, None])
     return count, centre, *_sum_and_dot(d, d, one), unit
 
