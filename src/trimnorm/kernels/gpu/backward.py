@@ -21,7 +21,10 @@ from trimnorm.kernels.gpu.tiles import Share, load_row, rounded_for
 
 
 class ThroughStatistics(NamedTuple):
-    """What the bracket takes from g: a line in x̂ for kept values, and the floor's line for all."""
+    """What the bracket takes from g: a line in x̂ for kept values, and the floor's line for all.
+
+    The levels take in `Affine.lag`, which spares the loop a register for each channel.
+    """
 
     bounds: Bounds
     kept_slope: tl.tensor
@@ -155,6 +158,7 @@ def _through_statistics(
 ) -> ThroughStatistics:
     everything, kept = stats.everything, stats.kept
     share = 1 / kept.n
+    lag = affine.lag.to(tl.float64)
     kept_slope = sum_g_x_hat * share
     floor_slope = tl.full(share.shape, 0, tl.float64)
     floor_level = floor_slope
@@ -164,11 +168,11 @@ def _through_statistics(
         gap = (kept.mean - everything.mean) * affine.inv_std.to(tl.float64)
         kept_slope = tl.where(binds, 0.0, kept_slope)
         floor_slope = tl.where(binds, sum_g_x_hat * job.settings.variance_floor / everything.n, 0.0)
-        floor_level = floor_slope * gap
+        floor_level = floor_slope * (gap + lag)
     return ThroughStatistics(
         inward(stats.bounds),
         kept_slope.to(tl.float32),
-        (sum_g * share).to(tl.float32),
+        (sum_g * share + kept_slope * lag).to(tl.float32),
         floor_slope.to(tl.float32),
         floor_level.to(tl.float32),
     )
@@ -207,7 +211,7 @@ def _write_tile(
     lines: ThroughStatistics,
     OPTIONS: tl.constexpr,
 ) -> None:
-    x_hat = _x_hat(values, affine)
+    x_hat = (values - affine.centre) * affine.inv_std  # but for the lag
     kept = (values >= lines.bounds.low) & (values <= lines.bounds.high)
     g = tl.where(kept, g - tl.fma(x_hat, lines.kept_slope, lines.kept_level), g)
     if OPTIONS.floored:
