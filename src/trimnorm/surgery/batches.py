@@ -1,14 +1,15 @@
 """Run a model over a user's batches, and leave its modes as they were."""
 
+import inspect
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trimnorm._torch import compiler_is_loaded
+from trimnorm._torch import compiler_is_loaded, tree_map_only
 from trimnorm.common.state import in_mode
 from trimnorm.errors import UserError
 
@@ -24,8 +25,9 @@ def run_batches(
 ) -> int:
     """Run the model on each batch without gradients, and return the number of batches.
 
-    Without `forward`, a batch is a tensor, or a tuple or list whose first item is one; it is moved
-    to the model's device. In train mode, norm layers update their running statistics as usual.
+    Without `forward`, a batch is a tensor, a mapping of the model's keyword arguments, or a tuple
+    or list that starts with either; it is moved to the model's device. In train mode, norm layers
+    update their running statistics as usual.
     """
     check_batches(batches)
     count = 0
@@ -59,10 +61,22 @@ def _uncompiled() -> AbstractContextManager[Any]:
 
 def _call_on_input(model: nn.Module, batch: Any) -> Any:
     x = batch[0] if isinstance(batch, tuple | list) and batch else batch
-    if not isinstance(x, Tensor):
-        raise UserError(
-            "a batch must be a tensor, or a tuple whose first item is one, got "
-            f"{type(x).__name__}; for other batches pass forward=lambda model, batch: ..."
-        )
-    first = next(itertools.chain(model.parameters(), model.buffers()), x)
-    return model(x.to(first.device))
+    first = next(itertools.chain(model.parameters(), model.buffers()), None)
+
+    def moved(tensor: Tensor) -> Tensor:
+        return tensor if first is None else tensor.to(first.device)
+
+    if isinstance(x, Tensor):
+        return model(moved(x))
+    given = type(x).__name__
+    if isinstance(x, Mapping):
+        try:
+            inspect.signature(model.forward).bind(**x)
+        except TypeError as error:
+            given += f" whose keys do not suit the model ({error})"
+        else:
+            return model(**tree_map_only(Tensor, moved, dict(x)))
+    raise UserError(
+        "a batch must be a tensor, a dict of the model's arguments, or a tuple that starts with "
+        f"either, got {given}; for other batches pass forward=lambda model, batch: ..."
+    )
