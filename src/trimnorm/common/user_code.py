@@ -16,6 +16,8 @@ from trimnorm.errors import UserError
 
 # The top-level modules imported from beside a study, each with the folder it came from.
 _imported_from: dict[str, Path] = {}
+# The digest that each module's file had when it last ran.
+_ran_as: dict[Path, str] = {}
 
 
 def is_reference(name: str) -> bool:
@@ -52,6 +54,11 @@ class UserFunction:
             raise UserError(f"{self.setting} cannot be imported: {error}") from error
         if Path(module.__file__ or "").resolve() != self.source.resolve():
             raise UserError(f"{self.setting}: another module has that name; rename {self.source}")
+        digest = self.fingerprint()
+        if _ran_as.get(self.source, digest) != digest and self.source.suffix == ".py":
+            # Not importlib.reload, whose cache misses an edit within the same second.
+            exec(compile(self.source.read_bytes(), self.source, "exec"), vars(module))
+        _ran_as[self.source] = digest
         function = getattr(module, self.name, None)
         if not callable(function):
             raise UserError(f'{self.setting}: "{self.name}" in {self.source} is not a function')
@@ -67,6 +74,20 @@ class UserFunction:
         except TypeError as error:
             raise UserError(f"{self.setting} takes {signature}: {error}; check its args") from error
         return function(**(wanted | arguments))
+
+    def check_call(self, expected: str, positional: int, named: dict[str, Any]) -> None:
+        """Refuse a function that cannot be called with that many arguments, and then these."""
+        function = self.load()
+        try:
+            signature = inspect.signature(function)
+        except ValueError:  # some that are written in C have none
+            return
+        try:
+            signature.bind(*[None] * positional, **named)
+        except TypeError as error:
+            raise UserError(
+                f"{self.setting} takes {signature}, but is called with {expected}: {error}"
+            ) from error
 
     def _is_in(self, folder: Path) -> bool:
         spec = PathFinder.find_spec(self.package, [str(folder)])

@@ -36,6 +36,9 @@ def tensor_split(dataset: Any, rows: np.ndarray, device: torch.device) -> Tensor
     if type(dataset) is Subset:
         return tensor_split(dataset.dataset, np.asarray(dataset.indices, np.int64)[rows], device)
     plain = type(dataset).__getitem__ is TensorDataset.__getitem__
-    if not plain or len(dataset.tensors) != 2 or not all(map(torch.is_tensor, dataset.tensors)):
+    if not plain or len(dataset.tensors) not in (2, 3):
         return None
-    return TensorSplit(dataset.tensors, rows % len(dataset), device)  # a Subset may count backwards
+    pair = tuple(dataset.tensors[:2])  # a third holds ids
+    if not all(map(torch.is_tensor, pair)):
+        return None
+    return TensorSplit(pair, rows % len(dataset), device)  # a Subset may count backwards

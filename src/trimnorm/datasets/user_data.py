@@ -26,6 +26,8 @@ _MOST_SCANNED = 100_000
 
 @dataclass(frozen=True)
 class _Pairs:
+    """Training needs no id, so one may be of any type."""
+
     dataset: Any
     indices: np.ndarray
 
@@ -34,10 +36,11 @@ class _Pairs:
 
     def __getitem__(self, index: int) -> Sample:
         sample = self.dataset[int(self.indices[index])]
-        if not isinstance(sample, tuple | list) or len(sample) != 2:
+        if not isinstance(sample, tuple | list) or len(sample) not in (2, 3):
+            size = f" of {len(sample)}" if isinstance(sample, tuple | list) else ""
             raise UserError(
-                f"sample {self.indices[index]} of the data is a {type(sample).__name__}, "
-                "but not a pair; each must be (input, target)"
+                f"sample {self.indices[index]} of the data is a {type(sample).__name__}{size}; "
+                "each must be (input, target) or (input, target, id)"
             )
         return sample[0], sample[1]
 

@@ -24,6 +24,7 @@ from trimnorm.study.spec.identity import assign_folders, default_folder
 from trimnorm.study.spec.plan import Study
 from trimnorm.study.store.records import DONE, Trial, load_trial
 from trimnorm.study.sweep import Options, check_options
+from trimnorm.study.training.preflight import check_trial, trials_to_check
 from trimnorm.study.training.runtime import repeatable
 from trimnorm.study.training.trainer import Trainer
 
@@ -57,6 +58,8 @@ def print_plan(study: Study, options: Options, console: Console) -> None:
         print_line(console, f"No estimate of the time, because the data is not here yet: {absent}")
     elif to_run:
         device = choose_device(options.device)
+        for trial in trials_to_check(to_run):
+            check_trial(trial, device, options.threads)
         seconds = estimate_seconds(to_run, device, options.threads)
         print_line(
             console,

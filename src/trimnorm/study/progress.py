@@ -90,7 +90,10 @@ def _outcome(record: TrialRecord) -> str:
     figures = [
         f"{metric.key} {value:{'.1f' if metric.percent else '#.4g'}}"
         for metric in task.reported()
-        if metric in (TRAIN_LOSS, *task.deciding)
+        if metric in (TRAIN_LOSS, *task.deciding) or metric.key == record.judge_by
         if (value := record.metrics.get(metric.key)) is not None
     ]
+    for name in record.metric_functions:
+        value = record.metrics.get(name)
+        figures.append(f"{name} {'not finite' if value is None else format(value, '#.4g')}")
     return f"{describe(record)}: {', '.join(figures)} ({record.seconds:.0f} s)"

@@ -15,6 +15,8 @@ from trimnorm.models import ModelConfig
 
 _LARGEST = 3.4e38  # that float32 holds
 UNROUNDED = "none"
+# What stands beside the settings and the metrics in a table of results.
+RESULT_COLUMNS = ("arm", "seed", "status", "backend", "weights_sha256", "folder", "error")
 
 Count = Annotated[int, Interval(ge=0, le=10**9)]
 PositiveCount = Annotated[int, Interval(gt=0, le=10**9)]
@@ -36,6 +38,16 @@ class Header:
     train: dict[str, Any] = field(default_factory=dict)
     arms: dict[str, dict[str, Any]] = field(default_factory=dict)
     paper: dict[str, Any] | None = None
+    metrics: dict[str, Any] = field(default_factory=dict)
+    judge_by: str | None = None
+
+
+@dataclass(frozen=True)
+class OwnMetric:
+    """A [metrics.NAME] table."""
+
+    function: str
+    higher_is_better: bool
 
 
 @dataclass(frozen=True)
@@ -92,6 +104,7 @@ class NormConfig:
     variance_floor: Annotated[float, Interval(ge=0, le=1)] = 0.0
     groups: PositiveCount = 32
     compensate: bool = False
+    args: dict[str, Any] = field(default_factory=dict, hash=False)
 
 
 @dataclass(frozen=True)

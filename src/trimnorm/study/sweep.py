@@ -1,7 +1,7 @@
 """`trimnorm sweep`: plan the trials, run those that are not done, and report."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import torch
@@ -21,6 +21,7 @@ from trimnorm.study.spec.plan import Study
 from trimnorm.study.store import records, tensorboard
 from trimnorm.study.store.folder import study_lock, write_versioned
 from trimnorm.study.store.records import Trial
+from trimnorm.study.training.preflight import check_judged
 from trimnorm.study.training.signals import Stopped, stop_at_once
 from trimnorm.study.training.trial import TRACEBACK_FILE, restore_history
 
@@ -106,9 +107,9 @@ def _lead(
     # Arms that override a varied key can share a trial.
     mine = {t.folder: t for t in (study.trials if index is None else [study.trials[index]])}
     _check_folder(folder)
+    to_run = _still_to_run(folder, list(mine.values()))
     with study_lock(folder):
         _store(folder, study)
-    to_run = _still_to_run(folder, list(mine.values()))
     print_line(console, f"{study.name}: {len(to_run)} of {len(mine)} trials to run, in {folder}")
     if earlier := _earlier_trials(folder, study):
         print_line(
@@ -186,6 +187,8 @@ def _store(folder: Path, study: Study) -> None:
         "name": study.name,
         "description": study.description,
         "paper": study.paper,
+        "metrics": {name: asdict(metric) for name, metric in study.metrics.items()},
+        "judge_by": study.judge_by,
         "trials": [trial.to_json() for trial in study.trials],
     }
     path = folder / records.STUDY_FILE
@@ -200,6 +203,8 @@ def _still_to_run(folder: Path, trials: list[Trial]) -> list[Trial]:
     for trial in trials:
         record = records.load_trial(folder, trial)
         status[trial.folder] = record.status
+        if record.status == "finished":
+            check_judged(trial, record.metrics)
         if record.status in records.DONE:
             restore_history(folder, record)
     waiting = [trial for trial in trials if status[trial.folder] not in records.DONE]

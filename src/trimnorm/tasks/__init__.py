@@ -1,20 +1,26 @@
 """What a model is trained to do: its loss, its metrics and its evaluation."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from trimnorm.datasets import Data
 from trimnorm.models import ModelConfig
 from trimnorm.tasks.detection import Detection
+from trimnorm.tasks.own_metrics import OwnMetrics
 from trimnorm.tasks.supervised import Classification, Regression
 from trimnorm.tasks.task import Task
 
 # A trial gets the first that suits its data.
 TASKS: tuple[type[Task], ...] = (Detection, Classification, Regression)
+BUILT_IN_METRICS = tuple(dict.fromkeys(m.key for task in TASKS[::-1] for m in task.reported()))
 
 
-def build_task(model: ModelConfig, data: Data, base: Path) -> Task:
-    return next(task for task in TASKS if task.suits(data))(model, data, base)
+def build_task(
+    model: ModelConfig, data: Data, base: Path, metrics: Mapping[str, str] | None = None
+) -> Task:
+    """`metrics` are the user's, each name with its module:function."""
+    task = next(task for task in TASKS if task.suits(data))
+    return task(model, data, base, OwnMetrics(metrics or {}, base))
 
 
 def task_of_results(keys: Collection[str], models: Collection[str] = ()) -> type[Task]:

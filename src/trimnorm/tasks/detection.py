@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from trimnorm.common.replica import Replica
@@ -20,6 +19,7 @@ from trimnorm.errors import UserError
 from trimnorm.models import ModelConfig
 from trimnorm.models.detectors import DETECTORS
 from trimnorm.tasks.metrics import Metric
+from trimnorm.tasks.own_metrics import OwnMetrics, gathered
 from trimnorm.tasks.task import Task
 
 BOX_AP = Metric("box_ap", "box AP", higher_is_better=True, percent=True)
@@ -39,8 +39,8 @@ class Detection(Task):
     models = tuple(DETECTORS)
     by_step = True
 
-    def __init__(self, model: ModelConfig, data: Data, base: Path) -> None:
-        super().__init__(model, data, base)
+    def __init__(self, model: ModelConfig, data: Data, base: Path, own: OwnMetrics) -> None:
+        super().__init__(model, data, base, own)
         if model.loss is not None:
             raise UserError("model.loss does not apply to a detector, which returns its own losses")
 
@@ -63,11 +63,9 @@ class Detection(Task):
                 # Alone, as padding to a neighbour's size would tie the result to the batching.
                 (output,) = model([image])
                 detections += _as_detections(output, int(target["image_id"]))
-        if replica.world_size > 1:
-            shards: list[Any] = [None] * replica.world_size
-            dist.all_gather_object(shards, detections)
-            detections = [detection for shard in shards for detection in shard]
-        return _average_precisions(self.data.val.samples.ground_truth(), detections)
+        detections, truth = gathered(detections, replica), self.data.val.samples.ground_truth()
+        self.own.add_whole(detections, truth)
+        return _average_precisions(truth, detections)
 
 
 def _average_precisions(truth: dict[str, Any], detections: list[Found]) -> dict[Metric, float]:

@@ -13,6 +13,7 @@ class Metric:
     name: str
     higher_is_better: bool
     percent: bool = False  # up to 100; any other metric may span orders of magnitude
+    own: bool = False  # a user's, whose name stays as written
 
     @property
     def direction(self) -> int:
@@ -20,7 +21,8 @@ class Metric:
 
     @property
     def title(self) -> str:
-        name = self.name[0].upper() + self.name[1:] if self.name[0].isascii() else self.name
+        capital = self.name[0].isascii() and not self.own
+        name = self.name[0].upper() + self.name[1:] if capital else self.name
         return name + (" (%)" if self.percent else "")
 
     def write(self, value: float, sign: str = "") -> str:

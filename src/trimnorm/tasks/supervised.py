@@ -15,6 +15,8 @@ from trimnorm.datasets.user_data import are_labels
 from trimnorm.errors import UserError
 from trimnorm.models import ModelConfig
 from trimnorm.tasks.metrics import VAL_LOSS, Metric
+from trimnorm.tasks.own_metrics import OwnMetrics, load_comparison
+from trimnorm.tasks.pairing import Compare, check_pairing
 from trimnorm.tasks.residuals import MAE, R2, Residuals
 from trimnorm.tasks.task import Task
 
@@ -28,11 +30,13 @@ class Supervised(Task):
     metrics: tuple[Metric, ...] = (VAL_LOSS, TOP1, TOP5)
     deciding: tuple[Metric, ...] = (TOP1,)
 
-    def __init__(self, model: ModelConfig, data: Data, base: Path) -> None:
-        super().__init__(model, data, base)
-        own = None if model.loss is None else UserFunction("model.loss", model.loss, base).load()
-        criterion = self.default_loss if own is None else own
-        self.criterion = criterion() if isinstance(criterion, type) else criterion
+    def __init__(self, model: ModelConfig, data: Data, base: Path, own: OwnMetrics) -> None:
+        super().__init__(model, data, base, own)
+        self.criterion: Compare = self.default_loss
+        self._unchecked: str | None = None  # the setting of a loss not yet known to pair rightly
+        if model.loss is not None:
+            function = UserFunction("model.loss", model.loss, base)
+            self.criterion, self._unchecked = load_comparison(function), function.setting
 
     def default_loss(self, outputs: Any, targets: Any) -> Tensor:
         if self.data.info.classes == 1:
@@ -73,6 +77,7 @@ class Supervised(Task):
         table = torch.zeros(2, len(self.metrics), dtype=torch.float64, device=replica.device)
         sums, samples = (dict(zip(self.metrics, row, strict=True)) for row in table)
         for outputs, batch in predictions:
+            self.own.add_batch(outputs, batch.targets)
             loss = self._compare(outputs, batch.targets).double() * batch.size
             for metric, total in ({VAL_LOSS: loss} | self.scores(outputs, batch.targets)).items():
                 sums[metric] += total
@@ -81,6 +86,8 @@ class Supervised(Task):
         return {metric: (sums[metric] / n).item() for metric, n in samples.items() if n}
 
     def _compare(self, outputs: Any, targets: Any) -> Tensor:
+        if self._unchecked and check_pairing(self._unchecked, self.criterion, outputs, targets):
+            self._unchecked = None
         loss = self.criterion(outputs, targets)
         if isinstance(loss, Tensor) and not loss.ndim:
             return loss

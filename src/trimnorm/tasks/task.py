@@ -10,6 +10,7 @@ from trimnorm.common.replica import Replica
 from trimnorm.datasets import Batch, Data
 from trimnorm.models import ModelConfig
 from trimnorm.tasks.metrics import TRAIN_LOSS, VAL_LOSS, Metric
+from trimnorm.tasks.own_metrics import OwnMetrics
 
 
 class Task(ABC):
@@ -20,8 +21,13 @@ class Task(ABC):
     models: tuple[str, ...] = ()  # how the names of the models that serve no other task begin
     by_step = False  # whether its results are told in steps rather than epochs
 
-    def __init__(self, model: ModelConfig, data: Data, base: Path) -> None:
-        self.data = data
+    def __init__(self, model: ModelConfig, data: Data, base: Path, own: OwnMetrics) -> None:
+        self.data, self.own = data, own
+
+    @property
+    def keys(self) -> list[str]:
+        """Of all that an evaluation can give."""
+        return [*(metric.key for metric in self.metrics), *self.own.functions]
 
     @classmethod
     def reported(cls) -> list[Metric]:
@@ -39,4 +45,7 @@ class Task(ABC):
     def evaluate(
         self, model: nn.Module, batches: Iterable[Batch], replica: Replica
     ) -> dict[Metric, float]:
-        """From this replica's batches to the whole set's metrics. The caller sets eval mode."""
+        """From this replica's batches to the whole set's metrics. The caller sets eval mode.
+
+        The outputs and the targets also go to `own`, for the caller to take.
+        """

@@ -72,6 +72,7 @@ FIRST_DEFAULTS = {
         "variance_floor": 0.0,
         "groups": 32,
         "compensate": False,
+        "args": {},
     },
 }
 

@@ -3,13 +3,16 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from torch import nn
 
 from trimnorm._torch import BatchNorm
+from trimnorm.common.user_code import is_reference
 from trimnorm.errors import UserError
 from trimnorm.study.arms import replacements
 from trimnorm.study.arms.gains import Scaling, as_set, as_twin, scale_gammas
+from trimnorm.study.arms.own import install_own
 from trimnorm.study.arms.replacements import NoNorm, batch_norms, group_norm
 from trimnorm.study.schema import NormConfig
 from trimnorm.surgery import convert, revert
@@ -26,7 +29,7 @@ class Norm:
     ours: bool = False  # the batch norms become trimnorm's
     filters: bool = False  # and those drop outliers, in calibration as in training
     scaling: Callable[[NormConfig], Scaling] = as_set
-    install: Callable[[nn.Module, NormConfig], None] | None = None  # any other change
+    install: Callable[[nn.Module, NormConfig, Path], None] | None = None  # any other change
     synchronisable: bool = True  # it keeps batch statistics, which ranks can share
     standardises: bool = True  # so that `scaling` tells how its output is spread
 
@@ -37,7 +40,7 @@ class Norm:
 def _replacing(make: Callable[[BatchNorm, NormConfig], nn.Module], *keys: str) -> Norm:
     """A norm that puts a layer without batch statistics where each batch norm was."""
 
-    def install(model: nn.Module, config: NormConfig) -> None:
+    def install(model: nn.Module, config: NormConfig, _: Path) -> None:
         replacements.replace_batch_norms(model, lambda stock: make(stock, config))
 
     return Norm(keys, install=install, synchronisable=False)
@@ -54,23 +57,34 @@ NORMS = {
     "filtered-group": _replacing(
         lambda stock, arm: group_norm(stock, arm.groups, arm.threshold), "groups", "threshold"
     ),
-    "noisy": Norm(install=lambda model, _: replacements.add_noise(model)),
+    "noisy": Norm(install=lambda model, *_: replacements.add_noise(model)),
 }
+OWN_NORM = "module:function"
+_OWN = Norm(("args",), install=install_own, standardises=False)
+
+
+def norm_of(name: str) -> Norm:
+    return _OWN if is_reference(name) else NORMS[name]
 
 
 def scaling_of(config: NormConfig) -> Scaling:
-    return NORMS[config.norm].scaling(config)
+    return norm_of(config.norm).scaling(config)
 
 
 def apply_norm(
-    model: nn.Module, config: NormConfig, *, sync: bool = False, calibrate: Calibrate | None = None
+    model: nn.Module,
+    config: NormConfig,
+    *,
+    base: Path = Path(),
+    sync: bool = False,
+    calibrate: Calibrate | None = None,
 ) -> None:
     """Change the model in place. Draws no random number, so all arms start from the same weights.
 
     `calibrate` moves a pretrained model onto the training data's statistics. Every arm gets it,
     or the control would differ from the others by more than its norm.
     """
-    norm = NORMS[config.norm]
+    norm = norm_of(config.norm)
     if (norm.ours or norm.install) and not batch_norms(model):
         raise UserError(
             f'norm = "{config.norm}" changes the batch norms of a model, and this one has none; '
@@ -101,4 +115,4 @@ def apply_norm(
         if scaling.gain != 1:
             scale_gammas(model, scaling.gain, trained)
     if norm.install:
-        norm.install(model, config)
+        norm.install(model, config, base)

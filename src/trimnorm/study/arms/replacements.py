@@ -12,6 +12,7 @@ from trimnorm.surgery.folding import is_trained
 from trimnorm.surgery.groups import fitting_groups
 
 _NOISE_SCALES = (1.0, 1.25)
+_OWN_MARK = "trimnorm_own"
 
 
 class NoNorm(nn.Module):
@@ -86,10 +87,25 @@ def replace_batch_norms(model: nn.Module, make: Callable[[BatchNorm], nn.Module]
         model.set_submodule(name, made[norm])
 
 
+def mark_own(layer: nn.Module) -> nn.Module:
+    """Not wrapped, so that its weights keep their names."""
+    vars(layer)[_OWN_MARK] = True
+    return layer
+
+
+def is_own(layer: nn.Module) -> bool:
+    return _OWN_MARK in vars(layer)
+
+
 def norm_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """The norms of any arm's model, or what stands where they were."""
+    """The norms of any arm's model, or what stands where they were. A user's counts as one."""
     kinds = BatchNorm, nn.GroupNorm, NoNorm
-    return {name: module for name, module in model.named_modules() if isinstance(module, kinds)}
+    inner = {part for own in filter(is_own, model.modules()) for part in list(own.modules())[1:]}
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if (isinstance(module, kinds) or is_own(module)) and module not in inner
+    }
 
 
 def add_noise(model: nn.Module) -> None:
@@ -99,7 +115,7 @@ def add_noise(model: nn.Module) -> None:
 
 def add_after(norm: nn.Module, name: str, module: nn.Module, *, first: bool) -> None:
     """Pass the norm's output through the module, before or after those added earlier."""
-    if isinstance(drop := getattr(norm, "drop", None), nn.Module):
+    if isinstance(drop := getattr(norm, "drop", None), nn.Module) and not is_own(norm):
         # timm's norm runs its dropout between the norm and the activation.
         norm.drop = nn.Sequential(module, drop) if first else nn.Sequential(drop, module)
     else:

@@ -40,10 +40,10 @@ def joined(device: str) -> Iterator[Replica]:
 
 def run(folder: Path, trials: Sequence[Trial], *, replica: Replica, threads: int) -> None:
     """The leader's `trials` count. A crash is recorded and raised: the ranks are out of step."""
-    for trial in trials_to_check(trials):
-        check_trial(trial, replica.device, threads)
     shared = [trials]
     dist.broadcast_object_list(shared)
+    for trial in trials_to_check(shared[0]):  # on every rank: a user's loss may wait for them all
+        check_trial(trial, replica.device, threads)
     for trial in shared[0]:
         with trial_lock(folder, trial) if replica.leads else nullcontext():
             records = [load_trial(folder, trial) if replica.leads else None]

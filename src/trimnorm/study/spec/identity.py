@@ -8,11 +8,13 @@ from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 
+from trimnorm.common.user_code import UserFunction, is_reference
 from trimnorm.datasets import DataConfig, data_task, find_source
 from trimnorm.models import ModelConfig, check_model, fingerprint_model
 from trimnorm.study.schema import NormConfig, TrainConfig, TrialConfig
 from trimnorm.study.spec.plan import Study
 from trimnorm.study.store.records import Json, Trial
+from trimnorm.tasks.own_metrics import metric_function
 
 _DEFAULTS = asdict(TrialConfig(DataConfig(), ModelConfig(), TrainConfig(), NormConfig(norm="")))
 # The data's fingerprint stands for its path, so that data can move; the others change no result.
@@ -29,8 +31,22 @@ def assign_folders(study: Study, world_size: int = 1) -> Study:
         check_model(model, study.base, data_task(data, study.base))
         return [digest, fingerprint_model(model, study.base)]
 
+    @cache
+    def norm_code(arm: str, norm: str) -> list[str]:
+        if not is_reference(norm):
+            return []
+        return [UserFunction(f"arms.{arm}.norm", norm, study.base).fingerprint()]
+
+    @cache
+    def metric_code(name: str, function: str) -> str:
+        return f"{name} {function} {metric_function(name, function, study.base).fingerprint()}"
+
     def with_folder(trial: Trial) -> Trial:
-        files = contents(trial.config.data, trial.config.model)
+        files = [
+            *contents(trial.config.data, trial.config.model),
+            *norm_code(trial.arm, trial.config.norm.norm),
+            *sorted(metric_code(*metric) for metric in trial.metric_functions.items()),
+        ]
         return replace(trial, folder=folder_name(trial, files, world_size))
 
     return replace(study, trials=[with_folder(trial) for trial in study.trials])
@@ -42,7 +58,8 @@ def folder_name(trial: Trial, fingerprints: list[str], world_size: int) -> str:
         chosen["data"].pop("corrupt_kind", None)
     identity = json.dumps([trial.arm, trial.seed, chosen, fingerprints, world_size], sort_keys=True)
     digest = hashlib.sha256(identity.encode()).hexdigest()[:12]
-    own = [f"{key}{value:g}" for key, value in sorted(chosen["norm"].items()) if key != "norm"]
+    keys = sorted((chosen["norm"] | trial.config.norm.args).items())
+    own = [f"{key}{value:g}" for key, value in keys if isinstance(value, int | float)]
     return f"{slug('-'.join([trial.arm, *own]))}-seed{trial.seed}-{digest}"
 
 

@@ -3,16 +3,15 @@
 import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
-from trimnorm.common.names import nearest
 from trimnorm.errors import UserError
 from trimnorm.study import schema
-from trimnorm.study.arms.norms import NORMS
-from trimnorm.study.schema import Header, NormConfig, TrainConfig, TrialConfig, write_value
+from trimnorm.study.schema import Header, OwnMetric, TrialConfig, write_value
 from trimnorm.study.spec import validation
+from trimnorm.study.spec.axes import Axis, Setting, read_arm, read_axis
+from trimnorm.study.spec.metrics import read_metrics
 from trimnorm.study.spec.source import Source
 from trimnorm.study.spec.validation import check_key, check_value, keys_of
 from trimnorm.study.store.records import Json, Trial, check_version
@@ -27,33 +26,19 @@ class Study:
     paper: Json | None
     base: Path
     trials: list[Trial]  # without folders until `identity.assign_folders` has seen the data
-
-
-@dataclass(frozen=True)
-class _Setting:
-    """One value of one key."""
-
-    table: str
-    key: str
-    name: str  # the key as reports show it
-    written: Any
-    value: Any
-    varied: bool
-
-
-# The values that one key takes: a single one, unless the file gives a list.
-_Axis = list[_Setting]
+    metrics: dict[str, OwnMetric] = field(default_factory=dict)
+    judge_by: str | None = None
 
 
 def plan_study(source: Source) -> Study:
     header = _read_header(source.tables)
     shared = [
-        _read_axis(table, key, written, f"{table}.{key}")
+        read_axis(table, key, written, f"{table}.{key}")
         for table in schema.SHARED
         for key, written in getattr(header, table).items()
     ]
-    arms = {name: _read_arm(name, table) for name, table in header.arms.items()}
-    written = {key for table in (header.train, *header.arms.values()) for key in table}
+    arms = {name: read_arm(name, table, shared) for name, table in header.arms.items()}
+    written = {axis[0].key for axes in (shared, *arms.values()) for axis in axes}
     if "decay_at" in written and "schedule" not in written:
         raise UserError('decay_at would be ignored by the default schedule; add schedule = "step"')
     count = _count(shared) * sum(map(_count, arms.values())) * len(header.seeds)
@@ -62,8 +47,12 @@ def plan_study(source: Source) -> Study:
             f"this study has {count:,} trials, and the limit is {MAX_TRIALS:,}; "
             "shorten its lists or its seeds, or split it"
         )
+    in_arms = [axis[0] for axes in arms.values() for axis in axes]
+    shown = {s.name for s in (*in_arms, *(axis[0] for axis in shared if axis[0].varied))}
+    metrics = read_metrics(header, shown)
+    functions = {name: metric.function for name, metric in metrics.items()}
     trials = [
-        trial
+        replace(trial, metric_functions=functions, judge_by=header.judge_by)
         for condition in itertools.product(*shared)
         for arm, axes in arms.items()
         for own in itertools.product(*axes)
@@ -71,8 +60,9 @@ def plan_study(source: Source) -> Study:
     ]
     validation.check_controls(trials)
     validation.check_corruption(trials)
-    paper = header.paper and _read_paper(header.paper, source.overridden)
-    return Study(header.name or source.name, header.description, paper or None, source.base, trials)
+    paper = (header.paper and _read_paper(header.paper, source.overridden)) or None
+    name = header.name or source.name
+    return Study(name, header.description, paper, source.base, trials, metrics, header.judge_by)
 
 
 def _read_header(tables: Json) -> Header:
@@ -90,61 +80,18 @@ def _read_header(tables: Json) -> Header:
     return header
 
 
-def _read_arm(name: str, table: Json) -> list[_Axis]:
-    where = f"arms.{name}"
-    axes = {}
-    for key, written in table.items():
-        check_key(key, [*keys_of(NormConfig), *keys_of(TrainConfig)], f"{where}.{key}")
-        home = "norm" if key in keys_of(NormConfig) else "train"
-        axes[key] = _read_axis(home, key, written, f"{where}.{key}")
-    if "norm" not in axes:
-        raise UserError(f"{where} has no norm; set it to one of {', '.join(NORMS)}")
-    for norm in (setting.value for setting in axes["norm"]):
-        if norm not in NORMS:
-            raise UserError(
-                f"{where}.norm is {norm!r}, an unknown norm{nearest(norm, list(NORMS))}"
-            )
-        for key in table:
-            readers = [other for other in NORMS if NORMS[other].reads(key)]
-            if readers and norm not in readers:
-                choices = " or ".join(f'"{reader}"' for reader in readers)
-                raise UserError(
-                    f'{where}.{key} would be ignored by norm = "{norm}"; '
-                    f"remove it, or use {choices}"
-                )
-    return list(axes.values())
-
-
-def _read_axis(table: str, key: str, written: Any, where: str) -> _Axis:
-    record = schema.TABLES[table]
-    check_key(key, list(keys_of(record)), where)
-    varied = validation.is_varied(record, key, written)
-    items = written if varied else [written]
-    if not items:
-        raise UserError(f"{where} is an empty list; give at least one value")
-    if key == "corrupt_kind":  # without its quotes, as after a shell, TOML reads nan as a number
-        items = [str(item) if isinstance(item, float) else item for item in items]
-    values = [check_value(record, key, item, where) for item in items]
-    validation.check_distinct(values, where)
-    ambiguous = sum(key in keys_of(schema.TABLES[other]) for other in schema.SHARED) > 1
-    name = f"{table}.{key}" if ambiguous else key
-    return [
-        _Setting(table, key, name, item, value, varied)
-        for item, value in zip(items, values, strict=True)
-    ]
-
-
-def _count(axes: list[_Axis]) -> int:
+def _count(axes: list[Axis]) -> int:
     return math.prod(map(len, axes))
 
 
 def _trials(
-    arm: str, own: tuple[_Setting, ...], shared: tuple[_Setting, ...], seeds: list[int], base: Path
+    arm: str, own: tuple[Setting, ...], shared: tuple[Setting, ...], seeds: list[int], base: Path
 ) -> Iterator[Trial]:
-    tables = {
-        table: record(**{s.key: s.value for s in (*shared, *own) if s.table == table})
-        for table, record in schema.TABLES.items()
-    }
+    values: dict[str, Json] = {table: {} for table in schema.TABLES}
+    for setting in *shared, *own:
+        keys, key = values[setting.table], setting.key
+        keys[key] = keys.get(key, {}) | setting.value if key == "args" else setting.value
+    tables = {table: record(**values[table]) for table, record in schema.TABLES.items()}
     varied = {s.name: s.written for s in own if s.varied}
     condition = {s.name: s.written for s in shared if s.varied}
     settings = condition | {s.name: s.written for s in own}
@@ -157,7 +104,8 @@ def _trials(
 
 def _read_paper(table: Json, overridden: tuple[str, ...]) -> Json:
     paper = validation.check_paper(table)
-    changed = [key for key in overridden if key not in {"seeds", "data.path", "data.workers"}]
+    harmless = "seeds", "data.path", "data.workers", "metrics", "judge_by"
+    changed = [key for key in overridden if not key.startswith(harmless)]
     if changed:
         warning = f"This run changed {', '.join(changed)}, so its figures may not be comparable."
         paper["note"] = f"{warning} {paper['note']}".strip()

@@ -9,6 +9,7 @@ from typing import Any, get_origin, get_type_hints
 from pydantic import ConfigDict, JsonValue, TypeAdapter, ValidationError
 
 from trimnorm.common.names import nearest, suggestion
+from trimnorm.common.user_code import is_reference
 from trimnorm.datasets import DataConfig
 from trimnorm.errors import UserError
 from trimnorm.formats import FORMATS, get_format
@@ -83,6 +84,7 @@ def check_controls(trials: Sequence[Trial]) -> None:
     """Refuse settings that are fine alone, but together defeat their purpose."""
     for trial in trials:
         train = trial.config.train
+        _check_own_arm(trial)
         if train.clip_norm and scaling_of(trial.config.norm).stands_in:
             raise UserError(
                 f"arms.{trial.arm} cannot use clip_norm: a twin or compensated arm rescales γ's "
@@ -114,6 +116,22 @@ def check_controls(trials: Sequence[Trial]) -> None:
                     f"{key} would be ignored in arms.{trial.arm}, which has no activation_format; "
                     'add one, such as "float8_e4m3fn"'
                 )
+
+
+def _check_own_arm(trial: Trial) -> None:
+    config, arm = trial.config, f"arms.{trial.arm}"
+    if config.data.validate_on_train and "train_limit" in trial.settings.keys() - trial.condition:
+        raise UserError(
+            f"{arm}.train_limit would change the validation set too, since data.validate_on_train "
+            "is set; remove one of the two"
+        )
+    reasons = {
+        "sync_norm": "only your function can build a layer that shares its statistics",
+        "round_before_affine": "only your layer knows where it applies γ and β",
+    }
+    for key, reason in reasons.items():
+        if is_reference(config.norm.norm) and getattr(config.train, key):
+            raise UserError(f"{arm} cannot use {key}: {reason}; set {key} = false in that arm")
 
 
 def check_corruption(trials: Sequence[Trial]) -> None:

@@ -1,6 +1,7 @@
 """Reads metrics.jsonl. The records here say what the reports need of each kind of line."""
 
 import json
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,7 +50,7 @@ class _Diagnostics(_Line):
 _KINDS = {"train": _Train, "eval": _Eval, "diagnostics": _Diagnostics}
 
 
-def read_history(path: Path) -> list[dict[str, Any]]:
+def read_history(path: Path, own_metrics: Collection[str] = ()) -> list[dict[str, Any]]:
     if not path.exists():
         return []
     remedy = "delete it, and the next sweep restores it"
@@ -63,15 +64,17 @@ def read_history(path: Path) -> list[dict[str, Any]]:
     for number, text in enumerate(texts, 1):
         if text.strip():
             with blaming(path, remedy, f"line {number}: "):
-                history.append(_read_line(text))
+                history.append(_read_line(text, own_metrics))
     return history
 
 
-def _read_line(text: str) -> dict[str, Any]:
+def _read_line(text: str, own_metrics: Collection[str]) -> dict[str, Any]:
     line = json.loads(text)
     if build(_Line, line).kind not in _KINDS:
         raise ValueError(f"its kind must be {' or '.join(_KINDS)}")
-    known = vars(build(_KINDS[line["kind"]], line))
+    # A user's metric named "filter" is no misspelling of "filtered".
+    own = own_metrics if line["kind"] == "eval" else ()
+    known = vars(build(_KINDS[line["kind"]], {k: v for k, v in line.items() if k not in own}))
     if line["kind"] == "eval":
         check_numbers({key: value for key, value in line.items() if key not in known})
     return line

@@ -12,6 +12,7 @@ from trimnorm.study.store.records import METRICS_FILE, Json
 from trimnorm.surgery import status
 
 GUARD_COUNTS = ("samples", "flagged", "too_large", "not_finite")
+NOT_METRICS = ("kind", "step", "epoch", "filtered", "guarded")  # in an evaluation's line
 
 
 @dataclass
@@ -64,8 +65,7 @@ class Journal:
 
     def final_metrics(self) -> Json:
         last = next((line for line in reversed(self.lines) if line["kind"] == "eval"), {})
-        others = "kind", "step", "epoch", "filtered", "guarded"
-        return {key: value for key, value in last.items() if key not in others}
+        return {key: value for key, value in last.items() if key not in NOT_METRICS}
 
 
 def take_mean(losses: list[float]) -> float:

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from trimnorm.errors import UserError
-from trimnorm.study.schema import Paper, TrialConfig
+from trimnorm.study.schema import OwnMetric, Paper, TrialConfig
 from trimnorm.study.store.checking import blaming, build, check_numbers, misspelling
 from trimnorm.study.store.history import read_history
+from trimnorm.tasks.metrics import Metric
 
 FORMAT_VERSION = 1
 
@@ -41,6 +42,8 @@ class Trial:
     seed: int
     config: TrialConfig
     base: str = "."  # where the paths and modules in those tables are found
+    metric_functions: dict[str, str] = field(default_factory=dict)  # of [metrics], by name
+    judge_by: str | None = None  # only so that it can be checked before training
 
     def to_json(self) -> Json:
         tables = {name: vars(table) for name, table in vars(self.config).items()}
@@ -76,6 +79,13 @@ class StudyRecord:
     description: str
     paper: Json | None
     trials: list[TrialRecord]  # by condition, then arm, then seed
+    metrics: dict[str, OwnMetric] = field(default_factory=dict)
+    judge_by: str | None = None
+
+    @property
+    def own_metrics(self) -> list[Metric]:
+        declared = self.metrics.items()
+        return [Metric(name, name, metric.higher_is_better, own=True) for name, metric in declared]
 
 
 def load_study(folder: Path) -> StudyRecord:
@@ -99,7 +109,7 @@ def load_trial(study_folder: Path, trial: Trial) -> TrialRecord:
     # The plan wins over the trial's copy of it: labels change when a study gains a list.
     planned = {key.name: getattr(trial, key.name) for key in fields(Trial)}
     record = read_trial(folder) if (folder / TRIAL_FILE).exists() else TrialRecord(**planned)
-    history = read_history(folder / METRICS_FILE)
+    history = read_history(folder / METRICS_FILE, trial.metric_functions)
     if record.status == "finished":
         _check_agreement(folder, record.metrics, history)
     # The record is written only when the trial starts and when it ends.

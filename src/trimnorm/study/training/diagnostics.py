@@ -73,7 +73,7 @@ class _Probe:
         return {
             name: getattr(norm, "target_std", 1.0) * _rms(gamma).item()
             for name, norm in self.norms.items()
-            if (gamma := gamma_of(norm)) is not None
+            if isinstance(gamma := gamma_of(norm), Tensor)
         }
 
     def gradient_norms(self) -> dict[str, float]:

@@ -97,11 +97,11 @@ class Loop:
         journal.diverged |= not self.trainer.weights_are_finite()
         metrics: Json = {TRAIN_LOSS.key: take_mean(journal.since_evaluation)}
         # A diverged model's accuracy would be an accident of how NaN sorts.
-        blank = {metric.key: None for metric in self.trainer.task.metrics}
+        blank = dict.fromkeys(self.trainer.task.keys)
         metrics |= blank if journal.diverged else self.trainer.evaluate()
         self._log("eval", **metrics, **journal.take_counts())
 
-    def _log(self, kind: str, **values: object) -> None:
+    def _log(self, kind: str, /, **values: object) -> None:
         step = self.journal.step
         line = make_line(kind, step=step, epoch=step / self.trainer.steps_per_epoch, **values)
         self.journal.lines.append(line)

@@ -1,31 +1,43 @@
 """Finds, before any training, the mistakes that show only once the data and a model are built."""
 
-from collections.abc import Sequence
+import traceback
+from collections.abc import Collection, Sequence
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from warnings import catch_warnings
 
 import torch
 
+from trimnorm.common.replica import Replica
 from trimnorm.datasets import load_data
+from trimnorm.datasets.workers import workers_kept
 from trimnorm.errors import UserError
 from trimnorm.models import build_model
 from trimnorm.study.arms.variant import make_variant
 from trimnorm.study.store.records import Trial
 from trimnorm.study.training.runtime import repeatable, reseed
+from trimnorm.study.training.trainer import Trainer
 from trimnorm.tasks import build_task
+from trimnorm.tasks.metrics import TRAIN_LOSS
+from trimnorm.tasks.own_metrics import MetricError
 
 
 def trials_to_check(trials: Sequence[Trial]) -> list[Trial]:
-    """One of each data set, model and norm, but for the first trial's: it checks itself."""
+    """One of each data set, model and norm. The first trial checks itself, but for its metrics.
+
+    Those take a whole evaluation, so the others are checked without them.
+    """
     kinds: dict[object, Trial] = {}
     for trial in trials:
-        config = trial.config
-        arm = config.norm.norm, config.norm.compensate, config.train.rounds
+        config, norm = trial.config, trial.config.norm
+        arm = norm.norm, norm.compensate, repr(norm.args), config.train.rounds
         kinds.setdefault((config.data.uncorrupted(), config.model, arm), trial)
-    return list(kinds.values())[1:]
+    first = [trial for trial in trials[:1] if _has_metrics(trial)]
+    return first + [replace(t, metric_functions={}, judge_by=None) for t in [*kinds.values()][1:]]
 
 
-def check_trial(trial: Trial, device: torch.device, threads: int) -> None:
+def check_trial(trial: Trial, device: torch.device, threads: int | None) -> None:
     """Raises `UserError` only. A crash is left for the trial to meet and record."""
     base, config = Path(trial.base), trial.config
     try:
@@ -33,10 +45,47 @@ def check_trial(trial: Trial, device: torch.device, threads: int) -> None:
         with repeatable(device, threads=threads, tf32=False):
             reseed(device, "data")
             data = load_data(config.data, base, device)
-            with catch_warnings(action="ignore"):  # the trial builds these again, and warns then
-                build_task(config.model, data, base)
-                make_variant(build_model(config.model, data.info, base), config)
+            # The trial builds these again, and warns then.
+            with catch_warnings(action="ignore"), workers_kept():
+                if config.model.loss or _has_metrics(trial):
+                    _rehearse(trial, device)
+                else:
+                    build_task(config.model, data, base)
+                    make_variant(build_model(config.model, data.info, base), config, base=base)
     except UserError:
         raise
+    except MetricError as error:
+        cause = error.__cause__ or error
+        # An untrained model may well find no positive, and leave a ratio without a denominator.
+        if not isinstance(cause, ArithmeticError):
+            frames = traceback.extract_tb(cause.__traceback__)[1:2]  # the user's function
+            where = "".join(f" ({frame.filename}, line {frame.lineno})" for frame in frames)
+            raise UserError(
+                f"{error}{where}, when tried on the untrained model; mend it, or let it return "
+                "NaN where it has no value"
+            ) from cause
     except Exception:
         return
+
+
+def check_judged(trial: Trial, measured: Collection[str]) -> None:
+    if trial.judge_by not in (None, *measured):
+        raise UserError(
+            f'judge_by is "{trial.judge_by}", which is not measured for this data and model; '
+            f"choose one of {', '.join(measured)}"
+        )
+
+
+def _has_metrics(trial: Trial) -> bool:
+    return bool(trial.metric_functions or trial.judge_by)
+
+
+def _rehearse(trial: Trial, device: torch.device) -> None:
+    """Call the user's loss, and any metrics, on what the untrained model gives."""
+    train = replace(trial.config.train, compile=False, calibration_batches=1)
+    trainer = Trainer(replace(trial, config=replace(trial.config, train=train)), Replica(device))
+    if _has_metrics(trial):
+        check_judged(trial, [TRAIN_LOSS.key, *trainer.evaluate()])
+    else:
+        with closing(trainer.batches(0)) as batches, torch.no_grad():
+            trainer.task.loss(trainer.model.eval(), trainer.prepared(next(batches)))

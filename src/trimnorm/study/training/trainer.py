@@ -42,12 +42,13 @@ class Trainer:
         self.steps_per_epoch = self.data.steps_per_epoch(train.batch_size, replica.world_size)
         self.total_steps = train.total_steps(self.steps_per_epoch)
 
-        self.task = build_task(trial.config.model, self.data, base)
+        self.task = build_task(trial.config.model, self.data, base, trial.metric_functions)
         reseed(device, self.seed, "weights")
         self.model = build_model(trial.config.model, self.data.info, base).to(device)
         make_variant(
             self.model,
             trial.config,
+            base=base,
             sync=train.sync_norm and replica.world_size > 1,
             calibrate=self._calibrate if trial.config.model.pretrained else None,
         )
@@ -106,9 +107,10 @@ class Trainer:
         )
         with self._autocast():
             metrics = self.task.evaluate(self.model, map(self.prepared, batches), self.replica)
+        own = self.task.own.take(self.replica)
         self.model.train()
         status(self.model, reset=True)  # a guard or a group norm has counted these batches too
-        return {metric.key: value for metric, value in metrics.items()}
+        return {metric.key: value for metric, value in metrics.items()} | own
 
     def prepared(self, batch: Batch) -> Batch:
         """In the trial's memory format and precision; the model widens its own inputs."""

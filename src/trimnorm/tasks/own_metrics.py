@@ -1,0 +1,138 @@
+"""A user's metrics, each computed from the whole validation set's outputs and targets."""
+
+import copy
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trimnorm._torch import tree_leaves, tree_map_only
+from trimnorm.common.replica import Replica
+from trimnorm.common.user_code import UserFunction
+from trimnorm.errors import UserError
+from trimnorm.tasks.pairing import Compare, check_pairing
+
+
+class MetricError(Exception):
+    """A user's metric has raised its `__cause__`."""
+
+
+def metric_function(name: str, reference: str, base: Path) -> UserFunction:
+    return UserFunction(f"metrics.{name}.function", reference, base)
+
+
+def load_comparison(function: UserFunction) -> Compare:
+    """A loss or a metric. A class, such as nn.L1Loss, is built first."""
+    loaded = function.load()
+    if isinstance(loaded, type):
+        return function.call({})
+    function.check_call("(outputs, targets)", 2, {})
+    return loaded
+
+
+class OwnMetrics:
+    """A task hands it what it predicts during an evaluation, and `take` then scores that."""
+
+    def __init__(self, references: Mapping[str, str], base: Path) -> None:
+        self.functions = {n: metric_function(n, given, base) for n, given in references.items()}
+        self._loaded = {name: load_comparison(found) for name, found in self.functions.items()}
+        self._batches: list[tuple[Any, Any]] = []
+        self._whole: tuple[Any, Any] | None = None
+        self._paired: set[str] = set()
+
+    def add_batch(self, outputs: Any, targets: Any) -> None:
+        if self.functions:
+            self._batches.append(tree_map_only(Tensor, _kept, (outputs, targets)))
+
+    def add_whole(self, outputs: Any, targets: Any) -> None:
+        """From a task that has gathered every rank's results itself."""
+        if self.functions:
+            self._whole = copy.deepcopy((outputs, targets))
+
+    def take(self, replica: Replica) -> dict[str, float]:
+        """On every rank, so that a mistake stops them all."""
+        if not self.functions:
+            return {}
+        batches, whole, self._batches, self._whole = self._batches, self._whole, [], None
+        if whole is None:
+            batches = gathered(batches, replica)
+            whole = _joined([b[0] for b in batches]), _joined([b[1] for b in batches])
+        return {name: self._score(name, *whole) for name in self.functions}
+
+    def _score(self, name: str, outputs: Any, targets: Any) -> float:
+        function, setting = self._loaded[name], self.functions[name].setting
+        # Before the real call, in which broadcasting would take memory for N × N values.
+        tensors = isinstance(outputs, Tensor) and isinstance(targets, Tensor)
+        if tensors and name not in self._paired and _differ_in_form(outputs, targets):
+            rows = _rows_to_try(targets)
+            check_pairing(setting, function, outputs[rows], targets[rows])
+            self._paired.add(name)
+        try:
+            value = function(*copy.deepcopy((outputs, targets)))  # it may sort them in place
+        except Exception as error:
+            leaves = (leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor))
+            if all(leaf.isfinite().all() for leaf in leaves):
+                raise MetricError(f"{setting} raised {type(error).__name__}: {error}") from error
+            return math.nan  # the model is at fault, not the metric
+        return _as_number(value, setting)
+
+
+def gathered(items: list[Any], replica: Replica) -> list[Any]:
+    """Every rank's, in the order of the ranks, which is that of the validation set."""
+    if replica.world_size == 1:
+        return items
+    shards: list[Any] = [None] * replica.world_size
+    dist.all_gather_object(shards, items)
+    return [item for shard in shards for item in shard]
+
+
+def _differ_in_form(outputs: Tensor, targets: Tensor) -> bool:
+    """Class scores against labels are left alone."""
+    return outputs.shape != targets.shape and outputs.squeeze().shape == targets.squeeze().shape
+
+
+def _rows_to_try(targets: Tensor) -> list[int]:
+    """The first, and the first with another target."""
+    return [0, int((targets != targets[0]).reshape(len(targets), -1).any(1).byte().argmax())]
+
+
+def _kept(tensor: Tensor) -> Tensor:
+    """In a form that NumPy takes. A model that squeezes a batch of one leaves no dimension."""
+    narrow = tensor.is_floating_point() and tensor.element_size() < 4
+    return torch.atleast_1d(tensor.to("cpu", torch.float32 if narrow else None, copy=True))
+
+
+def _joined(parts: list[Any]) -> Any:
+    """Batches to one batch, through the tuples and dicts that they may be made of."""
+    first = parts[0]
+    if isinstance(first, Tensor):
+        if len(shapes := {tuple(part.shape[1:]) for part in parts}) > 1:
+            raise UserError(
+                "[metrics] needs the validation batches joined, but one sample's outputs or "
+                f"targets have the shapes {' and '.join(map(str, sorted(shapes)[:2]))}; give all "
+                "one shape, and call squeeze() only with a dimension"
+            )
+        return torch.cat(parts)
+    if isinstance(first, Mapping):
+        return {key: _joined([part[key] for part in parts]) for key in first}
+    if not isinstance(first, tuple | list):
+        return None if first is None else parts
+    if all(isinstance(item, str | bytes) for item in first):  # these stack as a sequence
+        return [item for part in parts for item in part]
+    columns = [_joined(list(column)) for column in zip(*parts, strict=True)]
+    return type(first)(*columns) if hasattr(first, "_fields") else type(first)(columns)
+
+
+def _as_number(value: Any, setting: str) -> float:
+    is_array = isinstance(value, Tensor | np.ndarray | np.generic)
+    if is_array and math.prod(value.shape) == 1:
+        value = value.item()
+    if isinstance(value, int | float):
+        return float(value)
+    given = f"values of shape {tuple(value.shape)}" if hasattr(value, "shape") else f"{value!r:.60}"
+    raise UserError(f"{setting} returned {given}; return one number for the whole validation set")
