@@ -17,6 +17,7 @@ from trimnorm.surgery import calibrate, convert, revert, status
 
 if TYPE_CHECKING:
     from trimnorm.inspection import inspect, watch
+    from trimnorm.simulation import sensitivity, simulate
 
 __all__ = [
     "FilteredBatchNorm1d",
@@ -32,6 +33,8 @@ __all__ = [
     "functional",
     "inspect",
     "revert",
+    "sensitivity",
+    "simulate",
     "status",
     "watch",
 ]
@@ -40,4 +43,6 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name in ("inspect", "watch"):  # the inspector loads on first use
         return getattr(importlib.import_module("trimnorm.inspection"), name)
+    if name in ("simulate", "sensitivity"):
+        return getattr(importlib.import_module("trimnorm.simulation"), name)
     raise AttributeError(f"module 'trimnorm' has no attribute {name!r}")

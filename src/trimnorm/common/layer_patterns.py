@@ -1,4 +1,4 @@
-"""What `layers=` means, to `convert` and to the inspector alike."""
+"""What `layers=` means, to `convert` and to the inspector alike, and `skip=` to `simulate`."""
 
 import difflib
 from collections.abc import Callable, Iterable
@@ -14,11 +14,18 @@ Named = list[tuple[str, nn.Module]]
 
 
 def choose_layers(
-    modules: Named, layers: Layers, is_norm: Callable[[nn.Module], bool], *, only_norms: bool
+    modules: Named,
+    layers: Layers,
+    is_norm: Callable[[nn.Module], bool],
+    *,
+    only_norms: bool,
+    argument: str = "layers",
+    noun: str = "norm layer",
 ) -> Named:
     """The modules whose name or type a pattern matches, or that a function accepts; else the norms.
 
-    With `only_norms`, a module that matches stands for the norms in it.
+    With `only_norms`, a module that matches stands for the norms in it. `argument` and `noun`
+    are for errors.
     """
     norms = [(name, module) for name, module in modules if is_norm(module)]
     candidates = norms if only_norms else modules
@@ -32,7 +39,7 @@ def choose_layers(
     for pattern in patterns:
         if not isinstance(pattern, str):
             raise UserError(
-                'layers must be patterns for names or types, such as "layer4" or ["*.bn1", '
+                f'{argument} must be patterns for names or types, such as "layer4" or ["*.bn1", '
                 f'"BatchNorm1d"], or a function of (name, layer), got {type(pattern).__name__}'
             )
         named = {name for name, _ in modules if name == pattern or fnmatchcase(name, pattern)}
@@ -42,9 +49,9 @@ def choose_layers(
         if names and not found:
             nearest = difflib.get_close_matches(pattern, names, n=3, cutoff=0)
             raise UserError(
-                f"layers={pattern!r} matches no {'norm ' * only_norms}layer; the nearest names are "
-                f"{', '.join(map(repr, nearest))}. A type such as 'BatchNorm2d' works too, and * "
-                "matches anything"
+                f"{argument}={pattern!r} matches no {noun if only_norms else 'layer'}; the nearest "
+                f"names are {', '.join(map(repr, nearest))}. A type such as "
+                f"{type(candidates[-1][1]).__name__!r} works too, and * matches anything"
             )
         chosen |= found
     return [(name, module) for name, module in candidates if name in chosen]

@@ -1,0 +1,149 @@
+import copy
+import json
+import math
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+from tests.simulation.models import Running, images, net
+from trimnorm import sensitivity, simulate
+from trimnorm.errors import UserError
+
+
+def chain(length=6, fragile=(1, 4)):
+    """Each fragile layer gets one huge channel, which it ignores."""
+    layers = [nn.Linear(8, 8) for _ in range(length)]
+    for layer in layers:
+        nn.init.orthogonal_(layer.weight)
+    for index, size in zip(fragile, (50, 500), strict=False):
+        layers[index - 1].bias.data[0] = size
+        layers[index].weight.data[:, 0] = 0
+    return nn.Sequential(*layers), torch.randn(64, 8)
+
+
+def change(found, wide):
+    return ((found - wide).square().mean() / wide.var(correction=0)).sqrt().item()
+
+
+def test_the_worst_come_first_and_the_last_line_pastes(capsys):
+    model, x = chain()
+    found = sensitivity(model, iter(x.split(32)))
+    record, wide = found.to_dict(), model(x)
+    assert [layer["name"] for layer in record["layers"][:2]] == found.skip == ["4", "1"]
+    assert "100%" in capsys.readouterr().err
+
+    with simulate(model, [x], skip=lambda name, _: name != "4"):
+        assert record["layers"][0]["harm"] == pytest.approx(change(model(x), wide), rel=1e-3)
+    curve = {point["wide"]: point["harm"] for point in record["recovery"]}
+    with simulate(model, [x], **eval(f"dict({str(found).splitlines()[-1]})")):
+        assert curve[2] == pytest.approx(change(model(x), wide), rel=1e-3)
+    assert curve[0] > curve[1] > 0.05 > curve[2] > curve[6] == 0
+
+
+@pytest.mark.parametrize("higher_is_better", [True, False])
+def test_a_users_score_ranks_in_its_direction(higher_is_better):
+    model, x = chain()
+    wide, sign = model(x), -1 if higher_is_better else 1
+
+    def score(model):
+        assert not model.training
+        return 10 + sign * (model(x) - wide).square().mean()
+
+    found = sensitivity(model, [x], score=score, higher_is_better=higher_is_better, tolerance=0.003)
+    record = found.to_dict()
+    assert (found.skip, record["wide_score"]) == (["4", "1"], 10)
+    assert record["layers"][0]["harm"] == pytest.approx(abs(record["layers"][0]["score"] - 10))
+
+
+def test_a_loss_taken_for_a_score_is_pointed_out():
+    model, x = chain()
+    wide = model(x)
+    found = sensitivity(model, [x], score=lambda model: (model(x) - wide).square().mean())
+    assert "higher_is_better=False" in str(found)
+
+
+@pytest.mark.parametrize("batches", [1, 40])
+def test_the_cost_is_bounded_and_old_batches_are_let_go(batches):
+    (model, _), calls, alive, most_alive = chain(20, (2, 9)), [], [], []
+    model.register_forward_pre_hook(lambda *_: calls.append(1))
+
+    def stream():
+        for _ in range(batches):
+            x = torch.randn(16, 8)
+            alive.append(weakref.ref(x))
+            most_alive.append(sum(ref() is not None for ref in alive))
+            yield x
+
+    assert len(sensitivity(model, stream(), weights=None).to_dict()["layers"]) == 20
+    assert len(calls) <= batches + min(batches, 4) * (20 + 2 * math.log2(20) + 2)
+    assert max(most_alive) <= 2
+
+
+def test_the_model_and_the_generator_stay_as_they_were():
+    model, x = net().train(), images()
+    before, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    found = sensitivity(model, [x], score=lambda model: model.train()(x).mean())
+    assert found.to_dict()["recovery"][-1]["harm"] == 0
+    assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
+    assert model.training
+    assert torch.equal(torch.get_rng_state(), random)
+
+
+def test_logits_are_compared_without_what_all_classes_share():
+    inner, x = chain()
+    harms = []
+    for offset in 0, 100 * torch.randn(64, 1):
+        model = Running(lambda self, x, k=offset: {"logits": self.net(x) + k, "x": x}, net=inner)
+        found = sensitivity(model, [{"rows": x}], forward=lambda model, batch: model(batch["rows"]))
+        harms.append(found.to_dict()["layers"][0]["harm"])
+    assert harms[0] == pytest.approx(harms[1], rel=1e-3)
+
+
+def test_each_of_attentions_projections_can_be_kept_wide_alone():
+    model, x = nn.TransformerEncoderLayer(8, 2, 16).eval(), torch.randn(5, 3, 8)
+    found = sensitivity(model, [x], "int4", "int4", tolerance=0, skip="linear*")
+    assert found.skip[:2] == ["linear1", "linear2"]
+    assert sorted(found.skip[2:]) == ["self_attn.in_proj", "self_attn.out_proj"]
+    wide = model(x)
+    with simulate(model, [x], "int4", "int4", skip=found.skip[:3]):
+        harm = change(model(x), wide)
+    assert harm == pytest.approx(found.to_dict()["layers"][1]["harm"], rel=1e-3)
+
+
+def test_it_saves_a_page_and_json_whatever_the_names_and_figures(tmp_path):
+    name = '<b>"[0]\x1b'
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), torch.randn(4, 8)
+    model.add_module(name, nn.Linear(8, 8))
+    model[1].bias.data[0] = 1e6  # overflows float16
+    found = sensitivity(model, [x], "float16", None)
+    assert found.to_dict()["layers"][0]["harm"] is None
+    assert eval(f"dict({str(found).splitlines()[-1]})") == {"skip": [name]}
+    assert "\x1b" not in str(found)
+
+    found.save(tmp_path / "found.json")
+    assert json.loads((tmp_path / "found.json").read_text()) == found.to_dict()
+    assert found.to_dict()["format_version"] == 1
+    found.save(tmp_path / "found.html")
+    page = (tmp_path / "found.html").read_text(encoding="utf-8")
+    assert ("<svg" in page, "<b>" in page) == (True, False)
+    with pytest.raises(UserError, match=r"\.html or a \.json"):
+        found.save(tmp_path / "found.png")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"score": lambda outputs, targets: 0}, "function of the model alone"),
+        ({"score": lambda model: torch.ones(2)}, "one number"),
+        ({"score": lambda model: math.nan}, "before anything is rounded"),
+        ({"tolerance": -1}, "tolerance"),
+        ({"forward": lambda model, x: model(x).argmax(1)}, "no finite floating-point value"),
+        ({"forward": lambda model, x: (y := model(x))[y > 0]}, "changes the shape"),
+    ],
+)
+def test_a_mistake_is_named(options, message):
+    model, x = chain()
+    with pytest.raises(UserError, match=message):
+        sensitivity(model, [x], **options)
