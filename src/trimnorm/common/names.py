@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import re
 import unicodedata
 from collections.abc import Iterable
 from pathlib import Path
@@ -29,6 +30,11 @@ def nearest(given: str, valid: Iterable[str]) -> str:
 def composed(name: str) -> str:
     """With é as one character. Names from macOS often have two, an e and an accent."""
     return unicodedata.normalize("NFC", name)
+
+
+def slug(text: str) -> str:
+    """Any text as one short, visible file name. Trials' folders are named by it, so it is fixed."""
+    return re.sub(r"[^\w.-]+", "_", composed(text))[:48].strip("._") or "unnamed"
 
 
 def as_on_disk(name: str, folder: Path) -> str:

@@ -18,6 +18,7 @@ import numpy as np
 from markupsafe import Markup
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
 
 INK, MUTED, GRID = "#1c2330", "#5b6575", "#e4e7ec"
@@ -63,11 +64,11 @@ class Line:
 
 
 @contextmanager
-def chart(width: float = 6.0, height: float = 3.3) -> Iterator[Axes]:
+def chart(width: float = 6.0, height: float = 3.3, style: Any = ()) -> Iterator[Axes]:
     """Axes in the house style, sized in inches. Call `to_svg` before leaving the block."""
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rcdefaults()
-        matplotlib.rcParams.update(_STYLE)
+        matplotlib.rcParams.update(_STYLE | dict(style))
         # The browser draws the text, with whichever font has the glyph.
         warnings.filterwarnings("ignore", message="Glyph .* missing")
         figure = Figure(figsize=(width, height))
@@ -112,11 +113,11 @@ def log_axis(axes: Axes, which: str = "y") -> None:
     axis.set_minor_formatter("")
 
 
-def shorten(label: str) -> str:
+def shorten(label: str, longest: int = _LONGEST_LABEL) -> str:
     """Cut the middle out of a label that would crowd out its chart."""
-    if len(label) <= _LONGEST_LABEL:
+    if len(label) <= longest:
         return label
-    half = _LONGEST_LABEL // 2
+    half = longest // 2
     return f"{label[:half]}…{label[1 - half :]}"
 
 
@@ -124,23 +125,28 @@ def draw_lines(axes: Axes, lines: Sequence[Line], *, log: bool = False) -> None:
     """Draw the curves and name each in the right margin. Set any x scale first."""
     ends = []
     for line in lines:
-        drawn = np.flatnonzero(np.isfinite(line.y))
-        if drawn.size == 0:
-            continue
-        style = line_style(line.style)
-        # Staggered, so that lines which run together do not hide each other's markers.
-        every = math.ceil(drawn.size / 10)
-        marked = drawn[line.style % every :: every]
-        axes.plot(line.x, line.y, markevery=list(marked), **style)
-        if line.low is not None and line.high is not None:
-            colour = style["color"]
-            axes.fill_between(line.x, line.low, line.high, color=colour, alpha=0.13, linewidth=0)
-            if drawn.size == 1:  # a band without width
-                axes.vlines(line.x, line.low, line.high, color=colour, alpha=0.25, linewidth=6)
-        ends.append((line.y[drawn[-1]], line))
+        if drawn := [y for y in line.y if math.isfinite(y)]:
+            draw_line(axes, line, line_style(line.style))
+            ends.append((drawn[-1], line))
     if log:
         log_axis(axes)
     _label_ends(axes, sorted(ends, key=lambda end: end[0]))
+
+
+def draw_line(axes: Axes, line: Line, style: dict[str, Any], markers: int = 10) -> Line2D:
+    """The line must have a finite point."""
+    drawn = np.flatnonzero(np.isfinite(line.y))
+    # Staggered, so that lines which run together do not hide each other's markers.
+    every = math.ceil(drawn.size / markers)
+    (curve,) = axes.plot(
+        line.x, line.y, markevery=list(drawn[line.style % every :: every]), **style
+    )
+    if line.low is not None and line.high is not None:
+        colour = style["color"]
+        axes.fill_between(line.x, line.low, line.high, color=colour, alpha=0.13, linewidth=0)
+        if drawn.size == 1:  # a band without width
+            axes.vlines(line.x, line.low, line.high, color=colour, alpha=0.25, linewidth=6)
+    return curve
 
 
 def _label_ends(axes: Axes, ends: Sequence[tuple[float, Line]]) -> None:

@@ -20,27 +20,35 @@ class Metric:
         return 1 if self.higher_is_better else -1
 
     @property
-    def title(self) -> str:
+    def heading(self) -> str:
         capital = self.name[0].isascii() and not self.own
-        name = self.name[0].upper() + self.name[1:] if capital else self.name
-        return name + (" (%)" if self.percent else "")
+        return self.name[0].upper() + self.name[1:] if capital else self.name
 
-    def write(self, value: float, sign: str = "") -> str:
-        if self.percent and abs(value) < 1000:  # R² has no lower end
-            spec = ".2f"
+    @property
+    def title(self) -> str:
+        return self.heading + " (%)" * self.percent
+
+    def write(self, value: float, sign: str = "", beside: float = 0.0) -> str:
+        """With no more decimals than the number `beside` it, unless it would then read as zero."""
+        size, scale = abs(value), max(abs(value), abs(beside))
+        if self.percent and size < 1000:  # R² has no lower end
+            spec = ".1g" if 1e-4 <= size < 0.005 else "z.2f"
         else:
-            spec = ".3f" if value == 0 or 0.001 <= abs(value) < 1000 else ".1e"
+            decimals = 1 if scale >= 1000 else 4 if self.own and scale < 1 else 3
+            spec = f"z,.{decimals}f" if size == 0 or 10**-decimals <= size < 1e6 else ".1e"
         return format(value, sign + spec).replace("-", "−")
 
     def write_mean(self, values: Collection[float]) -> str:
         """Mean ± standard deviation over seeds."""
         if not values:
             return MISSING
-        mean = self.write(statistics.fmean(values))
-        return f"{mean} ± {self.write(statistics.stdev(values))}" if len(values) > 1 else mean
+        mean = statistics.fmean(values)
+        if len(values) == 1:
+            return self.write(mean)
+        return f"{self.write(mean)} ± {self.write(statistics.stdev(values), beside=mean)}"
 
     def write_interval(self, interval: tuple[float, float]) -> str:
-        return " to ".join(self.write(end, "+") for end in interval)
+        return " to ".join(self.write(end, "+", max(interval, key=abs)) for end in interval)
 
 
 TRAIN_LOSS = Metric("train_loss", "training loss", higher_is_better=False)

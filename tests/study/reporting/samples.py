@@ -4,6 +4,7 @@ import json
 import math
 import random
 import zlib
+from dataclasses import replace
 
 from trimnorm.study.reporting.results import Summary
 from trimnorm.study.store.records import StudyRecord, Trial, TrialRecord
@@ -59,6 +60,17 @@ def arm(name, accuracies, **more):
     ]
 
 
+def brief(name, values, key="top1", **more):
+    """Like `arm`, with one metric and without curves, which are slow to make and to draw."""
+    planned = arm(name, ["pending"] * len(values), **more)
+    return [
+        replace(one, status=value)
+        if isinstance(value, str)
+        else replace(one, status="finished", metrics={key: value})
+        for one, value in zip(planned, values, strict=True)
+    ]
+
+
 def detector(name, seed, ap):
     """A trial evaluated at steps 200 and 400, where its mask AP is ap / 2 and ap."""
     history = [line for line in trial(name, seed).history if line["kind"] == "train"]
@@ -70,8 +82,9 @@ def detector(name, seed, ap):
     return trial(name, seed, metrics=scores, history=history)
 
 
-def summary(*arms, name="sample", description="", paper=None):
-    return Summary(StudyRecord(name, description, paper, [one for seeds in arms for one in seeds]))
+def summary(*arms, name="sample", description="", paper=None, **more):
+    trials = [one for seeds in arms for one in seeds]
+    return Summary(StudyRecord(name, description, paper, trials, **more))
 
 
 def save(summary, folder):

@@ -2,7 +2,12 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from trimnorm.study.reporting.comparison import paired_difference, steps_to_reach
+from trimnorm.study.reporting.comparison import (
+    MOST_SEEDS,
+    paired_difference,
+    seeds_to_settle,
+    steps_to_reach,
+)
 
 
 @pytest.mark.parametrize("seeds", [2, 3, 5, 30])
@@ -48,6 +53,41 @@ def test_one_seed_gives_no_interval():
 def test_one_more_right_image_in_both_seeds_is_not_certainty():
     difference = paired_difference({0: 84.1, 1: 63.3}, {0: 84.0, 1: 63.2})
     assert (difference.interval, difference.sign) == (None, 0)
+
+
+def measured(effect, seeds):
+    """A difference whose mean is `effect` times its spread."""
+    gains = stats.zscore(np.arange(seeds), ddof=1) + effect
+    return dict(enumerate(gains)), dict.fromkeys(range(seeds), 0.0)
+
+
+@pytest.mark.parametrize(("effect", "seeds"), [(0.2, 199), (0.5, 34), (0.8, 15)])
+def test_seeds_to_settle_are_those_of_the_usual_tables_of_power(effect, seeds):
+    assert seeds_to_settle(paired_difference(*measured(effect, 3))) == seeds
+
+
+@pytest.mark.parametrize(
+    ("effect", "pairs", "comparisons"), [(-0.6, 5, 2), (1.5, 3, 9), (8, 2, 1), (400, 2, 59)]
+)
+def test_that_many_seeds_settle_four_studies_in_five_and_one_fewer_does_not(
+    effect, pairs, comparisons
+):
+    difference = paired_difference(*measured(effect, pairs), comparisons)
+    seeds = seeds_to_settle(difference, comparisons)
+
+    def settled(count):
+        gains = np.random.default_rng(0).normal(effect, 1, (40_000, count))
+        return np.mean(stats.ttest_1samp(gains, 0, axis=1).pvalue < 0.05 / comparisons)
+
+    assert settled(seeds - 1) < 0.805
+    assert settled(seeds) > 0.795
+
+
+def test_no_count_of_seeds_is_given_where_none_would_be_true():
+    for effect, seeds in (0, 4), (0.01, 4), (50, 4), (0.01, MOST_SEEDS + 1):
+        assert seeds_to_settle(paired_difference(*measured(effect, seeds))) is None
+    assert seeds_to_settle(paired_difference({0: 2.0}, {0: 1.0})) is None
+    assert seeds_to_settle(paired_difference({0: 2.0, 1: 3.0}, {0: 1.0, 1: 2.0})) is None
 
 
 def falling(rate):

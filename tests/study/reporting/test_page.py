@@ -1,11 +1,12 @@
 import io
+import re
 from html.parser import HTMLParser
 
 import pytest
 from rich.console import Console
 
 from tests.study.reporting.samples import arm, detector, summary, trial
-from trimnorm.study.reporting import figures, page
+from trimnorm.study.reporting import contents, figures, page
 from trimnorm.study.reporting.terminal import print_results
 from trimnorm.tasks.metrics import TRAIN_LOSS
 
@@ -14,7 +15,8 @@ class Page(HTMLParser):
     def __init__(self, study):
         super().__init__()
         self.tags, self.links, self.ids, self.pieces = [], [], [], []
-        self.feed(page.render_report(study))
+        self.source = page.render_report(study)
+        self.feed(self.source)
         self.text = " ".join(" ".join(self.pieces).split())
 
     def handle_starttag(self, tag, attrs):
@@ -48,6 +50,9 @@ def test_page_starts_with_the_verdict_has_every_part_and_loads_nothing():
     assert all(link.startswith("#") and link[1:] in shown.ids for link in shown.links)
     assert "the paper's, not measured here: A paper. One run each." in shown.text
     assert "65.836" in shown.text
+    links = re.findall(r'<a href="#(\w+)">([^<]+)</a>', shown.source)
+    assert ("swept", "Swept values") in links
+    assert all(f'<h2 id="{place}">{words}' in shown.source for place, words in links)
 
 
 def test_users_text_stays_text_on_the_page_and_in_the_terminal():
@@ -87,7 +92,7 @@ def test_twenty_arms_are_split_over_charts_that_each_show_the_control():
     (group,) = summary(arm("control", [80.0]), *scaled, *filtered).groups
     panels = [[one for _, one in panel.arms] for panel in figures.panels(group)]
     assert [len(panel) for panel in panels] == [7, 7, 8]
-    assert all(panel[0] is group.control for panel in panels)
+    assert all(panel[0] is group.baseline for panel in panels)
     assert [one for panel in panels for one in panel[1:]] == group.others
 
 
@@ -133,7 +138,7 @@ def test_an_exploding_loss_does_not_flatten_the_other_curves():
 
 
 def test_a_page_that_leaves_trials_out_says_so(monkeypatch):
-    monkeypatch.setattr(page, "MAX_GROUPS", 2)
+    monkeypatch.setattr(contents, "MAX_GROUPS", 2)
     study = summary(*(arm("control", ["pending"], condition={"lr": lr}) for lr in (1, 2, 3)))
     assert "too large for one page" in Page(study).text
 

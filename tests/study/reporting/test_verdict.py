@@ -17,6 +17,9 @@ def told(study, group=0):
         ([82.0, 72.1, 61.9], Outcome.BETTER, "better than “control”: top-1 accuracy +2.00 points"),
         ([78.0, 68.1, 57.9], Outcome.WORSE, "worse than “control”: top-1 accuracy −2.00 points"),
         ([90.0, 71.0, 59.0], Outcome.UNDECIDED, "can't separate “new” from “control”"),
+        ([81.5, 70.5, 59.5], Outcome.UNDECIDED, "that size would take about 34 seeds in all."),
+        ([81.0, 70.01, 59.0], Outcome.UNDECIDED, "would take over 1,000 seeds"),
+        ([80.1, 70.2, 59.7], Outcome.UNDECIDED, "They tie on average"),
         (CONTROL, Outcome.IDENTICAL, "the same top-1 accuracy"),
         ([80.1, 70.1, 60.1], Outcome.UNDECIDED, "no spread to judge by"),
         ([90.0, 80.01, "diverged"], Outcome.UNSTABLE, "diverged for “new” (1 of 3 seeds)"),
@@ -43,6 +46,7 @@ def test_a_gain_that_stands_alone_is_lost_among_many_arms():
     (finding,) = told(summary(arm("control", CONTROL), gain, *crowd))
     assert finding.outcome is Outcome.UNDECIDED
     assert "14 more arms" in finding.text
+    assert "their size: about 6 for “new”, over 1,000 for “other0”" in finding.text
 
 
 def test_many_better_arms_share_a_sentence_that_names_the_widest_gap():

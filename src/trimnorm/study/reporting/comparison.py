@@ -2,12 +2,15 @@
 
 import math
 import statistics
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from scipy.special import stdtrit
+from scipy.special import nctdtr, stdtrit
 
 CONFIDENCE = 0.95
+POWER = 0.8  # the chance of a verdict that `seeds_to_settle` aims for
+MOST_SEEDS = 1000  # past which it stops counting
 
 Curve = Sequence[tuple[int, float]]  # (step, loss)
 
@@ -19,6 +22,16 @@ class Difference:
     pairs: int
     mean: float
     interval: tuple[float, float] | None  # None where the seeds show no spread to judge by
+    spread: float  # the standard deviation of the seeds' differences
+
+    @property
+    def holds_zero(self) -> bool:
+        return self.interval is not None and not self.sign
+
+    @property
+    def tied(self) -> bool:
+        """Whether the seeds' gains and losses cancel, but for rounding."""
+        return abs(self.mean) <= 1e-4 * self.spread
 
     @property
     def sign(self) -> int:
@@ -44,11 +57,33 @@ def paired_difference(
     spread = statistics.stdev(differences) if pairs > 1 else 0.0
     # Accuracy moves in whole images, so two seeds can gain exactly the same by chance. An
     # interval of no width would turn that into certainty.
-    if spread <= 1e-6 * max(abs(control[seed]) for seed in seeds):
-        return Difference(pairs, mean, None)
-    tail = (1 - CONFIDENCE) / (2 * comparisons)
-    margin = -float(stdtrit(pairs - 1, tail)) * spread / math.sqrt(pairs)
-    return Difference(pairs, mean, (mean - margin, mean + margin))
+    if spread <= 1e-6 * max(abs(values[seed]) for values in (arm, control) for seed in seeds):
+        return Difference(pairs, mean, None, spread)
+    margin = _critical_t(pairs, comparisons) * spread / math.sqrt(pairs)
+    return Difference(pairs, mean, (mean - margin, mean + margin), spread)
+
+
+def seeds_to_settle(difference: Difference, comparisons: int = 1) -> int | None:
+    """With how many seeds in all would the interval leave zero, with a chance of `POWER`?
+
+    Takes the measured mean and spread for the true ones. None unless the interval holds zero, and
+    None if `MOST_SEEDS` would not do.
+    """
+    if not difference.holds_zero:
+        return None
+    effect = abs(difference.mean) / difference.spread
+
+    def suffice(seeds: int) -> bool:
+        missed = nctdtr(seeds - 1, effect * math.sqrt(seeds), _critical_t(seeds, comparisons))
+        return not missed > 1 - POWER  # SciPy gives NaN for some chances that are all but zero
+
+    counts = range(difference.pairs + 1, MOST_SEEDS + 1)
+    place = bisect_left(counts, True, key=suffice)
+    return counts[place] if place < len(counts) else None
+
+
+def _critical_t(seeds: int, comparisons: int) -> float:
+    return -float(stdtrit(seeds - 1, (1 - CONFIDENCE) / (2 * comparisons)))
 
 
 def steps_to_reach(arm: Curve, control: Curve) -> int | None:

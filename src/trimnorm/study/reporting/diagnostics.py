@@ -4,11 +4,11 @@ import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from trimnorm.report import charts
-from trimnorm.report.page import Figure
-from trimnorm.study.reporting.figures import Panel, band_through, finish
+from trimnorm.report.drawings import LineChart
+from trimnorm.study.reporting.figures import Panel, band_through, line_chart
 from trimnorm.study.reporting.results import is_number, lines_of
 from trimnorm.study.store.records import Json
 from trimnorm.tasks.metrics import Metric
@@ -21,6 +21,7 @@ class View:
     """One chart: from a trial's tables of one diagnostic, by epoch, to points."""
 
     diagnostic: str
+    name: str  # tells its file from those of the diagnostic's other views
     title: str
     axis: str
     points: Callable[[dict[float, Json]], Points]
@@ -41,22 +42,28 @@ def _entry(key: str) -> Callable[[dict[float, Json]], Points]:
 
 _DEPTH = "layer, from the input"
 VIEWS = (
-    View("gamma", "γ·σ of the median norm", "epoch", _median_layer),
-    View("gamma", "γ·σ at the end", _DEPTH, _by_depth(max)),
-    View("activations", "input over weights, median layer", "epoch", _median_layer),
-    View("activations", "input over weights at the end", _DEPTH, _by_depth(max)),
-    View("gradients", "gradient norm at initialisation", _DEPTH, _by_depth(min)),
-    View("smoothness", "range of the loss along a step", "epoch", _entry("loss_range")),
-    View("smoothness", "change of the gradient along a step", "epoch", _entry("gradient_change")),
-    View("smoothness", "that change per distance", "epoch", _entry("curvature")),
+    View("gamma", "median", "γ·σ of the median norm", "epoch", _median_layer),
+    View("gamma", "end", "γ·σ at the end", _DEPTH, _by_depth(max)),
+    View("activations", "median", "input over weights, median layer", "epoch", _median_layer),
+    View("activations", "end", "input over weights at the end", _DEPTH, _by_depth(max)),
+    View("gradients", "start", "gradient norm at initialisation", _DEPTH, _by_depth(min)),
+    View("smoothness", "loss", "range of the loss along a step", "epoch", _entry("loss_range")),
+    View(
+        "smoothness",
+        "gradient",
+        "change of the gradient along a step",
+        "epoch",
+        _entry("gradient_change"),
+    ),
+    View("smoothness", "curvature", "that change per distance", "epoch", _entry("curvature")),
 )
 
 
-def diagnostic_charts(panels: list[Panel]) -> Iterator[Figure | None]:
+def diagnostic_charts(panels: list[Panel]) -> Iterator[LineChart | None]:
     return (_chart(view, panel) for view in VIEWS for panel in panels)
 
 
-def _chart(view: View, panel: Panel) -> Figure | None:
+def _chart(view: View, panel: Panel) -> LineChart | None:
     lines = []
     for style, arm in panel.arms:
         points = []
@@ -70,7 +77,9 @@ def _chart(view: View, panel: Panel) -> Figure | None:
     if not lines:
         return None
     metric = Metric(view.diagnostic, view.title, higher_is_better=False)
-    with charts.chart(5.2, 3.2) as axes:
-        axes.set_xlabel(view.axis)
+
+    def x_axis(axes: Axes) -> None:
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=view.axis == _DEPTH))
-        return finish(axes, lines, metric, panel.title)
+
+    name = view.diagnostic, view.name, *panel.name
+    return line_chart(name, panel.title, lines, metric, view.axis, x_axis)

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,14 +11,15 @@ from matplotlib.ticker import MaxNLocator
 
 from trimnorm.report import charts
 from trimnorm.report.charts import Line
-from trimnorm.report.page import Figure
+from trimnorm.report.drawings import Interval, IntervalChart, LineChart
 from trimnorm.study.reporting import results
-from trimnorm.study.reporting.results import Arm, Group, Summary
+from trimnorm.study.reporting.results import Arm, Group, Item, Name, Summary
 from trimnorm.study.schema import write_settings, write_value
 from trimnorm.study.store.records import Json, TrialRecord
 from trimnorm.tasks.metrics import TRAIN_LOSS, Metric
 
-_LINES = 10  # in one chart, the control included
+_LINES = 10  # in one chart, the baseline included
+_ROWS = 20  # in one chart of differences
 _LOSS_POINTS = 35  # in a curve of the training loss; more would show only the batches' noise
 
 
@@ -27,6 +28,7 @@ class Panel:
     """The arms of one chart, each with the index of its line's style."""
 
     title: str
+    name: Name
     arms: list[tuple[int, Arm]]
 
 
@@ -45,26 +47,26 @@ class Variation:
 
     key: str
     title: str
+    name: Name
     values: list[Any]
     series: list[Series]
 
 
 def panels(group: Group) -> Iterator[Panel]:
-    """Split a crowd of arms over several charts, each with the control, keeping lists together."""
+    """Split a crowd of arms over several charts, each with the baseline, keeping lists together."""
     parts: list[list[tuple[int, Arm]]] = [[]]
-    for family in results.gather(enumerate(group.others, 1), lambda item: item[1].first.arm):
-        size = math.ceil(len(family) / math.ceil(len(family) / (_LINES - 1)))
-        for start in range(0, len(family), size):
-            piece = family[start : start + size]
+    others = [(style, arm) for style, arm in enumerate(group.arms) if arm is not group.baseline]
+    for family in results.gather(others, lambda item: item[1].first.arm):
+        for piece in _pieces(family, _LINES - 1):
             if len(parts[-1]) + len(piece) >= _LINES:
                 parts.append([])
             parts[-1] += piece
-    for number, part in enumerate(parts, 1):
-        title = results.caption(group.title, f"part {number} of {len(parts)}" * (len(parts) > 1))
-        yield Panel(title, [(0, group.control), *part])
+    baseline = group.arms.index(group.baseline), group.baseline
+    for title, name, part in _numbered(group.title, group.name, parts):
+        yield Panel(title, name, [baseline, *part])
 
 
-def curves(summary: Summary, panel: Panel, metric: Metric) -> Figure | None:
+def curves(summary: Summary, panel: Panel, metric: Metric) -> LineChart | None:
     clock = "step" if summary.task.by_step else "epoch"
     lines, ceiling = [], 0.0
     for style, arm in panel.arms:
@@ -76,15 +78,17 @@ def curves(summary: Summary, panel: Panel, metric: Metric) -> Figure | None:
                 ceiling = max(ceiling, *(value for _, value in points))
     if not lines:
         return None
-    with charts.chart(5.2, 3.2) as axes:
-        axes.set_xlabel(clock)
-        end = max(line.x[-1] for line in lines)
+    end = max(line.x[-1] for line in lines)
+
+    def x_axis(axes: Axes) -> None:
         axes.set_xlim(0, 1.03 * end)
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=end > 2))
         axes.xaxis.set_major_formatter("{x:,g}")
-        if ceiling > 0 and not metric.percent:
-            lines = [_cut_off(line, 100 * ceiling) for line in lines]
-        return finish(axes, lines, metric, panel.title)
+
+    if ceiling > 0 and not metric.percent:
+        lines = [_cut_off(line, 100 * ceiling) for line in lines]
+    name = "curves", metric.key, *panel.name
+    return line_chart(name, panel.title, lines, metric, clock, x_axis)
 
 
 def variations(summary: Summary) -> Iterator[Variation]:
@@ -95,7 +99,7 @@ def variations(summary: Summary) -> Iterator[Variation]:
         yield from _condition_variations(summary.groups, key)
 
 
-def against_value(variation: Variation, metric: Metric) -> Figure | None:
+def against_value(variation: Variation, metric: Metric) -> LineChart | None:
     numeric = all(results.is_number(value) for value in variation.values)
     places = variation.values if numeric else list(range(len(variation.values)))
     order = sorted(range(len(places)), key=places.__getitem__)
@@ -106,7 +110,8 @@ def against_value(variation: Variation, metric: Metric) -> Figure | None:
             lines.append(band(series.label, sorted(places), values, series.style))
     if not lines:
         return None
-    with charts.chart(5.2, 3.2) as axes:
+
+    def x_axis(axes: Axes) -> None:
         if numeric and min(places) > 0 and max(places) >= 8 * min(places):
             charts.log_axis(axes, "x")
             axes.tick_params(axis="x", which="minor", bottom=False)
@@ -114,63 +119,78 @@ def against_value(variation: Variation, metric: Metric) -> Figure | None:
         names = [charts.shorten(write_value(variation.values[index])) for index in ticks]
         slant: dict[str, Any] = {"rotation": 35, "ha": "right"} if len("".join(names)) > 30 else {}
         axes.set_xticks([places[index] for index in ticks], names, **slant)
-        axes.set_xlabel(variation.key)
-        return finish(axes, lines, metric, variation.title)
+
+    name = "swept", metric.key, "by", variation.key, *variation.name
+    return line_chart(name, variation.title, lines, metric, variation.key, x_axis)
 
 
-def intervals(summary: Summary, group: Group) -> Figure | None:
-    """Each arm's difference from the control: its seeds, their mean, and the interval."""
-    metric, control = summary.deciding, group.control.values(summary.deciding)
-    arms = [arm for arm in group.others if group.difference(arm, metric)]
-    if not arms or len(summary.seeds) == 1:
-        return None
-    with charts.chart(5.2, 0.45 + 0.3 * len(arms)) as axes:
-        axes.axvline(0, color=charts.INK, linewidth=1)
-        for row, arm in enumerate(arms):
-            difference, values = group.difference(arm, metric), arm.values(metric)
-            assert difference is not None
-            colour = charts.line_style(group.arms.index(arm))["color"]
-            seeds = [values[seed] - control[seed] for seed in values if seed in control]
-            axes.plot(seeds, [row] * len(seeds), "|", color=colour, markersize=11, alpha=0.55)
-            if difference.interval:
-                axes.plot(difference.interval, [row, row], color=colour, linewidth=2)
-            axes.plot(difference.mean, row, "o", color=colour, markersize=6)
-        axes.set_yticks(range(len(arms)), [charts.shorten(arm.label) for arm in arms])
-        axes.set_ylim(len(arms) - 0.4, -0.6)
-        axes.grid(axis="y", visible=False)
-        better = "right" if metric.higher_is_better else "left"
-        axes.set_xlabel(f"{metric.name} minus the control's ({better} is better)")
-        description = f"Differences in {metric.name} from {group.control.label}"
-        return Figure(group.title, charts.to_svg(axes, description))
+def intervals(summary: Summary, group: Group) -> Iterator[IntervalChart]:
+    """Each arm's difference from the baseline: its seeds, their mean, and the interval."""
+    metric, baseline = summary.deciding, group.baseline.values(summary.deciding)
+    rows = []
+    for arm in group.others if len(summary.seeds) > 1 else ():
+        if difference := group.difference(arm, metric):
+            values = arm.values(metric)
+            seeds = [values[seed] - baseline[seed] for seed in values if seed in baseline]
+            style, mishap = group.arms.index(arm), arm.mishap(metric)
+            label = f"{arm.label} ({mishap})" if mishap else arm.label
+            rows.append(Interval(label, difference.mean, difference.interval, seeds, style))
+    better = "right" if metric.higher_is_better else "left"
+    axis = f"{metric.name} minus the {group.role}'s ({better} is better)"
+    description = f"Differences in {metric.name} from {group.baseline.label}"
+    for title, name, part in _numbered(group.title, group.name, _pieces(rows, _ROWS)):
+        yield IntervalChart(("differences", *name), title, description, part, axis)
+
+
+def _pieces(items: list[Item], most: int) -> list[list[Item]]:
+    """As few as can be, and of about one size."""
+    size = math.ceil(len(items) / math.ceil(len(items) / most)) if items else 1
+    return [items[start : start + size] for start in range(0, len(items), size)]
+
+
+def _numbered(title: str, name: Name, parts: list[Item]) -> Iterator[tuple[str, Name, Item]]:
+    for number, part in enumerate(parts, 1):
+        if len(parts) == 1:
+            yield title, name, part
+        else:
+            numbered = results.caption(title, f"part {number} of {len(parts)}")
+            yield numbered, (*name, f"part{number}"), part
 
 
 def _arm_variations(group: Group, key: str) -> Iterator[Variation]:
     varied = [arm for arm in group.arms if key in arm.first.varied]
     rows = results.gather(varied, lambda arm: (arm.first.arm, _without(arm.first.varied, key)))
+    baseline = group.baseline
     for alike in results.gather(rows, lambda row: [arm.first.varied[key] for arm in row]):
         values = [arm.first.varied[key] for arm in alike[0]]
         series = [
-            Series(label_without(row[0], key), group.arms.index(row[0]), row) for row in alike
+            Series(label_without(row[0], key), group.arms.index(row[0]), row)
+            for row in sorted(alike, key=lambda row: baseline not in row)
         ]
-        if key not in group.control.first.varied:
-            series.insert(0, Series(group.control.label, 0, [group.control] * len(values)))
-        yield from _split(Variation(key, group.title, values, series))
+        if key not in baseline.first.varied:
+            flat = Series(baseline.label, group.arms.index(baseline), [baseline] * len(values))
+            series.insert(0, flat)
+        yield from _split(Variation(key, group.title, group.name, values, series))
 
 
 def _condition_variations(groups: Sequence[Group], key: str) -> Iterator[Variation]:
     for row in results.gather(groups, lambda group: _without(group.condition, key)):
         by_arm = zip(*(group.arms for group in row), strict=True)
         series = [Series(arms[0].label, style, list(arms)) for style, arms in enumerate(by_arm)]
-        title = write_settings(_without(row[0].condition, key))
-        yield from _split(Variation(key, title, [group.condition[key] for group in row], series))
+        series.sort(key=lambda one: one.arms[0] is not row[0].baseline)
+        fixed, values = _without(row[0].condition, key), [group.condition[key] for group in row]
+        yield from _split(
+            Variation(key, write_settings(fixed), results.name_of(fixed), values, series)
+        )
 
 
 def _split(variation: Variation) -> Iterator[Variation]:
     if len(variation.values) < 2:
         return
     first, *rest = variation.series
-    for start in range(0, max(1, len(rest)), _LINES - 1):
-        yield replace(variation, series=[first, *rest[start : start + _LINES - 1]])
+    parts = _pieces(rest, _LINES - 1) or [[]]
+    for title, name, part in _numbered(variation.title, variation.name, parts):
+        yield replace(variation, title=title, name=name, series=[first, *part])
 
 
 def _points(trial: TrialRecord, metric: Metric, clock: str) -> list[tuple[float, float]]:
@@ -215,15 +235,20 @@ def _cut_off(line: Line, ceiling: float) -> Line:
     return replace(line, x=line.x[:end], y=line.y[:end], low=line.low[:end], high=line.high[:end])
 
 
-def finish(axes: Axes, lines: list[Line], metric: Metric, title: str) -> Figure:
+def line_chart(
+    name: Name,
+    subtitle: str,
+    lines: list[Line],
+    metric: Metric,
+    x_title: str,
+    x_axis: Callable[[Axes], None],
+) -> LineChart:
     ends = [
         y for line in lines for y in (*(line.low or ()), *(line.high or ())) if results.is_number(y)
     ]
     log = not metric.percent and min(ends) > 0 and max(ends) > 10 * min(ends)
-    charts.draw_lines(axes, lines, log=log)
-    axes.set_ylabel("logarithmic scale" * log)
-    title = results.caption(metric.title, title)
-    return Figure(title, charts.to_svg(axes, f"{title}, by {axes.get_xlabel()}"))
+    title = results.caption(metric.title, subtitle)
+    return LineChart(name, title, lines, metric.title, x_title, x_axis, log)
 
 
 def _label(arm: Arm) -> str:

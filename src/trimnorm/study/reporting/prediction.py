@@ -2,15 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
 
 from trimnorm.common.tables import Cell, Table, numeric
 from trimnorm.formats.analysis import fit_gaussian
-from trimnorm.formats.reporting import SNR, against_std, std_axis
-from trimnorm.report import charts
-from trimnorm.report.page import Figure
-from trimnorm.study.arms.norms import NORMS, scaling_of
-from trimnorm.study.reporting.figures import band, finish, label_without
+from trimnorm.formats.reporting import SNR, std_axis
+from trimnorm.report.charts import Line
+from trimnorm.report.drawings import LineChart
+from trimnorm.study.arms.norms import norm_of, scaling_of
+from trimnorm.study.reporting.figures import band, label_without, line_chart
 from trimnorm.study.reporting.results import Arm, Group, Summary, caption, gather
+
+_PREDICTED = "Predicted signal-to-noise ratio (dB)"
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ def rounded_arms(group: Group) -> list[Rounded]:
     found = []
     for arm in group.arms:
         train, norm = arm.first.config.train, arm.first.config.norm
-        if train.rounds and NORMS[norm.norm].standardises:
+        if train.rounds and norm_of(norm.norm).standardises:
             layer, name = scaling_of(norm), train.activation_format
             gamma = 1.0 if train.round_before_affine else layer.gain
             found.append(Rounded(arm, name, gamma * layer.mean, gamma * layer.std))
@@ -61,7 +66,7 @@ def beside_results(summary: Summary, group: Group) -> Table:
     return Table(group.title, [Cell("Arm"), Cell("Format"), *map(numeric, numbers)], rows)
 
 
-def paired_charts(summary: Summary, group: Group) -> Iterator[Figure]:
+def paired_charts(summary: Summary, group: Group) -> Iterator[LineChart]:
     """The prediction and the result over the same σ, for each format that was tried at several."""
     metric = summary.deciding
     measured = [rounded for rounded in rounded_arms(group) if rounded.arm.values(metric)]
@@ -71,14 +76,16 @@ def paired_charts(summary: Summary, group: Group) -> Iterator[Figure]:
         if span[0] == span[1]:
             continue
         title = caption(name * (name not in group.title), group.title)
-        curve = against_std(SNR, [name], alike[0].mean, span)
-        yield Figure(f"Predicted signal-to-noise ratio (dB) · {title}", curve.svg)
+        mean, x_axis = alike[0].mean, partial(std_axis, span=span)
+        words = name, *(("mean", f"{mean:g}") if mean else ()), *group.name
+        grid = list(np.geomspace(*span, 193))
+        curve = Line(name, grid, [fit_gaussian(name, mean, std).snr for std in grid], style=1)
+        heading = caption(_PREDICTED, title)
+        yield LineChart(("predicted", *words), heading, [curve], _PREDICTED, "σ", x_axis)
         lines = []
         for family in gather(alike, lambda rounded: rounded.family):
             points = sorted(family, key=lambda one: one.std)
             values = [list(one.arm.values(metric).values()) for one in points]
             style = group.arms.index(family[0].arm)
             lines.append(band(family[0].family, [one.std for one in points], values, style))
-        with charts.chart(5.2, 3.2) as axes:
-            std_axis(axes, span)
-            yield finish(axes, lines, metric, title)
+        yield line_chart(("measured", *words), title, lines, metric, "σ", x_axis)

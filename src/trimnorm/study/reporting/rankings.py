@@ -1,28 +1,27 @@
 """Arms in order of each metric, and a paper's own rankings and figures beside ours."""
 
-import math
 import statistics
 from collections.abc import Iterator
 from itertools import zip_longest
 
 from trimnorm.common.tables import MISSING, Cell, Table
 from trimnorm.report.page import number
-from trimnorm.study.reporting.comparison import paired_difference
 from trimnorm.study.reporting.results import Arm, Group, Summary, caption
+from trimnorm.study.reporting.verdict import Outcome, judge
 from trimnorm.study.schema import write_settings
 from trimnorm.study.store.records import Json
 from trimnorm.tasks.metrics import Metric
 
 
 def rankings(summary: Summary, group: Group) -> Table:
-    headings = [Cell(metric.title.removesuffix(" (%)")) for metric in summary.metrics]
-    columns = [_ranked(group.arms, metric) for metric in summary.metrics]
+    headings = [Cell(metric.heading) for metric in summary.metrics]
+    columns = [_ranked(group, group.arms, metric) for metric in summary.metrics]
     return _places(group.title, headings, columns)
 
 
 def rankings_beside_the_paper(summary: Summary, group: Group) -> Iterator[Table]:
     """For each metric that the paper ranks by, our order of the same arms beside its own."""
-    metrics = {metric.key: metric for metric in summary.task.reported()}
+    metrics = {metric.key: metric for metric in summary.reported}
     for ranking in (summary.study.paper or {}).get("rankings", []):
         metric = metrics.get(ranking["metric"])
         arms = [arm for entry in ranking["order"] for arm in _matching(group, entry)]
@@ -30,14 +29,14 @@ def rankings_beside_the_paper(summary: Summary, group: Group) -> Iterator[Table]
             theirs = [Cell(_name(group, entry)) for entry in ranking["order"]]
             title = caption(f"Ranking by {metric.name}", group.title)
             headings = [Cell("Ours"), Cell("The paper's", "shaded")]
-            yield _places(title, headings, [_ranked(arms, metric), theirs])
+            yield _places(title, headings, [_ranked(group, arms, metric), theirs])
 
 
 def figures_beside_the_paper(summary: Summary, group: Group) -> Table:
     figures = (summary.study.paper or {}).get("figures", [])
     metrics = [
         metric
-        for metric in summary.task.reported()
+        for metric in summary.reported
         if any(metric.key in entry["metrics"] for entry in figures)
     ]
     headings = [Cell("Arm")]
@@ -66,21 +65,27 @@ def _places(title: str, headings: list[Cell], columns: list[list[Cell]]) -> Tabl
     return Table(title, [Cell("Rank"), *headings], rows)
 
 
-def _ranked(candidates: list[Arm], metric: Metric) -> list[Cell]:
-    def score(arm: Arm) -> float:
-        return metric.direction * statistics.fmean(arm.values(metric).values())
+def _ranked(group: Group, candidates: list[Arm], metric: Metric) -> list[Cell]:
+    """Best first, in an order and with marks that can't contradict the verdict."""
 
-    arms = sorted((arm for arm in candidates if arm.values(metric)), key=score, reverse=True)
-    # The leader is picked after the fact, so the correction counts every pair of arms.
-    pairs = math.comb(len(candidates), 2)
+    def stable(arm: Arm) -> bool:
+        return judge(group, arm, metric) is not Outcome.UNSTABLE
+
+    def score(arm: Arm) -> float:
+        # Where seeds are missing, plain means could put an arm on the wrong side of the baseline.
+        difference = group.difference(arm, metric)
+        mean = statistics.fmean((group.baseline if difference else arm).values(metric).values())
+        return metric.direction * (mean + (difference.mean if difference else 0))
+
+    measured = (arm for arm in candidates if arm.values(metric))
+    arms = sorted(measured, key=lambda arm: (not stable(arm), -score(arm)))
     cells = []
     for arm in arms:
-        text = arm.label + " (some diverged)" * bool(arm.having("diverged"))
-        if arm is not arms[0]:
-            gap = paired_difference(arm.values(metric), arms[0].values(metric), pairs)
-            if gap is None or not gap.sign:
-                text = f"≈ {text}"
-        cells.append(Cell(text))
+        gap = group.difference(arm, metric, minus=arms[0])
+        behind = not stable(arm) or (gap is not None and gap.sign == -metric.direction)
+        mark = "" if arm is arms[0] or behind else "≈ "
+        cause = "diverged" if arm.having("diverged") else "not finite"
+        cells.append(Cell(mark + arm.label + f" (some {cause})" * bool(arm.lost(metric))))
     return cells
 
 

@@ -1,18 +1,29 @@
 """Trials gathered into arms, and arms into the groups within which they are compared."""
 
 import math
+import shlex
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeGuard, TypeVar
 
-from trimnorm.study.reporting.comparison import Curve, Difference, paired_difference, steps_to_reach
-from trimnorm.study.schema import write_settings
+from trimnorm.common.names import composed
+from trimnorm.common.tables import printable
+from trimnorm.errors import UserError
+from trimnorm.study.reporting.comparison import (
+    Curve,
+    Difference,
+    paired_difference,
+    seeds_to_settle,
+    steps_to_reach,
+)
+from trimnorm.study.schema import write_settings, write_value
 from trimnorm.study.store.records import Json, StudyRecord, TrialRecord
 from trimnorm.tasks import Task, task_of_results
 from trimnorm.tasks.metrics import TRAIN_LOSS, VAL_LOSS, Metric
 
 Item = TypeVar("Item")
+Name = tuple[str, ...]  # the words of a file's name, as users wrote them
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +57,12 @@ class Arm:
         ran = {trial.seed for trial in self.having("finished", "diverged")}
         return ran - self.values(metric).keys()
 
+    def mishap(self, metric: Metric) -> str:
+        """Such as "1 diverged"; empty if no seed was lost."""
+        lost, diverged = len(self.lost(metric)), len(self.having("diverged"))
+        counts = {"diverged": diverged, "not finite": lost - diverged}
+        return ", ".join(f"{seeds} {cause}" for cause, seeds in counts.items() if seeds)
+
     def values_at(self, metric: Metric, step: int) -> list[float]:
         """The values at one evaluation, of every trial that got that far."""
         lines = (line for trial in self.trials for line in lines_of(trial, "eval"))
@@ -57,19 +74,30 @@ class Arm:
 class Group:
     """Every arm at one value of the lists in [data], [model] and [train]."""
 
-    arms: list[Arm]
+    arms: list[Arm]  # in the study's order
+    against: str | None = None  # the label of the baseline, where that is not the first arm
+
+    @cached_property
+    def baseline(self) -> Arm:
+        """The arm that the others are compared with."""
+        return next(arm for arm in self.arms if self.against in (None, arm.label))
 
     @property
-    def control(self) -> Arm:
-        return self.arms[0]
+    def role(self) -> str:
+        """What a text calls the baseline."""
+        return "control" if self.against is None else "baseline"
 
     @cached_property
     def others(self) -> list[Arm]:
-        return self.arms[1:]
+        return [arm for arm in self.arms if arm is not self.baseline]
 
     @property
     def condition(self) -> Json:
-        return self.control.first.condition
+        return self.baseline.first.condition
+
+    @property
+    def name(self) -> Name:
+        return name_of(self.condition)
 
     @property
     def title(self) -> str:
@@ -79,25 +107,46 @@ class Group:
             return settings
         return f"{'Corrupted' if self.condition['corrupt_fraction'] else 'Clean'} data ({settings})"
 
-    def difference(self, arm: Arm, metric: Metric) -> Difference | None:
-        return paired_difference(arm.values(metric), self.control.values(metric), len(self.others))
+    def difference(self, arm: Arm, metric: Metric, minus: Arm | None = None) -> Difference | None:
+        """The arm minus the baseline, or minus another arm.
 
-    def steps_to_control(self, arm: Arm) -> list[int | None]:
-        """For each seed that both finished, the steps to the control's final training loss."""
-        controls = {trial.seed: _losses(trial) for trial in self.control.finished}
-        paired = (trial for trial in arm.finished if controls.get(trial.seed))
-        return [steps_to_reach(_losses(trial), controls[trial.seed]) for trial in paired]
+        Every interval of a report comes from here, so that all have the same correction.
+        """
+        other = minus or self.baseline
+        return paired_difference(arm.values(metric), other.values(metric), len(self.others))
+
+    def seeds_to_settle(self, arm: Arm, metric: Metric) -> int | None:
+        difference = self.difference(arm, metric)
+        return seeds_to_settle(difference, len(self.others)) if difference else None
+
+    def steps_to_baseline(self, arm: Arm) -> list[int | None]:
+        """For each seed that both finished, the steps to the baseline's final training loss."""
+        targets = {trial.seed: _losses(trial) for trial in self.baseline.finished}
+        paired = (trial for trial in arm.finished if targets.get(trial.seed))
+        return [steps_to_reach(_losses(trial), targets[trial.seed]) for trial in paired]
 
 
 @dataclass(frozen=True)
 class Summary:
     study: StudyRecord
+    against: str | None = None  # as in `Group`
+
+    def compared_with(self, name: str) -> "Summary":
+        """The same results against another baseline, named by its label or by its arm's table."""
+        arms, name = self.groups[0].arms, composed(name)
+        found = [arm for arm in arms if composed(arm.label) == name]
+        found = found or [arm for arm in arms if composed(arm.first.arm) == name]
+        if len(found) == 1:
+            return replace(self, against=None if found[0] is arms[0] else found[0].label)
+        problem = "has a list of values" if found else "is no arm of this study"
+        choices = "".join(f"\n  {shlex.quote(printable(arm.label))}" for arm in found or arms)
+        raise UserError(f'--against "{printable(name)}" {problem}; give one of:{choices}')
 
     @cached_property
     def groups(self) -> list[Group]:
         conditions = gather(self.study.trials, lambda trial: trial.condition)
         return [
-            Group([Arm(seeds) for seeds in gather(trials, lambda trial: trial.label)])
+            Group([Arm(seeds) for seeds in gather(trials, lambda trial: trial.label)], self.against)
             for trials in conditions
         ]
 
@@ -112,19 +161,26 @@ class Summary:
 
     @cached_property
     def task(self) -> type[Task]:
-        keys = {key for row in self._results for key in row}
+        keys = {key for row in self._results for key in row} | {self.study.judge_by or ""}
         return task_of_results(keys, {trial.config.model.name for trial in self.study.trials})
 
     @cached_property
+    def reported(self) -> list[Metric]:
+        return [*self.task.reported(), *self.study.own_metrics]
+
+    @cached_property
     def metrics(self) -> list[Metric]:
-        """Those that some trial has a value for; a regression has no top-1, a detector no loss."""
+        """Those with a value, or asked for; a regression has no top-1, a detector no loss."""
         keys = {key for row in self._results for key, value in row.items() if is_number(value)}
-        reported = self.task.reported()
-        return [metric for metric in reported if metric.key in keys] or reported
+        if not keys & {metric.key for metric in self.reported}:
+            return self.reported
+        keys |= {*self.study.metrics, self.study.judge_by or ""}
+        return [metric for metric in self.reported if metric.key in keys]
 
     @cached_property
     def deciding(self) -> Metric:
-        candidates = *self.task.deciding, VAL_LOSS, TRAIN_LOSS
+        chosen = (metric for metric in self.metrics if metric.key == self.study.judge_by)
+        candidates = *chosen, *self.task.deciding, VAL_LOSS, TRAIN_LOSS, *self.metrics
         return next(metric for metric in candidates if metric in self.metrics)
 
 
@@ -142,6 +198,10 @@ def is_number(value: Any) -> TypeGuard[float]:
 
 def caption(*parts: str) -> str:
     return " · ".join(filter(None, parts))
+
+
+def name_of(settings: Json) -> Name:
+    return tuple(word for key, value in settings.items() for word in (key, write_value(value)))
 
 
 def lines_of(trial: TrialRecord, kind: str) -> list[Json]:

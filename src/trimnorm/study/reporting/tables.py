@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from trimnorm.common.tables import MISSING, Cell, Table, numeric
 from trimnorm.common.words import count
 from trimnorm.study.reporting.results import Arm, Group, Summary, is_number, lines_of
-from trimnorm.study.reporting.verdict import Outcome, judge
-from trimnorm.study.schema import SHARED, write_settings, write_value
+from trimnorm.study.reporting.verdict import Outcome, judge, seeds_wanted
+from trimnorm.study.schema import write_settings
 from trimnorm.study.store.records import TrialRecord
-from trimnorm.tasks.metrics import Metric
+from trimnorm.tasks.metrics import TRAIN_LOSS, VAL_LOSS, Metric
 
 _STATUS_TONES = {"finished": "good", "diverged": "warn", "failed": "bad"}
 
@@ -36,12 +36,12 @@ def final_figures(group: Group, metrics: Sequence[Metric]) -> Table:
 
 
 def differences(summary: Summary, group: Group) -> Table:
-    metrics = sorted(summary.metrics, key=lambda metric: metric != summary.deciding)
+    metrics = _deciding_first(summary)
     headings = [Cell("Arm"), Cell("Verdict"), *(numeric(metric.title) for metric in metrics)]
-    headings.append(numeric("Steps to the control's final loss"))
+    headings.append(numeric(f"Steps to the {group.role}'s final loss"))
     blanks = [Cell("")] * len(metrics)
-    control = [Cell(group.control.label), Cell("the control", "muted"), *blanks]
-    rows = [[*control, _steps(group, group.control)]]
+    baseline = [Cell(group.baseline.label), Cell(f"the {group.role}", "muted"), *blanks]
+    rows = [[*baseline, _steps(group, group.baseline)]]
     for arm in group.others:
         outcome = judge(group, arm, summary.deciding)
         figures = [difference_cell(group, arm, metric) for metric in metrics]
@@ -50,25 +50,42 @@ def differences(summary: Summary, group: Group) -> Table:
     return Table(group.title, headings, rows)
 
 
+def seeds_to_settle(summary: Summary, group: Group) -> Table:
+    """For each interval that holds zero."""
+    metrics = _deciding_first(summary)
+    wanted = {arm: [seeds_wanted(group, arm, metric) for metric in metrics] for arm in group.others}
+    rows = [
+        [Cell(arm.label), *(Cell(text or MISSING) for text in texts)]
+        for arm, texts in wanted.items()
+        if any(texts)
+    ]
+    return Table(
+        group.title,
+        [Cell("Arm"), *(numeric(metric.heading) for metric in metrics)],
+        rows,
+    )
+
+
 def difference_cell(group: Group, arm: Arm, metric: Metric) -> Cell:
     difference = group.difference(arm, metric)
     if difference is None:
         return Cell(MISSING)
     interval = f"({metric.write_interval(difference.interval)})" if difference.interval else ""
     emphasis = _emphasis(judge(group, arm, metric))
-    return Cell(metric.write(difference.mean, "+"), emphasis, interval)
+    return Cell(metric.write(difference.mean * (not difference.tied), "+"), emphasis, interval)
 
 
 def by_step(summary: Summary, group: Group) -> Table:
     """The metrics at each evaluation: early results beside final ones."""
-    metrics = [m for m in summary.metrics if m.percent or not summary.deciding.percent]
+    losses = TRAIN_LOSS, VAL_LOSS
+    metrics = [m for m in summary.metrics if m not in losses or not summary.deciding.percent]
     trials = [trial for arm in group.arms for trial in arm.trials]
     steps = sorted({line["step"] for trial in trials for line in lines_of(trial, "eval")})
     rows = []
     for step in steps[:: -math.ceil(len(steps) / 12) or 1][::-1]:
         for arm in group.arms:
             figures = [Cell(metric.write_mean(arm.values_at(metric, step))) for metric in metrics]
-            rows.append([Cell(f"{step:,}" * (arm is group.control)), Cell(arm.label), *figures])
+            rows.append([Cell(f"{step:,}" * (arm is group.arms[0])), Cell(arm.label), *figures])
     headings = [Cell("Step"), Cell("Arm"), *(numeric(metric.title) for metric in metrics)]
     return Table(group.title, headings, rows)
 
@@ -82,7 +99,7 @@ def filtered_shares(group: Group) -> Table:
     def cell(share: float | None) -> Cell:
         if share is None:
             return Cell(MISSING)
-        return Cell(f"{100 * share:.3f}%", bar=share / (largest or 1))
+        return Cell(_percentage(share, 3), bar=share / (largest or 1))
 
     rows = [[Cell(layer), *(cell(shares.get(layer)) for _, shares in arms)] for layer in layers]
     if rows:
@@ -101,7 +118,9 @@ def guard_catches(groups: Sequence[Group]) -> Table:
             if counts["samples"]:
                 planted = arm.first.config.data.corrupt_fraction
                 shares = planted, *(counts[reason] / counts["samples"] for reason in reasons)
-                rows.append([Cell(trial_name(arm.first)), *(Cell(f"{s:.2%}") for s in shares)])
+                rows.append(
+                    [Cell(trial_name(arm.first)), *(Cell(_percentage(s, 2)) for s in shares)]
+                )
     headings = [Cell("Arm"), *map(numeric, ("Corrupted", *reasons.values()))]
     return Table("Training samples that the guard caught", headings, rows)
 
@@ -131,35 +150,29 @@ def trial_name(trial: TrialRecord) -> str:
     return ", ".join(filter(None, (trial.label, write_settings(trial.condition))))
 
 
-def setup(summary: Summary) -> Table:
-    """Every setting and version, with all the values that it took."""
-    parts: dict[str, dict[str, dict[str, None]]] = {}
-    for trial in summary.study.trials:
-        tables = {f"[{name}]": vars(getattr(trial.config, name)) for name in SHARED}
-        tables["Ran on"] = trial.environment | {"backend": trial.backend}
-        for name, table in tables.items():
-            for key, value in table.items():
-                if value not in (None, {}, []):
-                    parts.setdefault(name, {}).setdefault(key, {})[write_value(value)] = None
-    rows = [
-        [Cell(name), Cell(write_settings({key: " | ".join(seen) for key, seen in keys.items()}))]
-        for name, keys in parts.items()
-    ]
-    rows.append([Cell("Seeds"), Cell(", ".join(map(str, summary.seeds)))])
-    return Table("", [Cell("Part"), Cell("Settings")], rows)
+def _deciding_first(summary: Summary) -> list[Metric]:
+    return sorted(summary.metrics, key=lambda metric: metric != summary.deciding)
 
 
 def _mean(arm: Arm, metric: Metric) -> Cell:
-    return Cell(metric.write_mean(arm.values(metric).values()))
+    values = arm.values(metric).values()
+    left_out = len(arm.finished) - len(values) if values else 0
+    return Cell(metric.write_mean(values), detail=f"({left_out} not finite)" * bool(left_out))
 
 
 def _coloured_mean(group: Group, arm: Arm, metric: Metric) -> Cell:
     text = _mean(arm, metric).text
     outcome = judge(group, arm, metric)
-    if arm.having("diverged"):
-        return Cell(f"({len(arm.having('diverged'))} diverged) {text}", "warn")
+    if mishap := arm.mishap(metric):
+        return Cell(f"({mishap}) {text}", "warn")
     emphasis = _emphasis(outcome)
     return Cell(f"({outcome.value}) {text}" if emphasis else text, emphasis)
+
+
+def _percentage(share: float, decimals: int) -> str:
+    """A few in a million are not none."""
+    least = 10**-decimals
+    return f"<{least}%" if 0 < 100 * share < least / 2 else f"{share:.{decimals}%}"
 
 
 def _emphasis(outcome: Outcome) -> str:
@@ -172,7 +185,7 @@ def _seeds(arm: Arm) -> Cell:
 
 
 def _steps(group: Group, arm: Arm) -> Cell:
-    steps = group.steps_to_control(arm)
+    steps = group.steps_to_baseline(arm)
     reached = [step for step in steps if step is not None]
     if not reached:
         return Cell("not reached" if steps else MISSING, "muted")

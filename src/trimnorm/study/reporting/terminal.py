@@ -1,13 +1,16 @@
 """The results and the verdict, for a terminal."""
 
+from dataclasses import replace
+
 from rich.console import Console
 from rich.padding import Padding
 
-from trimnorm.common.tables import Cell, Table, numeric, print_table, styled
+from trimnorm.common.tables import Cell, Table, numeric, print_line, print_table, styled
 from trimnorm.common.words import count
 from trimnorm.study.reporting import tables, verdict
+from trimnorm.study.reporting.export import Exported
 from trimnorm.study.reporting.results import Group, Summary
-from trimnorm.tasks.metrics import VAL_LOSS
+from trimnorm.tasks.metrics import VAL_LOSS, Metric
 
 _GROUPS = 12
 _FAILURES = 3
@@ -18,6 +21,8 @@ def print_results(summary: Summary, console: Console) -> None:
     console.print()
     for group in summary.groups[:_GROUPS]:
         print_table(_results(summary, group), console)
+        if further := _further(summary):
+            print_table(replace(tables.final_figures(group, further), title=""), console)
         findings = verdict.findings(summary, group)
         for finding in findings:
             tone = finding.outcome.tone if finding.outcome else ""
@@ -41,6 +46,22 @@ def print_results(summary: Summary, console: Console) -> None:
         console.print(styled(closing))
 
 
+def print_export(exported: Exported, console: Console) -> None:
+    for noun, written in ("figure", exported.charts), ("table", exported.tables):
+        print_line(console, f"Wrote {count(len(written), noun)} to {exported.folder}")
+        for first, *others in written:
+            endings = [f".{name.rpartition('.')[2]}" for name in others]
+            print_line(console, f"  {', '.join([first, *endings])}")
+    if exported.abridged:
+        print_line(console, "Like the report, these show only the first part of so large a study.")
+
+
+def _further(summary: Summary) -> list[Metric]:
+    """Beside the one that decides: the user's own metrics, and the one that would have decided."""
+    wanted = *summary.task.deciding[:1], *summary.study.own_metrics
+    return [metric for metric in summary.metrics if metric in wanted and metric != summary.deciding]
+
+
 def _results(summary: Summary, group: Group) -> Table:
     deciding = summary.deciding
     # The loss gives way to the difference: both would not fit in 80 columns.
@@ -48,7 +69,10 @@ def _results(summary: Summary, group: Group) -> Table:
     table = tables.final_figures(group, [deciding, *second])
     if not group.others:
         return table
-    heading = "Minus control" if len(summary.seeds) == 1 else "Minus control (95%)"
-    changes = [Cell(""), *(tables.difference_cell(group, arm, deciding) for arm in group.others)]
+    heading = f"Minus {group.role}" + " (95%)" * (len(summary.seeds) > 1)
+    changes = [
+        Cell("") if arm is group.baseline else tables.difference_cell(group, arm, deciding)
+        for arm in group.arms
+    ]
     rows = [[*row, change] for row, change in zip(table.rows, changes, strict=True)]
     return Table(table.title, [*table.headings, numeric(heading)], rows)

@@ -1,11 +1,13 @@
 """What the seeds allow one to say, in plain sentences."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from enum import Enum
 from functools import partial
 
 from trimnorm.common.words import count, listed
+from trimnorm.study.reporting.comparison import MOST_SEEDS, POWER
 from trimnorm.study.reporting.results import Arm, Group, Summary, gather
 from trimnorm.study.store.records import ENDED
 from trimnorm.tasks.metrics import Metric
@@ -15,7 +17,7 @@ _list = partial(listed, most=6, more="{:,} more arms")  # the arms named in one 
 
 
 class Outcome(Enum):
-    """How an arm stands against the control, in the order in which the verdict tells it."""
+    """How an arm stands against the baseline, in the order in which the verdict tells it."""
 
     BETTER = "better"
     WORSE = "worse"
@@ -38,7 +40,7 @@ class Finding:
 def judge(group: Group, arm: Arm, metric: Metric) -> Outcome:
     difference = group.difference(arm, metric)
     # Judging an arm by the seeds that it survived would flatter it.
-    if arm.lost(metric) - group.control.lost(metric):
+    if arm.lost(metric) - group.baseline.lost(metric):
         return Outcome.UNSTABLE
     if difference is None or difference.pairs < 2:
         return Outcome.TOO_FEW
@@ -49,6 +51,16 @@ def judge(group: Group, arm: Arm, metric: Metric) -> Outcome:
     return Outcome.UNDECIDED
 
 
+def seeds_wanted(group: Group, arm: Arm, metric: Metric) -> str:
+    """Such as "about 12". Empty where more seeds are not what the verdict lacks."""
+    difference = group.difference(arm, metric)
+    if not (difference and difference.holds_zero) or judge(group, arm, metric) is Outcome.UNSTABLE:
+        return ""
+    if (seeds := group.seeds_to_settle(arm, metric)) is None:
+        return f"over {MOST_SEEDS:,}"
+    return f"about {seeds if seeds < 100 else math.ceil(seeds / 10) * 10:,}"
+
+
 def obstacle(summary: Summary) -> str:
     """Why this study can give no verdict, however it turns out; empty if it can."""
     if not summary.groups[0].others:
@@ -56,7 +68,8 @@ def obstacle(summary: Summary) -> str:
     if len(summary.seeds) == 1:
         return (
             "One seed can't tell a real difference from chance, so this report claims nothing. "
-            "Add seeds, such as seeds = [0, 1, 2]; only the new trials will run."
+            "Add seeds, such as seeds = [0, 1, 2]; only the new trials will run. "
+            "The report can then say how many would settle each difference."
         )
     return ""
 
@@ -93,13 +106,18 @@ def progress(summary: Summary) -> str:
 
 def caveat(summary: Summary) -> str:
     """Empty where nothing was compared."""
-    pairs = ((group, arm) for group in summary.groups for arm in group.others)
+    pairs = [(group, arm) for group in summary.groups for arm in group.others]
     outcomes = {judge(group, arm, summary.deciding) for group, arm in pairs}
     if outcomes <= {Outcome.TOO_FEW, Outcome.UNSTABLE}:
         return ""
     text = "The size of any gain depends on the network, the data and the length of training."
     if Outcome.UNDECIDED in outcomes:
         text += " “Can't separate” does not mean equal: more seeds narrow the intervals."
+    if any(seeds_wanted(group, arm, summary.deciding) for group, arm in pairs):
+        text += (
+            f" A count of seeds is rough: it gives an {POWER:.0%} chance of a verdict, "
+            "if the true difference and spread are those seen so far."
+        )
     return f"{text} ± is the standard deviation over seeds."
 
 
@@ -118,20 +136,26 @@ def _comparisons(group: Group, metric: Metric) -> list[Finding]:
 
 
 def _sentence(group: Group, arms: list[Arm], outcome: Outcome, metric: Metric) -> str:
-    names, control = _list([_name(arm) for arm in arms]), _name(group.control)
+    names, baseline = _list([_name(arm) for arm in arms]), _name(group.baseline)
     single = len(arms) == 1
     if outcome is Outcome.UNSTABLE:
         return _diverged(arms, metric)
     if outcome is Outcome.TOO_FEW:
-        if group.control.lost(metric) and all(len(a.values(metric)) == len(a.trials) for a in arms):
-            return f"{names} finished with every seed, which {control} did not."
-        return f"Comparing {names} with {control} needs two seeds that both have finished."
+        if group.baseline.lost(metric) and all(
+            len(a.values(metric)) == len(a.trials) for a in arms
+        ):
+            verb = "finished" if group.baseline.having("diverged") else "had a value"
+            return f"{names} {verb} with every seed, which {baseline} did not."
+        return f"Comparing {names} with {baseline} needs two seeds that both have finished."
     if outcome is Outcome.IDENTICAL:
-        return f"{names} had the same {metric.name} as {control} with every seed."
+        return f"{names} had the same {metric.name} as {baseline} with every seed."
     if outcome is Outcome.UNDECIDED:
-        claim = f"The seeds can't separate {names} from {control}"
-        return f"{claim}: {_evidence(group, arms[0], metric)}." if single else f"{claim}."
-    claim = f"{names} {'is' if single else 'are'} {outcome.value} than {control}"
+        claim = f"The seeds can't separate {names} from {baseline}"
+        if single:
+            evidence = _evidence(group, arms[0], metric)
+            return f"{claim}: {evidence}. {_outlook(group, arms[0], metric)}"
+        return f"{claim}. {_outlooks(group, arms, metric)}".strip()
+    claim = f"{names} {'is' if single else 'are'} {outcome.value} than {baseline}"
     widest = max(arms, key=lambda arm: _gap(group, arm, metric))
     if not single:
         claim += f". The gap is widest for {_name(widest)}"
@@ -141,11 +165,37 @@ def _sentence(group: Group, arms: list[Arm], outcome: Outcome, metric: Metric) -
 def _evidence(group: Group, arm: Arm, metric: Metric) -> str:
     difference = group.difference(arm, metric)
     assert difference is not None
-    change = f"{metric.name} {metric.write(difference.mean, '+')}{' points' * metric.percent}"
+    mean = difference.mean * (not difference.tied)
+    change = f"{metric.name} {metric.write(mean, '+')}{' points' * metric.percent}"
     seeds = count(difference.pairs, "seed")
     if difference.interval is None:
         return f"{change} in each of {seeds}, which leaves no spread to judge by"
     return f"{change} (95% interval {metric.write_interval(difference.interval)}, {seeds})"
+
+
+def _outlook(group: Group, arm: Arm, metric: Metric) -> str:
+    difference = group.difference(arm, metric)
+    assert difference is not None
+    if difference.interval is None:
+        return "Another seed may show some."
+    if difference.tied:
+        return "They tie on average, so there is no difference for more seeds to settle."
+    seeds = seeds_wanted(group, arm, metric)
+    return f"Settling a difference of that size would take {seeds} seeds in all."
+
+
+def _outlooks(group: Group, arms: list[Arm], metric: Metric) -> str:
+    """Those that are nearest to a verdict first."""
+    nearest = sorted(arms, key=lambda arm: group.seeds_to_settle(arm, metric) or math.inf)
+    counts = [
+        f"{wanted} for {_name(arm)}"
+        for arm in nearest
+        if (wanted := seeds_wanted(group, arm, metric))
+    ]
+    if not counts:
+        return ""
+    told = listed(counts, most=5, more="no fewer for {:,} more arms")
+    return f"Seeds in all to settle differences of their size: {told}."
 
 
 def _gap(group: Group, arm: Arm, metric: Metric) -> float:
@@ -159,11 +209,17 @@ def _divergence(arms: list[Arm], metric: Metric) -> list[Finding]:
 
 
 def _diverged(arms: list[Arm], metric: Metric) -> str:
-    shares = [
-        f"{_name(arm)} ({len(arm.lost(metric))} of {count(len(arm.trials), 'seed')})"
-        for arm in arms
-    ]
-    return f"Training diverged for {_list(shares)}."
+    """A user's metric can fail to be a number although training went well."""
+    diverged: list[str] = []
+    undefined: list[str] = []
+    for arm in arms:
+        stopped = len(arm.having("diverged"))
+        for told, seeds in (diverged, stopped), (undefined, len(arm.lost(metric)) - stopped):
+            told += [f"{_name(arm)} ({seeds} of {count(len(arm.trials), 'seed')})"] * bool(seeds)
+    sentences = [f"Training diverged for {_list(diverged)}."] if diverged else []
+    if undefined:
+        sentences.append(f"The final {metric.name} was not finite for {_list(undefined)}.")
+    return " ".join(sentences)
 
 
 def _name(arm: Arm) -> str:

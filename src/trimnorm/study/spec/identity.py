@@ -2,12 +2,11 @@
 
 import hashlib
 import json
-import re
-import unicodedata
 from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 
+from trimnorm.common.names import slug
 from trimnorm.common.user_code import UserFunction, is_reference
 from trimnorm.datasets import DataConfig, data_task, find_source
 from trimnorm.models import ModelConfig, check_model, fingerprint_model
@@ -65,13 +64,6 @@ def folder_name(trial: Trial, fingerprints: list[str], world_size: int) -> str:
 
 def default_folder(study: Study) -> Path:
     return Path("runs", slug(study.name))
-
-
-def slug(text: str) -> str:
-    """Any text as one short, visible file name."""
-    return (
-        re.sub(r"[^\w.-]+", "_", unicodedata.normalize("NFC", text))[:48].strip("._") or "unnamed"
-    )
 
 
 def _chosen(config: Json) -> Json:

@@ -1,0 +1,157 @@
+"""A chart as a file for a paper: one column wide, and readable in grey.
+
+The file has the column's width exactly, so its text keeps its size. It grows downwards to hold the
+labels, and has no title, which belongs in the paper's caption.
+"""
+
+import io
+import math
+import textwrap
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.textpath import text_to_path
+
+from trimnorm.common.tables import printable
+from trimnorm.report import charts
+from trimnorm.report.drawings import Chart, IntervalChart, LineChart
+
+FORMATS = ("pdf", "svg")
+WIDTH = 3.3  # inches, as are the next four
+_HEIGHT = 2.15  # of a chart of lines, without its legend
+_LEGEND_WIDTH = WIDTH - 0.6  # that is left for text
+_HALF_LEGEND_WIDTH = WIDTH / 2 - 0.55
+_ROW_LABEL_WIDTH = 1.25
+_LARGE, _SMALL = 8, 7  # points
+_LINE = 1.25 * _SMALL / 72
+_LONGEST_LABEL = 90
+_FONT = FontProperties(family=["DejaVu Sans"], style="normal", weight="normal")
+_STYLE = {
+    "pdf.fonttype": 42,  # TrueType; publishers refuse the default, Type 3
+    "font.size": _SMALL,
+    "axes.labelsize": _LARGE,
+    "axes.linewidth": 0.6,
+    "axes.formatter.useoffset": False,
+    "grid.linewidth": 0.5,
+    "lines.markeredgewidth": 0.7,
+    "figure.constrained_layout.use": True,
+    **dict.fromkeys(("text.color", "axes.labelcolor", "xtick.color", "ytick.color"), "black"),
+}
+
+
+def printed(chart: Chart, suffix: str, creator: str) -> bytes:
+    """The same chart gives the same bytes."""
+    with charts.chart(WIDTH, _HEIGHT, _STYLE) as axes:
+        figure = axes.figure
+        assert isinstance(figure, Figure)
+        text = _Text(embedded=suffix == "pdf")
+        if isinstance(chart, LineChart):
+            height = _draw_lines(chart, axes, text)
+        else:
+            height = _draw_intervals(chart, axes, text)
+        figure.set_size_inches(WIDTH, height)
+        date = "CreationDate" if suffix == "pdf" else "Date"
+        metadata = {"Creator": creator, "Title": printable(chart.description), date: None}
+        file = io.BytesIO()
+        figure.savefig(file, format=suffix, metadata=metadata)
+    if suffix == "svg":
+        return file.getvalue().replace(b"'DejaVu Sans', sans-serif", charts.FONTS.encode())
+    return file.getvalue()
+
+
+class _Text:
+    """Fits users' labels to a width, in letters that the file can show."""
+
+    def __init__(self, embedded: bool) -> None:
+        self._embedded = embedded  # else the viewer draws the text, in any font that has the letter
+
+    def legible(self, text: str) -> str:
+        """Empty boxes would make different names look alike."""
+        return "".join(
+            letter if ord(letter) in _letters() or not self._embedded else f"[U+{ord(letter):04X}]"
+            for letter in printable(text)
+        )
+
+    def wrapped(self, text: str, width: float, size: float = _SMALL) -> str:
+        text = charts.shorten(self.legible(text), _LONGEST_LABEL)
+        lines, letters = [text], len(text)
+        while letters > 1 and (widest := max(_width(line, size) for line in lines)) > width:
+            longest = max(map(len, lines))
+            letters = max(1, min(longest - 1, math.ceil(longest * width / widest)))
+            lines = textwrap.wrap(text, letters) or [""]
+        return "\n".join(lines)
+
+
+def _draw_lines(chart: LineChart, axes: Axes, text: _Text) -> float:
+    """Returns the height that the figure needs."""
+    chart.x_axis(axes)
+    ticks = [label.get_text() for label in axes.get_xticklabels()]
+    if (legible := list(map(text.legible, ticks))) != ticks:
+        axes.set_xticks(axes.get_xticks(), legible)
+    lines = [line for line in chart.lines if any(map(math.isfinite, line.y))]
+    curves = [
+        charts.draw_line(axes, line, style, markers=6)
+        for line, style in zip(lines, _styles(lines), strict=True)
+    ]
+    if chart.log:
+        charts.log_axis(axes)
+    axes.set_xlabel(text.wrapped(chart.x_title, WIDTH - 0.8, _LARGE))
+    y_title = chart.y_title + ", log scale" * chart.log
+    axes.set_ylabel(text.wrapped(y_title, _HEIGHT - 0.45, _LARGE))
+
+    labels = [text.wrapped(line.label, _LEGEND_WIDTH) for line in lines]
+    short = all(_width(text.legible(line.label), _SMALL) <= _HALF_LEGEND_WIDTH for line in lines)
+    # The labels go in afterwards, since matplotlib may skip one that starts with an underscore.
+    legend = axes.figure.legend(
+        curves,
+        ["label"] * len(curves),
+        loc="outside lower center",
+        ncols=2 if short else 1,
+        handlelength=3.4,
+        columnspacing=1.2,
+        labelspacing=0.35,
+        borderpad=0,
+    )
+    for entry, label in zip(legend.get_texts(), labels, strict=True):
+        entry.set_text(label)
+    below = (part.get_tightbbox() for part in (legend, axes.xaxis))
+    return _HEIGHT - 0.3 + sum(box.height for box in below if box) / axes.figure.dpi
+
+
+def _draw_intervals(chart: IntervalChart, axes: Axes, text: _Text) -> float:
+    labels = [text.wrapped(row.label, _ROW_LABEL_WIDTH) for row in chart.rows]
+    lines = chart.draw(axes, labels, size=0.7)
+    axes.locator_params(axis="x", nbins=4)
+    taken = max(_width(line, _SMALL) for label in labels for line in label.split("\n"))
+    title = text.wrapped(chart.x_title, WIDTH - taken - 0.25, _LARGE)
+    axes.set_xlabel(title)
+    return 0.55 + 0.14 * title.count("\n") + _LINE * lines
+
+
+def _styles(lines: Sequence[charts.Line]) -> list[dict[str, Any]]:
+    """No two share a marker, since a line of one point shows no dashes."""
+    shapes = len(charts.MARKERS)
+    indices = [line.style for line in lines]
+    if len({index % (2 * shapes) for index in indices}) < len(indices):
+        indices = list(range(len(lines)))
+    styles = [charts.line_style(index) | {"linewidth": 1.0, "markersize": 3.8} for index in indices]
+    for index, style in zip(indices, styles, strict=True):
+        if (index % shapes + index // shapes) % 2:
+            style["markerfacecolor"] = "white"
+    return styles
+
+
+def _width(line: str, size: float) -> float:
+    """In inches."""
+    font = _FONT.copy()
+    font.set_size(size)
+    return text_to_path.get_text_width_height_descent(line, font, ismath=False)[0] / 72
+
+
+@cache
+def _letters() -> frozenset[int]:
+    return frozenset(get_font(findfont(_FONT)).get_charmap())

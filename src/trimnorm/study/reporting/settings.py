@@ -1,0 +1,87 @@
+"""The table of the settings that applied to a study's trials, and of what they ran on."""
+
+from collections.abc import Iterable
+
+from trimnorm.common.tables import Cell, Table
+from trimnorm.common.user_code import is_reference
+from trimnorm.models.building import CLASSIFIERS
+from trimnorm.study.arms.norms import norm_of
+from trimnorm.study.reporting.results import Summary, gather
+from trimnorm.study.schema import SHARED, write_settings, write_value
+from trimnorm.study.store.records import Json, TrialRecord
+
+Values = dict[str, list[str]]  # all that each key took
+
+
+def setup(summary: Summary) -> Table:
+    """What the arms share, then what sets each apart."""
+    trials = summary.study.trials
+    arms = {alike[0].arm: alike for alike in gather(trials, lambda trial: trial.arm)}
+    own = {arm: _values(_norm(trial) for trial in alike) for arm, alike in arms.items()}
+    parts: list[tuple[str, Values]] = []
+    for name in SHARED:
+        tables = {arm: _values(_applied(t, name) for t in alike) for arm, alike in arms.items()}
+        first, *rest = tables.values()
+        shared = {key: seen for key, seen in first.items() if all(t.get(key) == seen for t in rest)}
+        parts.append((f"[{name}]", shared))
+        prefix = "model." * (name == "model")
+        for arm, table in tables.items():
+            own[arm] |= {prefix + key: seen for key, seen in table.items() if key not in shared}
+    parts += [(f"[arms.{arm}]", values) for arm, values in own.items()]
+    parts.append(("Ran on", _values(t.environment | {"backend": t.backend} for t in trials)))
+    rows = [[Cell(name), Cell(text)] for name, values in parts if (text := _write(values))]
+    rows.append([Cell("Seeds"), Cell(", ".join(map(str, summary.seeds)))])
+    return Table("", [Cell("Part"), Cell("Settings")], rows)
+
+
+def _applied(trial: TrialRecord, table: str) -> Json:
+    """One table of the trial's, less the keys that nothing read."""
+    data, model, train = trial.config.data, trial.config.model, trial.config.train
+    corrupted = data.corrupt_fraction > 0
+    applies = {
+        "augment": not is_reference(data.name or ""),
+        "corrupt_kind": corrupted,
+        "corrupt_scale": corrupted and data.corrupt_kind == "scaled",
+        "width": model.name in CLASSIFIERS and "width" in CLASSIFIERS[model.name][1],
+        "decay_at": train.schedule == "step",
+        "drop_corrupted": corrupted,
+        "clip_inputs": corrupted,
+        "round_before_affine": train.rounds,
+        "round_gradients": train.rounds,
+        "calibration_batches": model.pretrained or train.update_bn,
+        "tf32": trial.environment.get("device", "cpu") != "cpu",
+        "sync_norm": trial.environment.get("world_size", 1) > 1,
+    }
+    values = vars(getattr(trial.config, table))
+    return {key: value for key, value in values.items() if applies.get(key, True)}
+
+
+def _norm(trial: TrialRecord) -> Json:
+    norm = trial.config.norm
+    return {key: getattr(norm, key) for key in ("norm", *norm_of(norm.norm).keys)}
+
+
+def _values(tables: Iterable[Json]) -> Values:
+    seen: dict[str, dict[str, None]] = {}
+    for table in tables:
+        for key, value in table.items():
+            for name, item in _flattened(key, value).items():
+                if item not in (None, []):
+                    seen.setdefault(name, {})[write_value(item)] = None
+    return {key: list(values) for key, values in seen.items()}
+
+
+def _flattened(key: str, value: object) -> Json:
+    if isinstance(value, dict):
+        return {f"{key}.{name}": item for name, item in value.items()}
+    return {key: value}
+
+
+def _write(values: Values) -> str:
+    """Leaves out the study's switches that are off, as they are by default."""
+    on = {
+        key: " | ".join(seen)
+        for key, seen in values.items()
+        if seen != ["false"] or key == "augment" or "args." in key
+    }
+    return write_settings(on)
