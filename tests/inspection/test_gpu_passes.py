@@ -10,9 +10,10 @@ from torch import nn
 
 pytest.importorskip("triton")
 
+from tests.inspection.padding import assert_same_figures
 from tests.kernels.gpu.paths import DEVICE
 from trimnorm.inspection import inspect
-from trimnorm.inspection.measure import passes
+from trimnorm.inspection.measure import origin, passes
 from trimnorm.inspection.measure.passes import BitCounts, Inbox, definition, gpu
 
 pytestmark = pytest.mark.slow
@@ -53,17 +54,23 @@ def test_kernels_that_disagree_fail_their_check(monkeypatch):
         assert not check(device)
 
 
+def results_come_late(monkeypatch):
+    """As from a GPU. Returns a list that grows with each wait."""
+    waits, sent, largest = [], Inbox._sent, passes.largest
+    monkeypatch.setattr(passes, "_suits_triton", lambda x: True)
+    monkeypatch.setattr(origin, "largest", lambda x: torch.as_tensor(largest(x)))
+    monkeypatch.setattr(Inbox, "_sent", lambda box, each: box._devices.add(0) or sent(box, each))
+    wait = getattr(torch, DEVICE).synchronize
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: waits.append(wait(device)))
+    return waits
+
+
 def test_late_results_give_the_same_record_after_one_wait_for_each_batch(monkeypatch):
     model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2), nn.Threshold(-50, math.inf))
     batches = [torch.randn(20, 2) ** 3, 1e4 * torch.randn(20, 2), torch.randn(20, 2)]
     want = inspect(model, batches).to_dict()
 
-    waits, sent, largest = [], Inbox._sent, passes.largest
-    monkeypatch.setattr(passes, "_suits_triton", lambda x: True)
-    monkeypatch.setattr("trimnorm.inspection.run.largest", lambda x: torch.as_tensor(largest(x)))
-    monkeypatch.setattr(Inbox, "_sent", lambda box, each: box._devices.add(0) or sent(box, each))
-    wait = getattr(torch, DEVICE).synchronize
-    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: waits.append(wait(device)))
+    waits = results_come_late(monkeypatch)
     got = inspect(model.to(DEVICE), [batch.to(DEVICE) for batch in batches]).to_dict()
     assert len(waits) == len(batches)
     assert got["first_nonfinite"] == want["first_nonfinite"] is not None
@@ -71,3 +78,14 @@ def test_late_results_give_the_same_record_after_one_wait_for_each_batch(monkeyp
         assert got["layers"][0][key] == pytest.approx(want["layers"][0][key], rel=1e-4)
     ours, theirs = ([hit["index"] for hit in r["layers"][0]["top_inputs"]] for r in (got, want))
     assert ours == theirs != []
+
+
+def test_padding_and_peaks_cost_no_further_wait(monkeypatch):
+    model, x = nn.LayerNorm(2), torch.randn(3, 7, 2) ** 3
+    want = inspect(model, [x]).to_dict()
+    padded = nn.functional.pad(x, (0, 0, 2, 0), value=math.nan).to(DEVICE)
+    batch = {"x": padded, "attention_mask": padded[..., 0].isfinite()}
+    waits = results_come_late(monkeypatch)
+    got = inspect(model.to(DEVICE), [batch], forward=lambda m, b: m(b["x"])).to_dict()
+    assert (len(waits), got["first_nonfinite"]) == (1, None)
+    assert_same_figures(got, want, 1e-4)

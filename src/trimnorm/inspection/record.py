@@ -17,6 +17,7 @@ Level = Literal["good", "note", "warn", "bad"]
 Mode = Literal["eval", "train", "training"]  # the last is a watcher's
 Reason = Literal["too large", "too small", "not finite"]
 Verdict = Literal["unknown", "gaussian", "mild", "swayed"]  # by rising severity
+FitVerdict = Literal["fits", "unknown", "too coarse", "loses small values", "overflows"]  # likewise
 
 REASONS: tuple[Reason, ...] = get_args(Reason)
 LOSS = "loss"  # the role of a watcher's loss, which belongs to no layer
@@ -68,6 +69,10 @@ class FormatFit(TypedDict):
     values_available: int
     best_scale: float  # a power of two
     best_snr_db: float | None
+    scaled_underflow: NotRequired[float]  # this and the next, with the largest value just in range
+    scaled_snr_db: NotRequired[float | None]
+    verdict: NotRequired[FitVerdict]  # without a scale; this and the next are added by `judge`
+    scaled_verdict: NotRequired[FitVerdict]
 
 
 class FormatFigures(TypedDict):
@@ -76,8 +81,21 @@ class FormatFigures(TypedDict):
     formats: dict[str, FormatFit]
 
 
+class PeakFigures(TypedDict):
+    value: float  # the one of largest size, with its sign
+    median: float  # of |value|, zeros aside
+    ratio: float | None
+    index: int | None  # of its input; None where the tensor's rows are not inputs
+    id: str | None
+    channel: int
+    position: list[int]  # this and the next do not count padding, and are empty without an index
+    grid: list[int]
+
+
 class TensorFigures(TailFigures, FormatFigures):
     """Of one tensor of one layer."""
+
+    peak: NotRequired[PeakFigures | None]  # None without a finite value other than zero
 
 
 class TopInput(TypedDict):
@@ -212,11 +230,13 @@ class Record(HistoryFigures):
     findings: NotRequired[list[Finding]]
     model: str
     batch_norms: int  # in the whole model
+    filterable: NotRequired[bool]  # it has batch norms, or norms that filter already
     threshold: float
     batches: int
     inputs: int
     layers: list[Layer]
     layers_not_run: list[str]
+    layers_with_padding: NotRequired[list[str]]  # there was a mask, but it fitted no dimension
     thumbnails: dict[str, str]  # data URIs, by the input's index
     mode: Mode
     suspects: NotRequired[list[Suspect]]
@@ -267,6 +287,25 @@ def fits_of(record: Record) -> dict[tuple[str, str], list[tuple[str, FormatFit]]
             for format, fit in tensor["formats"].items():
                 fits.setdefault((kind_of(role), format), []).append((layer["name"], fit))
     return fits
+
+
+def worst_verdict(
+    fits: Sequence[tuple[str, FormatFit]], terms: Literal["verdict", "scaled_verdict"]
+) -> FitVerdict:
+    """Files of the first release have none."""
+    verdicts = (fit.get(terms, "unknown") for _, fit in fits)
+    return max(verdicts, key=get_args(FitVerdict).index, default="unknown")
+
+
+def peaks_of(record: Record) -> list[tuple[str, str, PeakFigures]]:
+    """Each activation's peak after its layer's name and its role, the largest ratio first."""
+    peaks = [
+        (layer["name"], role, peak)
+        for layer in record["layers"]
+        for role, tensor in tensors_of(layer).items()
+        if (peak := tensor.get("peak")) and kind_of(role) == "activations"
+    ]
+    return sorted(peaks, key=lambda each: -(each[2]["ratio"] or 0))
 
 
 def at_threshold(tensor: TailFigures, threshold: float) -> ThresholdEffect:

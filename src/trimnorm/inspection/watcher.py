@@ -18,11 +18,12 @@ from trimnorm.inspection.findings import judge
 from trimnorm.inspection.measure import hooks
 from trimnorm.inspection.measure.collector import Collector
 from trimnorm.inspection.measure.guards import guard_of
+from trimnorm.inspection.measure.masks import Masks, blanked, padded_inputs
 from trimnorm.inspection.measure.passes import extremes
 from trimnorm.inspection.measure.readout import Readout
 from trimnorm.inspection.measure.samples import labels_of, listed_ids
 from trimnorm.inspection.measure.screen import Screen, sketch
-from trimnorm.inspection.measure.selection import float_tensors
+from trimnorm.inspection.measure.selection import channel_axis, float_tensors
 from trimnorm.inspection.measure.spikes import History, Spike, Step
 from trimnorm.inspection.record import LOSS
 from trimnorm.inspection.result import Inspection
@@ -96,6 +97,7 @@ class Watcher:
             raise UserError("this watcher is already watching; leave its `with` block first")
         with ExitStack() as stack:
             hooks.before(stack, self._model, self._start_forward)
+            self._collector.masks.follow(stack)
             for name, module in self._collector.layers.items():
                 hooks.watch_layer(stack, name, module, self._see)
             hooks.after(stack, self._model, self._end_forward)
@@ -151,6 +153,7 @@ class Watcher:
         return Inspection(judge({**record, **self._history.record(record["suspects"])}))
 
     def _start_forward(self, args: tuple, kwargs: dict) -> None:
+        self._collector.masks.start_batch(kwargs)
         self._training = self._in_forward = self._model.training and torch.is_grad_enabled()
         if not self._training:
             return
@@ -168,7 +171,6 @@ class Watcher:
                     f"label() got {len(given)} {name} for a batch of {size}; "
                     "call it just before the forward pass, with one per input"
                 )
-        step.sketch = sketch(step.inputs)
         self._step, self._in_backward = step, None
         self._open.append(step)
         self._collector.start_batch(self._inputs, size)
@@ -176,8 +178,11 @@ class Watcher:
 
     def _end_forward(self, args: tuple, output: Any) -> None:
         if self._in_forward and self._step:
+            step, masks = self._step, self._collector.masks.of_inputs
+            step.sketch = sketch(step.inputs, masks)
+            step.padded = bool(padded_inputs(step.inputs, masks))
             for _, x in float_tensors(output):
-                hooks.on_gradient(x, partial(self._see_output_gradient, self._step.number))
+                hooks.on_gradient(x, partial(self._see_output_gradient, step.number))
         self._in_forward = False
 
     def _see_output_gradient(self, number: int, gradient: Tensor) -> None:
@@ -190,34 +195,39 @@ class Watcher:
             step.backward_began = True
         return step
 
-    def _see(self, name: str, role: str, x: Tensor) -> None:
+    def _see(self, name: str, role: str, x: Tensor, source: Any) -> None:
         # Checkpointing runs layers again outside the forward pass, for their gradients only.
         if (step := self._step if self._in_forward else self._in_backward or self._step) is None:
             return
+        masks = self._collector.masks.of(x, source)
         if self._in_forward:
-            self._measure(step, name, role, x)
+            self._measure(step, name, role, masks, x)
         if self._training and role != "input" and x.requires_grad:
             gradient_role = "gradient" + role.removeprefix("output")
-            hooks.on_gradient(x, partial(self._see_gradient, step.number, name, gradient_role))
+            look = partial(self._see_gradient, step.number, name, gradient_role, masks)
+            hooks.on_gradient(x, look)
 
-    def _see_gradient(self, number: int, name: str, role: str, gradient: Tensor) -> None:
+    def _see_gradient(
+        self, number: int, name: str, role: str, masks: Masks, gradient: Tensor
+    ) -> None:
         if (step := self._start_backward(number)) is None:
             return
         if not step.scaled and self._scaler and self._scaler.is_enabled():
             # get_scale() would wait for the device.
             step.scale, step.scaled = self._scaler.scale(gradient.new_ones(()).float()), True
-        self._measure(step, name, role, gradient)
+        self._measure(step, name, role, masks, gradient)
 
-    def _measure(self, step: Step, name: str, role: str, x: Tensor) -> None:
+    def _measure(self, step: Step, name: str, role: str, masks: Masks, x: Tensor) -> None:
         x = x.detach()
-        peak, nonfinite = extremes(x)
+        module, masked = self._collector.layers[name], masks and x.dim() > 1
+        peak, nonfinite = extremes(blanked(x, channel_axis(module, x), masks) if masked else x)
         step.keys.append((name, role))
         step.peaks.append(peak)
         step.nonfinite.append(nonfinite)
         if step.number % self._every == 0:
             if step.scaled and role.startswith("gradient"):
                 x = x.float() / torch.as_tensor(step.scale).to(x.device)
-            self._collector.add(name, role, x)
+            self._collector.add(name, role, x, masks, step.first)
 
     def _finish_step(self, *, wait_for_gradients: bool) -> None:
         """End the latest step, and send off all but those whose backward pass may yet come."""
@@ -244,5 +254,5 @@ class Watcher:
             figures, step = readout.read(), readout.step
             step.ids = None if step.ids is None else listed_ids(step.ids)
             if step.sketch is not None:
-                self._screen.add(step.sketch, step.first, step.ids)
+                self._screen.add(step.sketch, step.first, step.ids, step.padded)
             self._history.add(step, *figures)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from trimnorm.common.tables import MISSING
 from trimnorm.common.words import count, listed
-from trimnorm.inspection.record import LOSS, Record, Suspect, TopInput
+from trimnorm.inspection.record import LOSS, PeakFigures, Record, Suspect, TopInput
 
 _MOST_NAMED = 4
 
@@ -22,10 +22,28 @@ def tensor_name(layer: str, role: str) -> str:
     return "the loss" if role == LOSS else f"the {role} of {layer_name(layer)}"
 
 
-def input_name(sample: Suspect | TopInput) -> str:
+def input_name(sample: Suspect | TopInput | PeakFigures) -> str:
     """An id such as "7" would read as a count."""
     name = sample["id"]
     return f"input {sample['index']}" if not name else f"id {name}" if name.isdigit() else name
+
+
+def figure(value: float | None) -> str:
+    """Three digits, or all those of a whole number below a million."""
+    if value is None:
+        return MISSING
+    return (f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}").replace("-", "−")
+
+
+def position_text(peak: PeakFigures) -> str:
+    return ", ".join(map(str, peak["position"])) if peak["grid"] not in ([], [1]) else ""
+
+
+def peak_place(peak: PeakFigures) -> str:
+    text = f"channel {peak['channel']}"
+    if position := position_text(peak):
+        text += f" at position {position if len(peak['grid']) == 1 else f'({position})'}"
+    return text if peak["index"] is None else f"{text} of {input_name(peak)}"
 
 
 def size_text(suspect: Suspect) -> str:

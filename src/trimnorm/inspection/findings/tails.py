@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 
 from trimnorm.common.words import count
 from trimnorm.inspection.findings.finding import finding
+from trimnorm.inspection.findings.formats import TRY_IT
+from trimnorm.inspection.findings.peaks import massive
 from trimnorm.inspection.findings.suspects import unguarded
 from trimnorm.inspection.measure.tails import FLOOR, gaussian_tail
 from trimnorm.inspection.record import (
@@ -66,12 +68,12 @@ def outliers(record: Record) -> Iterator[Finding]:
         if mild:
             text = (
                 f"Tails are heavier than a Gaussian's in {len(mild)} of {len(judged)} layers, but "
-                f"filtering would change no channel's deviation by {SWAY:.0%}. {peak}"
+                f"the outliers change no channel's deviation by {SWAY:.0%}. {peak}"
             )
         else:
             text = f"No layer's input has more outliers than a Gaussian would. {peak}"
         kind = "mild_outliers" if mild else "gaussian"
-        title = "Nothing needs filtering"
+        title = "Nothing needs filtering" if record["filterable"] else "No channel has heavy tails"
         if record["mode"] == "training" and record["spikes"]:
             title += " in the sampled steps"
             text += " A spike between those steps is not in these figures."
@@ -119,10 +121,12 @@ def _swayed(kind: str, layers: list[LayerWithInput], record: Record) -> Finding:
     names, text = _names(layers), _evidence(layers)
     share = f"{len(layers)} of {count(len(record['layers']), 'layer')}"
     if kind == "outliers_from_suspects":
-        action = (
-            "The suspects may explain all of this, so deal with them and inspect again. A filtered "
-            "norm is no cure: it passes them on at full size, and training can diverge."
-        )
+        action = "The suspects may explain all of this, so deal with them and inspect again."
+        if record["filterable"]:
+            action += (
+                " A filtered norm is no cure: it passes them on at full size, and training can "
+                "diverge."
+            )
         return finding(kind, "note", f"Outliers reach {share}", text, action, names)
     if kind == "already_filtered":
         action = "Keep filtering these layers."
@@ -136,6 +140,8 @@ def _swayed(kind: str, layers: list[LayerWithInput], record: Record) -> Finding:
             "Such tails are usual in a trained network, and call for no change. They matter when "
             "you quantise."
         )
+        if not massive(record):  # which says the same
+            action += f" {TRY_IT}"
         return finding(kind, "note", f"Heavy tails in {share}", text, action, names)
 
     isolated = count(record["screening"]["isolated"], "input")
@@ -163,7 +169,7 @@ def _swayed(kind: str, layers: list[LayerWithInput], record: Record) -> Finding:
 
 def flat_channels(record: Record) -> Iterator[Finding]:
     layers = layers_with_input(record)
-    flat = [layer for layer in layers if layer["nearly_constant"]]
+    flat = [layer for layer in layers if layer["nearly_constant"] and record["filterable"]]
     if (names := _names(flat)) and not _spoiled(record):  # beside a huge input, all else is flat
         channels = count(sum(len(layer["nearly_constant"]) for layer in layers), "channel")
         text = (
@@ -177,7 +183,8 @@ def flat_channels(record: Record) -> Iterator[Finding]:
     if names := _names([layer for layer in layers if layer["dead"]]):
         channels = count(sum(len(layer["dead"]) for layer in layers), "channel")
         text = f"In {named(names)}, some channels vary by less than eps over all the inputs."
-        action = "Filtering leaves them alone. If more data does not wake them, prune them."
+        action = "Filtering leaves them alone. " * record["filterable"]
+        action += "If more data does not wake them, prune them."
         yield finding("dead", "note", f"Dead: {channels}", text, action, names)
 
 
@@ -249,3 +256,8 @@ def unjudged(record: Record) -> Iterator[Finding]:
         text = f"The model never called {named(names)} on a floating-point tensor."
         title = f"{count(len(names), 'layer')} not seen"
         yield finding("not_run", "note", title, text, "", names)
+    if names := record["layers_with_padding"]:
+        text = f"The attention mask fits no dimension of what {named(names)} got."
+        title = f"Padding may count in {count(len(names), 'layer')}"
+        action = "To be sure of their figures, inspect batches of one input, without padding."
+        yield finding("padding_counted", "note", title, text, action, names)

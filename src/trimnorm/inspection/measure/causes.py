@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from trimnorm.inspection.measure.passes import BatchTails
+from trimnorm.inspection.measure.peak import Grid, position_in
 from trimnorm.inspection.measure.samples import Sample
 from trimnorm.inspection.record import CauseFigures, Label, TopClass, TopInput, WorstChannel
 
@@ -60,11 +61,11 @@ class Causes:
         self.by_class: dict[Label, np.ndarray] | None = {}
         self._pending: Hits | None = None
 
-    def add(self, batch: BatchTails, grid: tuple[int, int]) -> None:
+    def add(self, batch: BatchTails, grid: Grid) -> None:
         """Note one call of the layer. A reused layer has several, and an input counts once."""
-        hits = {"z": batch.peak, "place": batch.place, "outliers": batch.outliers}
-        for key, side in zip(("height", "width"), grid, strict=True):
-            hits[key] = np.broadcast_to(side, batch.peak.shape)
+        hits = {"z": batch.peak, "outliers": batch.outliers}
+        for key, part in zip(("place", "height", "width"), grid.unpadded(batch.place), strict=True):
+            hits[key] = np.broadcast_to(part, batch.peak.shape)
         if (earlier := self._pending) is not None:
             higher = np.abs(hits["z"]) > np.abs(earlier["z"])
             hits = {key: np.where(higher, hits[key], earlier[key]) for key in hits}
@@ -137,7 +138,8 @@ class Causes:
 
 
 def _describe(hit: dict[str, Any]) -> TopInput:
-    sample, height, width = hit["sample"], int(hit["height"]), int(hit["width"])
+    sample = hit["sample"]
+    position, grid = position_in(int(hit["place"]), int(hit["height"]), int(hit["width"]))
     return {
         "index": sample.index,
         "id": sample.id,
@@ -145,6 +147,6 @@ def _describe(hit: dict[str, Any]) -> TopInput:
         "channel": int(hit["channel"]),
         "z": float(hit["z"]),
         "outliers": int(hit["outliers"]),
-        "position": list(divmod(int(hit["place"]), width)) if height else [int(hit["place"])],
-        "grid": [height, width] if height else [width],
+        "position": position,
+        "grid": grid,
     }

@@ -37,17 +37,20 @@ def after(stack: ExitStack, module: nn.Module, look: Callable[[tuple, Any], None
 
 
 def watch_layer(
-    stack: ExitStack, name: str, module: nn.Module, see: Callable[[str, str, Tensor], None]
+    stack: ExitStack, name: str, module: nn.Module, see: Callable[[str, str, Tensor, Any], None]
 ) -> None:
-    """Call `see(name, role, tensor)` on the layer's first float input and all its outputs."""
+    """Call `see(name, role, tensor, source)` on the layer's first float input and all its outputs.
+
+    An output's source is the layer's first argument.
+    """
 
     def see_input(args: tuple, kwargs: dict) -> None:
         for _, x in float_tensors((args, kwargs)):
-            return see(name, "input", x)
+            return see(name, "input", x, None)
 
     def see_outputs(args: tuple, output: Any) -> None:
         for role, x in float_tensors(output, "output"):
-            see(name, role, x)
+            see(name, role, x, args[0] if args else None)
 
     before(stack, module, see_input)
     after(stack, module, see_outputs)

@@ -14,6 +14,7 @@ from PIL import Image
 from torch import Tensor
 
 from trimnorm.errors import UserError
+from trimnorm.inspection.measure.masks import MASK_NAMES
 from trimnorm.inspection.record import Label
 
 THUMBNAIL_SIDE = 80
@@ -46,8 +47,10 @@ def _batched(candidates: Iterable[Any]) -> Iterator[Inputs]:
             yield item.detach()
         elif isinstance(item, list | tuple) and item and all(map(_is_image, item)):
             yield item
-        elif isinstance(item, list | tuple | Mapping):
-            yield from _batched(item.values() if isinstance(item, Mapping) else item)
+        elif isinstance(item, list | tuple):
+            yield from _batched(item)
+        elif isinstance(item, Mapping):
+            yield from _batched(value for key, value in item.items() if key not in MASK_NAMES)
 
 
 def listed_ids(ids: Iterable[Any]) -> list[Any]:

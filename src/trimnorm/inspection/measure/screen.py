@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trimnorm.inspection.measure.masks import Masks, Padded, padded_inputs
 from trimnorm.inspection.measure.samples import Inputs
 from trimnorm.inspection.measure.selection import float_tensors
 from trimnorm.inspection.record import REASONS, Screening, Suspect
@@ -42,13 +43,15 @@ class Sketch(NamedTuple):
         return Sketch(sample_scores.pooled(self.moments), length, self.span)
 
 
-def sketch(inputs: Inputs | None) -> Tensor | None:
+def sketch(inputs: Inputs | None, masks: Masks | None = None) -> Tensor | None:
     """`Sketch.rows`, or None unless the inputs are floats. Never waits for an accelerator."""
     if inputs is None:
         return None
     batches = [inputs] if isinstance(inputs, Tensor) else [image[None] for image in inputs]
     if len(list(float_tensors(batches))) < len(batches):
         return None
+    if found := padded_inputs(inputs, masks or {}):
+        return _sketch_without_padding(found).rows()
     each = [_sketch(x.detach()) for x in batches]
     if len({one.moments.mean.shape[1] for one in each}) > 1:  # grey images among colour ones
         each = [one.pooled() for one in each]
@@ -64,12 +67,27 @@ def _sketch(x: Tensor) -> Sketch:
     return Sketch(moments, torch.full_like(span, math.prod(x.shape[2:])), span)
 
 
+def _sketch_without_padding(inputs: Padded) -> Sketch:
+    """Each sequence is one channel, as when their lengths vary."""
+
+    def flat(padding: float) -> Tensor:
+        return inputs.filled(padding).detach().flatten(1)
+
+    mean, deviation, _ = sample_scores.measure(flat(math.nan)[:, None])
+    length = inputs.real.sum(1).to(mean.dtype) * inputs.x.shape[inputs.channels]
+    spoilt = (~flat(0).isfinite()).sum(1)
+    share = (1 - spoilt / length).nan_to_num(0).clamp(max=1 - 2**-23)
+    share = share.where((spoilt > 0) | (length == 0), 1)
+    span = flat(-math.inf).amax(1).to(mean.dtype) - flat(math.inf).amin(1)
+    return Sketch(Moments(mean, deviation, share[:, None]), length, span.where(length > 0, 0))
+
+
 class Screen:
     """Holds sketches until it is full, then judges them by a random sample of all so far."""
 
     def __init__(self) -> None:
         self._seen = self._isolated = 0
-        self._widths_vary = self._judged = False
+        self._widths_vary = self._padded = self._judged = False
         self._settled: list[Suspect] = []
         self._held = 0
         self._rows = np.empty((0, 0), np.float32)
@@ -78,8 +96,9 @@ class Screen:
         self._reference = self._rows  # of the samples that are no longer held
         self._lots = np.empty(0)  # a random number for each of its rows; the lowest stay
 
-    def add(self, rows: Tensor, first: int, ids: Sequence[Any] | None) -> None:
+    def add(self, rows: Tensor, first: int, ids: Sequence[Any] | None, padded: bool) -> None:
         """Take in a batch's `sketch`. `first` is the index of its first input."""
+        self._padded |= padded
         new = self._in_common_width(rows.cpu().numpy())
         done = 0
         while done < len(new):
@@ -99,7 +118,7 @@ class Screen:
         return [each.copy() for each in self._settled] + suspects, {
             "judged": self._seen if judged or self._judged else 0,
             "isolated": self._isolated + isolated,
-            "widths_vary": self._widths_vary,
+            "widths_vary": self._widths_vary or self._padded,
         }
 
     def _in_common_width(self, new: np.ndarray) -> np.ndarray:
@@ -178,6 +197,7 @@ def _verdicts(samples: Sketch, among: Sketch) -> tuple[Tensor, Tensor, Tensor]:
     reasons[scores.too_large] = REASONS.index("too large")
     reasons[too_small] = REASONS.index("too small")
     reasons[scores.not_finite] = REASONS.index("not finite")
+    reasons[samples.length == 0] = -1  # nothing but padding
 
     usual_span = among.span.nanmedian()
     many_values = samples.length * samples.moments.mean.shape[1] >= sample_scores.LONG

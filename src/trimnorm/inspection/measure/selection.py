@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trimnorm._torch import NormBase
+from trimnorm._torch import BatchNorm, NormBase
 from trimnorm.common.layer_patterns import Layers, choose_layers
 from trimnorm.errors import UserError
 
@@ -25,11 +25,17 @@ def select_layers(model: nn.Module, layers: Layers) -> dict[str, nn.Module]:
             "pass the model as it was before any scripting or export"
         )
     modules = list(model.named_modules())
-    if chosen := dict(choose_layers(modules, layers, is_norm, only_norms=False)):
+    chosen = dict(choose_layers(modules, layers, is_norm, only_norms=False))
+    if layers is None and not any(isinstance(module, BatchNorm) for _, module in modules):
+        # torch's attention uses the weights of its projection, and never calls it.
+        idle = {m.out_proj for _, m in modules if isinstance(m, nn.MultiheadAttention)}
+        chosen |= {name: m for name, m in modules if is_linear(m) and m not in idle}
+    if chosen:
         return chosen
     examples = ", ".join(repr(name) for name, _ in modules[1:6]) or "''"
+    wanted = "a norm layer or a linear one" if layers is None else "chosen by layers="
     raise UserError(
-        f"no layer of the model is {'a norm layer' if layers is None else 'chosen by layers='}; "
+        f"no layer of the model is {wanted}; "
         f"choose layers by name, such as {examples}, or by type, such as 'Conv2d'"
     )
 
@@ -39,6 +45,12 @@ def is_norm(module: nn.Module) -> bool:
         return True
     named = _NORM_NAME.search(type(module).__name__) and not isinstance(module, nn.Sequential)
     return bool(named) and not any(map(is_norm, module.children()))
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Hugging Face's Conv1D is a linear layer with its weight transposed."""
+    named = any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
+    return isinstance(module, nn.Linear) or (named and hasattr(module, "nf"))
 
 
 def float_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -66,7 +78,7 @@ def channel_axis(module: nn.Module, x: Tensor) -> int:
         module, NormBase
     ):
         return 1
-    if isinstance(module, nn.Linear | nn.Embedding):
+    if is_linear(module) or isinstance(module, nn.Embedding):
         return x.dim() - 1
     weight = getattr(module, "weight", None)
     shape = getattr(module, "normalized_shape", None) or getattr(weight, "shape", None)

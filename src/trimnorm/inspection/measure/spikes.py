@@ -62,6 +62,7 @@ class Step:
     ids: Any = None
     size: int = 0  # of its batch
     sketch: Tensor | None = None  # of its inputs
+    padded: bool = False  # its inputs are
     backward_began: bool = False
 
     @property

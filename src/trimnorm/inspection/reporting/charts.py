@@ -68,9 +68,8 @@ def exponents_chart(layer: Layer) -> Markup:
     for outline in outlines:
         _outline(plot, *outline)
     for row, each in rows.items():
-        tiniest, normal, top = np.log2(
-            [each.smallest_subnormal, each.smallest_normal, each.largest]
-        )
+        smallest_normal = each.smallest_subnormal if each.is_integer else each.smallest_normal
+        tiniest, normal, top = np.log2([each.smallest_subnormal, smallest_normal, each.largest])
         plot.line([tiniest, normal], [row, row], "#c5cad3", width=5)
         plot.line([normal, top], [row, row], MUTED, width=5)
     return plot.to_svg(f"Exponents in {layer_name(layer['name'])}, and each format's range")

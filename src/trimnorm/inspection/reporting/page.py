@@ -14,7 +14,9 @@ from trimnorm.inspection.record import (
     at_threshold,
     has_input,
     largest,
+    peaks_of,
     suspects_for,
+    tensors_of,
 )
 from trimnorm.inspection.reporting import charts, tables
 from trimnorm.report.page import number, render_page
@@ -23,6 +25,7 @@ _COLUMNS = (
     "Layer",
     "Verdict",
     "Largest |z|",
+    "Largest over median",
     "Outliers",
     "× Gaussian",
     "Top kurtosis",
@@ -40,7 +43,10 @@ def render_inspection(record: Record) -> str:
         count=count,
         charts=charts,
         tables=tables,
+        tensors_of=tensors_of,
         suspects=[each for reason in REASONS for each in suspects_for(record, reason)],
+        peaks=peaks_of(record),
+        filterable=record.get("filterable", True),
         columns=_COLUMNS,
         rows=_layer_rows(record),
     )
@@ -70,8 +76,10 @@ def _figures(layer: Layer, threshold: float) -> list[tuple[float | None, str]]:
     excess = layer["tail_fraction"] / expected if expected else None
     kurtosis, narrowing = largest(layer["kurtosis"]), 1 - row["worst_std_ratio"]
     flat = len({*layer["dead"], *layer["nearly_constant"]})
+    ratio = peak["ratio"] if (peak := layer.get("peak")) else None
     return [
         (layer["max_z"], number(layer["max_z"], ".1f")),
+        (ratio, words.figure(ratio)),
         (layer["tail_fraction"], words.percent(layer["tail_fraction"])),
         (excess, number(excess, ".3g")),
         (kurtosis, number(kurtosis, ",.1f")),

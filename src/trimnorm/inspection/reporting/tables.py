@@ -3,13 +3,16 @@
 import math
 import statistics
 from collections.abc import Iterable, Sequence
+from typing import Final
 
 from markupsafe import Markup
 
 from trimnorm.common.tables import MISSING, Cell, Table, numeric
 from trimnorm.inspection.record import (
+    FitVerdict,
     Layer,
     LayerWithInput,
+    PeakFigures,
     Record,
     SpikeNote,
     Suspect,
@@ -19,16 +22,21 @@ from trimnorm.inspection.record import (
     largest,
     layers_with_input,
     tensors_of,
+    worst_verdict,
 )
 from trimnorm.inspection.words import (
     change,
+    figure,
     input_name,
     layer_name,
     percent,
+    position_text,
     size_text,
     tensor_name,
 )
 from trimnorm.report.page import number
+
+_TERMS: Final = "verdict", "scaled_verdict"
 
 
 def suspects_table(suspects: Sequence[Suspect]) -> Table:
@@ -59,6 +67,17 @@ def outliers_table(layers: Sequence[LayerWithInput]) -> Table:
         rows.append([*map(Cell, texts), Cell(layer["verdict"])])
     figures = ["largest |z|", "outliers", "top kurtosis", "verdict"]
     return _table(["layer's input"], figures, rows)
+
+
+def peaks_table(peaks: Sequence[tuple[str, str, PeakFigures]]) -> Table:
+    rows = []
+    for layer, role, peak in peaks:
+        source = MISSING if peak["index"] is None else input_name(peak)
+        sizes = map(figure, (peak["value"], peak["median"], peak["ratio"]))
+        place = position_text(peak) or MISSING, str(peak["channel"])
+        rows.append([*map(Cell, (f"{layer_name(layer)} {role}", source, *place, *sizes))])
+    figures = ["position", "channel", "largest", "median |x|", "ratio"]
+    return _table(["largest value of", "in"], figures, rows)
 
 
 def thresholds_table(effects: Sequence[ThresholdEffect], chosen: float) -> Table:
@@ -92,27 +111,41 @@ def pooled_thresholds(record: Record) -> list[ThresholdEffect]:
     return [pooled(row["threshold"]) for row in layers[0]["thresholds"]] if layers else []
 
 
+def verdicts_table(record: Record) -> Table:
+    """Each format's verdicts at its worst tensor. Files of the first release give no rows."""
+    rows = [
+        [Cell(kind), Cell(format), *(_verdict(worst_verdict(fits, terms)) for terms in _TERMS)]
+        for (kind, format), fits in fits_of(record).items()
+        if "verdict" in fits[0][1]
+    ]
+    return _table(["tensors", "format", "without a scale", "with a scale for each"], [], rows)
+
+
 def worst_fits_table(record: Record) -> Table:
     """Each format at its worst, for activations and for gradients."""
     rows, above = [], None
     for (kind, format), named_fits in fits_of(record).items():
         fits = [fit for _, fit in named_fits]
+        overflowing = sum(fit["overflow"] > 0 or fit.get("verdict") == "overflows" for fit in fits)
         texts = (
-            f"{sum(fit['overflow'] > 0 for fit in fits)} of {len(fits)}",
+            f"{overflowing} of {len(fits)}",
             percent(max(fit["underflow"] for fit in fits)),
             _lowest_decibels(fit["snr_db"] for fit in fits),
+            percent(largest([fit.get("scaled_underflow") for fit in fits])),
             _lowest_decibels(fit["best_snr_db"] for fit in fits),
         )
         rows.append([Cell("" if kind == above else kind), Cell(format), *map(Cell, texts)])
         above = kind
-    figures = ["Overflow in", "Most underflow", "Lowest SNR, dB", "With best scales, dB"]
-    return _table(["Tensors", "Format"], figures, rows)
+    unscaled = "Overflow in", "Most underflow", "Lowest SNR, dB"
+    scaled = "With scales, most underflow", "With best scales, dB"
+    return _table(["Tensors", "Format"], [*unscaled, *scaled], rows)
 
 
 def fits_table(layer: Layer) -> Table:
     rows = []
     for role, tensor in tensors_of(layer).items():
         for index, (format, fit) in enumerate(tensor["formats"].items()):
+            verdicts = map(_verdict, (fit.get("verdict"), fit.get("scaled_verdict")))
             overflow = Cell(percent(fit["overflow"]), "best" * bool(fit["overflow"]))
             texts = (
                 *map(percent, (fit["underflow"], fit["subnormal"])),
@@ -121,9 +154,15 @@ def fits_table(layer: Layer) -> Table:
                 Markup("2<sup>{}</sup>").format(round(math.log2(fit["best_scale"]))),
                 _lowest_decibels([fit["best_snr_db"]]),
             )
-            rows.append([Cell("" if index else role), Cell(format), overflow, *map(Cell, texts)])
+            names = Cell("" if index else role), Cell(format)
+            rows.append([*names, *verdicts, overflow, *map(Cell, texts)])
     unscaled = "Overflow", "Underflow", "Subnormal", "SNR, dB", "Values used"
-    return _table(["Tensor", "Format"], [*unscaled, "Best scale", "SNR there, dB"], rows)
+    headings = ["Tensor", "Format", "Without a scale", "With a scale"]
+    return _table(headings, [*unscaled, "Best scale", "SNR there, dB"], rows)
+
+
+def _verdict(verdict: FitVerdict | None) -> Cell:
+    return Cell(verdict, tag="good" if verdict == "fits" else "plain") if verdict else Cell(MISSING)
 
 
 def _table(names: list[str], figures: list[str], rows: list[list[Cell]]) -> Table:

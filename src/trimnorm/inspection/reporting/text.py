@@ -3,12 +3,18 @@
 import textwrap
 
 from trimnorm.common.tables import printable, table_lines
-from trimnorm.inspection.record import REASONS, Record, layers_with_input, suspects_for
-from trimnorm.inspection.reporting.tables import outliers_table, suspects_table
+from trimnorm.inspection.record import REASONS, Record, layers_with_input, peaks_of, suspects_for
+from trimnorm.inspection.reporting.tables import (
+    outliers_table,
+    peaks_table,
+    suspects_table,
+    verdicts_table,
+)
 from trimnorm.inspection.words import what_was_seen
 
 _WIDTH = 96
 _MOST_LAYERS = 8
+_MOST_PEAKS = 5
 _MOST_SUSPECTS = 25  # for each reason
 _LEVELS = {"good": "ok", "note": "note", "warn": "warning", "bad": "problem"}
 
@@ -21,7 +27,7 @@ def summarise(record: Record) -> str:
         for line in (finding["code"] or "").splitlines():
             is_list = line.startswith("layers = ") and all(" " not in x for x in finding["layers"])
             lines += _wrapped(line, " " * 6) if is_list else [" " * 6 + line]
-    lines += _worst_layers(record) + _suspects(record)
+    lines += _worst_layers(record) + _peaks(record) + _verdicts(record) + _suspects(record)
     return "\n".join(printable(line, "?") for line in lines)
 
 
@@ -46,6 +52,19 @@ def _suspects(record: Record) -> list[str]:
             f'and {more:,} more; save("suspects.csv") or --out suspects.csv lists them all'
         )
     return lines
+
+
+def _peaks(record: Record) -> list[str]:
+    peaks = peaks_of(record)
+    lines = table_lines(peaks_table(peaks[:_MOST_PEAKS]))
+    if len(peaks) > _MOST_PEAKS:
+        lines.append(f"and {len(peaks) - _MOST_PEAKS} more, with smaller ratios")
+    return ["", *lines] if peaks else []
+
+
+def _verdicts(record: Record) -> list[str]:
+    table = verdicts_table(record)
+    return ["", *table_lines(table)] if table.rows else []
 
 
 def _worst_layers(record: Record) -> list[str]:

@@ -23,24 +23,24 @@ def measure_tensor(
     counts: BitCounts,
     take: Callable[[BatchTails], None],
     inbox: Inbox,
-) -> None:
+) -> tuple[float, int] | tuple[Tensor, Tensor]:
     """Hand `take` the tails of `x`, of shape (N, C, S), and add its bit patterns to `counts`.
 
-    From a GPU, both happen when `inbox` delivers.
+    From a GPU, both happen when `inbox` delivers. Returns `find_peak(x)`, on the device.
     """
     eps = max(eps, 1e-200)  # a constant channel gets z = 0, not NaN
+    x = (x if x.is_cuda else x.cpu()).contiguous()  # other accelerators lack float64
     if _suits_triton(x):
         _measure_on_triton(x, thresholds, eps, counts, take, inbox)
-        return
-    if not x.is_cuda:
-        x = x.cpu()  # other accelerators lack float64
-    if x.is_cuda or x.dtype == torch.float64:
+    elif x.is_cuda or x.dtype == torch.float64:
         definition.count_bits(x, counts)
         take(definition.measure_tails(x, thresholds, eps))
     else:
-        x = x.contiguous().float()
+        x = x.float()
         cpu_bits.count_bits(x, counts)
         take(cpu_tails.measure_tails(x, thresholds, eps))
+        return cpu_bits.find_peak(x)
+    return definition.find_peak(x)
 
 
 def _suits_triton(x: Tensor) -> bool:
@@ -59,7 +59,6 @@ def _measure_on_triton(
 ) -> None:
     from trimnorm.inspection.measure.passes import gpu  # Triton may not be installed
 
-    x = x.contiguous()
     with torch.cuda.device(x.get_device()):
         inbox.post(counts.add, gpu.count_bits(x))
         inbox.post(lambda *tails: take(BatchTails(*tails)), gpu.measure_tails(x, thresholds, eps))

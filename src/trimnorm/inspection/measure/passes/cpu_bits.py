@@ -1,7 +1,9 @@
-"""`count_bits` and the largest |x| in Numba, for contiguous float32 on the CPU.
+"""`count_bits`, `find_peak` and the largest |x| in Numba, for contiguous float32 on the CPU.
 
 Numba widens integers to 64 bits; the casts to int32 keep the vectors twice as long.
 """
+
+from functools import partial
 
 import numpy as np
 from numpy import float32, int32
@@ -38,6 +40,30 @@ def largest_size(x: Tensor) -> float:
     bits = x.numpy().reshape(-1).view(np.int32)
     parts = share_out(lambda first, last: _largest(bits[first:last]), bits.size, bits.size // 32)
     return float(_as_float(max(parts)))
+
+
+def find_peak(x: Tensor) -> tuple[float, int]:
+    values = x.numpy().reshape(-1)
+    bits = values.view(np.int32)
+    parts = share_out(partial(_peak_between, bits), bits.size, bits.size // 32)
+    _, at = max(parts, key=lambda part: part[0])
+    return float(values[at]), at
+
+
+@serial_kernel
+def _peak_between(bits: np.ndarray, first: int, last: int) -> tuple[int32, int]:
+    """The largest finite size, and where it first stands. Only its block is read twice."""
+    peak, at = int32(0), first
+    for start in range(first, last, _BLOCK):
+        block, largest = bits[start : min(start + _BLOCK, last)], int32(0)
+        for i in range(block.size):
+            size = int32(block[i] & 0x7FFFFFFF)
+            largest = max(largest, size if size < int32(_INFINITY) else int32(0))
+        if largest > peak:
+            peak, at = largest, start
+    while peak and (bits[at] & 0x7FFFFFFF) != peak:
+        at += 1
+    return peak, at
 
 
 @serial_kernel

@@ -18,6 +18,10 @@ Z_LIMIT = 64  # the end bins also hold all that lies beyond
 Z_BINS_PER_UNIT = 4
 Z_BINS = 2 * Z_LIMIT * Z_BINS_PER_UNIT
 WIDE_FORMATS = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+PATTERNS_PER_BINADE = 128
+FINITE_PATTERNS = 255 * PATTERNS_PER_BINADE  # of one sign
+# An even pattern is one value; an odd one is the open interval between its neighbours.
+PATTERN_SIZES = (np.arange(FINITE_PATTERNS, dtype=np.int32) << 16).view(np.float32).astype(float)
 _SLICE = 1 << 24  # values at a time, to bound the temporaries
 
 
@@ -91,6 +95,13 @@ def _measure_slice(x: Tensor, thresholds: Sequence[float], eps: float) -> tuple[
         (size > thresholds[0]).sum(2),
         bins.bincount(minlength=Z_BINS),
     )
+
+
+def find_peak(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The first finite value of largest size, and its flat index. Never waits for a GPU."""
+    flat = x.reshape(-1)
+    at = flat.abs().nan_to_num_(0, 0, 0).argmax(0, keepdim=True)
+    return flat.gather(0, at)[0].double(), at[0]
 
 
 def count_bits(x: Tensor, counts: BitCounts) -> None:
