@@ -31,8 +31,9 @@ def massive_values(record: Record) -> Iterator[Finding]:
         text += (
             f" Such values reach {figure(highest['value'])}, in {tensor_name(other, other_role)}."
         )
+    tensors = count(len(peaks_of(record)), "tensor")
     text += (
-        f" The ratio is over {MASSIVE} in {len(found)} of {count(len(peaks_of(record)), 'tensor')}. "
+        f" The ratio is over {MASSIVE} in {len(found)} of {tensors}. "
         "There an int8 scale for the whole tensor either clips the largest value or rounds "
         "half of the values to zero. z hides such values where they widen their own channel."
     )

@@ -86,7 +86,7 @@ class Collector:
         tails: list[BatchTails] = []
 
         def take(value: float, at: int, real: np.ndarray | None) -> None:
-            values, own = math.prod(shape), grid._replace(real=real)
+            values, own = math.prod(shape), Grid(grid.height, grid.width, real, grid.tokens_down)
             if real is not None:
                 values = values // real.size * int(real.sum())
             probe.tails.add(tails[0], values)

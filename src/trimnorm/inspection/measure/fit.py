@@ -49,6 +49,7 @@ def summarise_fit(counts: BitCounts, peak: float, formats: Iterable[Format]) -> 
     binades = sizes.reshape(-1, PATTERNS_PER_BINADE)[first : last + 1].astype(np.float64)
     exponents = np.arange(first, last + 1) - 127
     weights, values = sizes[present], PATTERN_SIZES[present]
+    del sizes  # the largest array here, and mostly zeros
     signal = float(weights @ values**2)
 
     fits: dict[str, FormatFit] = {}
