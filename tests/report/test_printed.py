@@ -1,5 +1,6 @@
 import itertools
 import re
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -54,6 +55,17 @@ def test_a_pdf_is_a_column_wide_and_holds_its_labels_apart_in_an_embedded_font(c
     assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
     assert all(figure.bbox.padded(1).contains(*corner) for box in boxes for corner in box.corners())
     assert axes.bbox.width > 1.7 * figure.dpi
+
+
+def test_ticks_that_would_collide_lose_their_labels(drawn):
+    ticks = [1, 1.01, 1.02, 1.5, 2]
+    crowded = replace(LINES, lines=LINES.lines[:1], x_axis=lambda axes: axes.set_xticks(ticks))
+    printed(crowded, "svg", "a test")
+    assert [label.get_text() for label in drawn[0].axes[0].get_xticklabels()] == [
+        "1.00",
+        "1.50",
+        "2.00",
+    ]
 
 
 def test_lines_differ_by_marker_alone_and_an_svg_keeps_its_text(drawn):

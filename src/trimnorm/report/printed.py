@@ -6,6 +6,7 @@ labels, and has no title, which belongs in the paper's caption.
 
 import io
 import math
+import re
 import textwrap
 from collections.abc import Sequence
 from functools import cache
@@ -54,6 +55,8 @@ def printed(chart: Chart, suffix: str, creator: str) -> bytes:
         else:
             height = _draw_intervals(chart, axes, text)
         figure.set_size_inches(WIDTH, height)
+        figure.draw_without_rendering()
+        _thin_ticks(axes)
         date = "CreationDate" if suffix == "pdf" else "Date"
         metadata = {"Creator": creator, "Title": printable(chart.description), date: None}
         file = io.BytesIO()
@@ -61,6 +64,10 @@ def printed(chart: Chart, suffix: str, creator: str) -> bytes:
     if suffix == "svg":
         return file.getvalue().replace(b"'DejaVu Sans', sans-serif", charts.FONTS.encode())
     return file.getvalue()
+
+
+class _Wrapper(textwrap.TextWrapper):
+    wordsep_re = re.compile(r"(\s+|(?<==))")  # also after an =, rather than within its value
 
 
 class _Text:
@@ -82,7 +89,7 @@ class _Text:
         while letters > 1 and (widest := max(_width(line, size) for line in lines)) > width:
             longest = max(map(len, lines))
             letters = max(1, min(longest - 1, math.ceil(longest * width / widest)))
-            lines = textwrap.wrap(text, letters) or [""]
+            lines = _Wrapper(letters).wrap(text) or [""]
         return "\n".join(lines)
 
 
@@ -94,14 +101,14 @@ def _draw_lines(chart: LineChart, axes: Axes, text: _Text) -> float:
         axes.set_xticks(axes.get_xticks(), legible)
     lines = [line for line in chart.lines if any(map(math.isfinite, line.y))]
     curves = [
-        charts.draw_line(axes, line, style, markers=6)
+        charts.draw_line(axes, line, style, markers=len(line.x) if len(line.x) <= 12 else 6)
         for line, style in zip(lines, _styles(lines), strict=True)
     ]
     if chart.log:
         charts.log_axis(axes)
     axes.set_xlabel(text.wrapped(chart.x_title, WIDTH - 0.8, _LARGE))
     y_title = chart.y_title + ", log scale" * chart.log
-    axes.set_ylabel(text.wrapped(y_title, _HEIGHT - 0.45, _LARGE))
+    axes.set_ylabel(text.wrapped(y_title, _HEIGHT - 0.55, _LARGE))
 
     labels = [text.wrapped(line.label, _LEGEND_WIDTH) for line in lines]
     short = all(_width(text.legible(line.label), _SMALL) <= _HALF_LEGEND_WIDTH for line in lines)
@@ -134,15 +141,28 @@ def _draw_intervals(chart: IntervalChart, axes: Axes, text: _Text) -> float:
 
 def _styles(lines: Sequence[charts.Line]) -> list[dict[str, Any]]:
     """No two share a marker, since a line of one point shows no dashes."""
-    shapes = len(charts.MARKERS)
-    indices = [line.style for line in lines]
-    if len({index % (2 * shapes) for index in indices}) < len(indices):
-        indices = list(range(len(lines)))
-    styles = [charts.line_style(index) | {"linewidth": 1.0, "markersize": 3.8} for index in indices]
-    for index, style in zip(indices, styles, strict=True):
-        if (index % shapes + index // shapes) % 2:
-            style["markerfacecolor"] = "white"
+    shapes, styles = len(charts.MARKERS), []
+    taken: list[int] = []  # of the shapes, each filled and hollow
+    for line in lines:
+        choices = range(line.style, line.style + 2 * shapes)
+        index = next((one for one in choices if one % (2 * shapes) not in taken), line.style)
+        taken.append(index % (2 * shapes))
+        hollow = {"markerfacecolor": "white"} if (index % shapes + index // shapes) % 2 else {}
+        styles.append(charts.line_style(index) | {"linewidth": 1.0, "markersize": 3.8} | hollow)
     return styles
+
+
+def _thin_ticks(axes: Axes) -> None:
+    """Hide each label of the x axis that would run into the one before it."""
+    gap, end = 0.4 * _SMALL * axes.figure.dpi / 72, -math.inf
+    low, high = axes.get_xlim()
+    for label in axes.get_xticklabels():
+        if low <= label.get_position()[0] <= high:
+            box = label.get_window_extent()
+            # Slanted labels end at their ticks, and need only the room of a line between them.
+            start = box.x1 - 3.5 * gap if label.get_rotation() else box.x0
+            label.set_visible(start > end + gap)
+            end = box.x1 if label.get_visible() else end
 
 
 def _width(line: str, size: float) -> float:

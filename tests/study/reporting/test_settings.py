@@ -12,7 +12,7 @@ def test_a_users_data_and_model_show_no_key_that_they_do_not_read():
     rows = shown(
         a={"data": {"name": "my:data", "args": {"flip": False}}, "model": {"name": "my:net"}}
     )
-    assert rows["[data]"] == "name=my:data, corrupt_fraction=0, args.flip=false"
+    assert rows["[data]"] == "name=my:data, args.flip=false"
     assert rows["[model]"] == "name=my:net"
     assert rows["[arms.a]"] == "norm=stock"
     assert not any(key in rows["[train]"] for key in ("decay_at", "calibration", "round_", "false"))

@@ -49,6 +49,13 @@ def test_a_gain_that_stands_alone_is_lost_among_many_arms():
     assert "their size: about 6 for “new”, over 1,000 for “other0”" in finding.text
 
 
+def test_in_a_crowd_an_arm_without_spread_gets_no_count_of_seeds():
+    crowd = [arm(f"other{index}", [81.0, 69.0, 60.5]) for index in range(4)]
+    (finding,) = told(summary(arm("control", CONTROL), arm("flat", [81.0, 71.0, 61.0]), *crowd))
+    assert "no spread to judge “flat” by" in finding.text
+    assert "for “flat”" not in finding.text
+
+
 def test_many_better_arms_share_a_sentence_that_names_the_widest_gap():
     gains = [arm(f"plus{k}", [80.0 + k, 70.01 + k, 60.0 + k]) for k in (1, 2, 5, 3, 4)]
     (finding,) = told(summary(arm("control", CONTROL), *gains))

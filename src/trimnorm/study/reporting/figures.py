@@ -117,7 +117,8 @@ def against_value(variation: Variation, metric: Metric) -> LineChart | None:
             axes.tick_params(axis="x", which="minor", bottom=False)
         ticks = order[:: math.ceil(len(order) / 10)]
         names = [charts.shorten(write_value(variation.values[index])) for index in ticks]
-        slant: dict[str, Any] = {"rotation": 35, "ha": "right"} if len("".join(names)) > 30 else {}
+        crowded = len(names) * max(map(len, names)) > 30
+        slant: dict[str, Any] = {"rotation": 35, "ha": "right"} if crowded else {}
         axes.set_xticks([places[index] for index in ticks], names, **slant)
 
     name = "swept", metric.key, "by", variation.key, *variation.name

@@ -1,16 +1,21 @@
 """The table of the settings that applied to a study's trials, and of what they ran on."""
 
 from collections.abc import Iterable
+from dataclasses import fields
 
 from trimnorm.common.tables import Cell, Table
 from trimnorm.common.user_code import is_reference
 from trimnorm.models.building import CLASSIFIERS
 from trimnorm.study.arms.norms import norm_of
 from trimnorm.study.reporting.results import Summary, gather
-from trimnorm.study.schema import SHARED, write_settings, write_value
+from trimnorm.study.schema import SHARED, TABLES, UNROUNDED, write_settings, write_value
 from trimnorm.study.store.records import Json, TrialRecord
 
 Values = dict[str, list[str]]  # all that each key took
+
+_OFF = {
+    key.name: "false" for table in TABLES.values() for key in fields(table) if key.default is False
+} | {"corrupt_fraction": "0", "clip_norm": "0", "activation_format": UNROUNDED}
 
 
 def setup(summary: Summary) -> Table:
@@ -78,10 +83,6 @@ def _flattened(key: str, value: object) -> Json:
 
 
 def _write(values: Values) -> str:
-    """Leaves out the study's switches that are off, as they are by default."""
-    on = {
-        key: " | ".join(seen)
-        for key, seen in values.items()
-        if seen != ["false"] or key == "augment" or "args." in key
-    }
-    return write_settings(on)
+    """Leaves out what is switched off throughout, as it is by default."""
+    on = {key: seen for key, seen in values.items() if seen != [_OFF.get(key)]}
+    return write_settings({key: " | ".join(seen) for key, seen in on.items()})

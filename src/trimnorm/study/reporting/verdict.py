@@ -154,7 +154,7 @@ def _sentence(group: Group, arms: list[Arm], outcome: Outcome, metric: Metric) -
         if single:
             evidence = _evidence(group, arms[0], metric)
             return f"{claim}: {evidence}. {_outlook(group, arms[0], metric)}"
-        return f"{claim}. {_outlooks(group, arms, metric)}".strip()
+        return f"{claim}. {_outlooks(group, arms, metric)}"
     claim = f"{names} {'is' if single else 'are'} {outcome.value} than {baseline}"
     widest = max(arms, key=lambda arm: _gap(group, arm, metric))
     if not single:
@@ -192,10 +192,12 @@ def _outlooks(group: Group, arms: list[Arm], metric: Metric) -> str:
         for arm in nearest
         if (wanted := seeds_wanted(group, arm, metric))
     ]
-    if not counts:
-        return ""
-    told = listed(counts, most=5, more="no fewer for {:,} more arms")
-    return f"Seeds in all to settle differences of their size: {told}."
+    flat = [_name(arm) for arm in arms if not seeds_wanted(group, arm, metric)]
+    told = [f"There is no spread to judge {_list(flat)} by."] if flat else []
+    if counts:
+        most = listed(counts, most=5, more="no fewer for {:,} more arms")
+        told.append(f"Seeds in all to settle differences of their size: {most}.")
+    return " ".join(told)
 
 
 def _gap(group: Group, arm: Arm, metric: Metric) -> float:
