@@ -1,1 +1,1 @@
-"""Plain records to self-contained HTML pages."""
+"""Plain records to self-contained HTML pages, and to files for a paper."""
