@@ -18,6 +18,7 @@ from trimnorm.surgery import calibrate, convert, revert, status
 if TYPE_CHECKING:
     from trimnorm.inspection import inspect, watch
     from trimnorm.simulation import sensitivity, simulate
+    from trimnorm.study.call import sweep
 
 __all__ = [
     "FilteredBatchNorm1d",
@@ -36,6 +37,7 @@ __all__ = [
     "sensitivity",
     "simulate",
     "status",
+    "sweep",
     "watch",
 ]
 
@@ -45,4 +47,6 @@ def __getattr__(name: str) -> Any:
         return getattr(importlib.import_module("trimnorm.inspection"), name)
     if name in ("simulate", "sensitivity"):
         return getattr(importlib.import_module("trimnorm.simulation"), name)
+    if name == "sweep":
+        return importlib.import_module("trimnorm.study.call").sweep
     raise AttributeError(f"module 'trimnorm' has no attribute {name!r}")

@@ -31,6 +31,22 @@ def test_inputs_may_be_dicts_and_targets_floats(tmp_path):
     assert torch.equal(batches[0].inputs["a"], torch.ones(4, 2))
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [
+        "[(torch.ones(2) * i, i % 2, object()) for i in range(5)]",
+        "torch.utils.data.TensorDataset("
+        "torch.ones(5, 2) * torch.arange(5)[:, None], torch.arange(5) % 2, torch.arange(5) + 70)",
+    ],
+)
+def test_samples_may_carry_an_id(tmp_path, rows):
+    write_maker(tmp_path / "mine.py", f"[{rows}] * 2")
+    data = load_data(DataConfig("mine:make", workers=0), tmp_path)
+    ((inputs, targets),) = data.val_batches(5)
+    assert (inputs[:, 0].tolist(), targets.tolist()) == ([0, 1, 2, 3, 4], [0, 1, 0, 1, 0])
+    assert data.info.classes == 2
+
+
 def test_two_studies_may_give_their_modules_the_same_name(tmp_path):
     for count in [3, 4]:
         write_maker(tmp_path / f"{count}/mine.py", f"[[(torch.ones(1), 0)] * {count}] * 2")

@@ -71,10 +71,10 @@ def plan(folder, *overrides, **modules):
     return plan_study(read_source(str(write(folder, **modules)), overrides))
 
 
-def sweep(folder, *overrides, **modules):
+def sweep(folder, *overrides, tensorboard=False, **modules):
     """What was printed, and the trials' records."""
     console = Console(record=True, width=200)
-    options = Options(folder / "out", workers=0, device="cpu", threads=1)
+    options = Options(folder / "out", workers=0, device="cpu", threads=1, tensorboard=tensorboard)
     with without_report():
         run_sweep(plan(folder, *overrides, **modules), options, console)
     return console.export_text(), load_study(folder / "out").trials

@@ -8,7 +8,6 @@ from tests.datasets.files import write_image_folders
 from tests.study.studies import FAULTY, plan, sweep
 from trimnorm.errors import UserError
 from trimnorm.study.dry_run import print_plan
-from trimnorm.study.store.records import load_study
 from trimnorm.study.sweep import Options
 
 
@@ -159,16 +158,6 @@ def test_a_folder_from_a_newer_release_is_refused_and_left_alone(tmp_path):
     with pytest.raises(UserError, match="upgrade trimnorm"):
         sweep(tmp_path)
     assert json.loads(stored.read_text()) == {"format_version": 2}
-
-
-def test_tensorboard_gets_each_step_once(tmp_path):
-    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    for _ in range(2):
-        sweep(tmp_path, tensorboard=True)
-    (trial,) = load_study(tmp_path / "out").trials
-    run = events.EventAccumulator(str(tmp_path / "out" / "tensorboard" / trial.folder)).Reload()
-    assert [event.step for event in run.Scalars("eval/top1")] == [4, 8]
-    assert run.Scalars("eval/val_loss")[-1].value == pytest.approx(trial.metrics["val_loss"])
 
 
 def test_a_dry_run_lists_and_estimates_but_writes_nothing(tmp_path, capsys):

@@ -69,6 +69,15 @@ def test_average_precisions_are_those_worked_out_on_paper(data, finder, expected
     assert capsys.readouterr().out == ""
 
 
+def test_a_metric_of_one_s_own_gets_the_detections_and_the_annotations(data, tmp_path):
+    recall = "def recall(found, truth): return len(found) / len(truth['annotations'])"
+    (tmp_path / "counts.py").write_text(recall)
+    task = build_task(ModelConfig(), data, tmp_path, {"recall": "counts:recall"})
+    cpu = Replica(torch.device("cpu"))
+    task.evaluate(RedFinder(tallest=16).eval(), data.val_batches(2), cpu)
+    assert task.own.take(cpu) == {"recall": 0.5}
+
+
 def evaluate_on_rank(rank, root):
     dist.init_process_group("gloo", init_method=f"file://{root}/store", rank=rank, world_size=2)
     data = load_data(CONFIG, root)

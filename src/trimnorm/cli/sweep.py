@@ -42,7 +42,7 @@ def sweep(
         Option(min=1, metavar="N", help="CPU threads per trial.  [default: torch's, per worker]"),
     ] = None,
     tensorboard: Annotated[
-        bool, Option("--tensorboard", help="Also write TensorBoard event files.")
+        bool, Option("--tensorboard", help="Write TensorBoard's files as training goes.")
     ] = False,
 ) -> None:
     """Train every arm of a study with every seed, and compare them.

@@ -3,13 +3,18 @@
 import importlib
 import importlib.util
 import inspect
+import re
 import symtable
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+from trimnorm.common.code_digest import digest_code
 from trimnorm.common.fingerprints import digest_file
 from trimnorm.common.names import existing_path, nearest
 from trimnorm.errors import UserError
@@ -20,16 +25,74 @@ _imported_from: dict[str, Path] = {}
 _ran_as: dict[Path, str] = {}
 
 
+@dataclass
+class _Caller:
+    """What the program that runs a study has in memory."""
+
+    modules: set[str] = field(default_factory=set)  # imported before, maybe from an older file
+    functions: dict[str, Callable[..., Any]] = field(default_factory=dict)  # by reference
+    digests: dict[str, str] = field(default_factory=dict)
+
+
+_callers: list[_Caller] = []
+
+
+@contextmanager
+def callers_functions() -> Iterator[None]:
+    """Within, a function in memory keeps its first digest, even if it changes what it names."""
+    _callers.append(_Caller(set(sys.modules)))
+    try:
+        yield
+    finally:
+        _callers.pop()
+
+
+def reference_to(function: Callable[..., Any], spare_name: str) -> str:
+    """One that stands for this very object, until `callers_functions` ends."""
+    module, name = getattr(function, "__module__", None), getattr(function, "__name__", "")
+    known = _callers[-1].functions
+    if getattr(sys.modules.get(module or ""), name, None) is not function:
+        module, name = "__main__", name if name.isidentifier() else re.sub(r"\W", "_", spare_name)
+        while (
+            hasattr(sys.modules[module], name)
+            or known.get(f"{module}:{name}", function) is not function
+        ):
+            name += "_"
+    known[f"{module}:{name}"] = function
+    return f"{module}:{name}"
+
+
 def is_reference(name: str) -> bool:
     return ":" in name
 
 
 class UserFunction:
-    """Found without running anything: beside the study, in the working folder, or installed."""
+    """Found without running anything.
+
+    It is in the caller's memory, beside the study, in the working folder, or installed.
+    """
 
     def __init__(self, key: str, reference: str, base: Path) -> None:
         self.setting = f'{key} "{reference}"'
         self.module, _, self.name = reference.rpartition(":")
+        self._caller, self._reference = _callers[-1] if _callers else _Caller(), reference
+        given = self._caller.functions.get(reference)
+        self._live = self._in_main() if given is None else given
+        if self._live is None:
+            self._find(key, base)
+
+    def _in_main(self) -> Callable[..., Any] | None:
+        if self.module != "__main__":
+            return None
+        if not callable(function := getattr(sys.modules["__main__"], self.name, None)):
+            raise UserError(
+                f'{self.setting}: this program has no function "{self.name}". One from a notebook '
+                "or a script can be used only there, once it is defined; to use it elsewhere, "
+                "put it in a module"
+            )
+        return function
+
+    def _find(self, key: str, base: Path) -> None:
         folders = [base.absolute(), Path.cwd()]
         if self.module.endswith(".py"):
             file = existing_path(key, self.module, base)
@@ -43,23 +106,16 @@ class UserFunction:
         self._check_name()
 
     def fingerprint(self) -> str:
-        return digest_file(self.source) if self.source.is_file() else ""
+        if self._live is None:
+            return digest_file(self.source) if self.source.is_file() else ""
+        if self._reference not in self._caller.digests:
+            self._caller.digests[self._reference] = digest_code(self._live)
+        return self._caller.digests[self._reference]
 
     def load(self) -> Callable[..., Any]:
-        if self.folder is not None:
-            self._put_on_path(self.folder)
-        try:
-            module = importlib.import_module(self.module)
-        except ImportError as error:
-            raise UserError(f"{self.setting} cannot be imported: {error}") from error
-        if Path(module.__file__ or "").resolve() != self.source.resolve():
-            raise UserError(f"{self.setting}: another module has that name; rename {self.source}")
-        digest = self.fingerprint()
-        if _ran_as.get(self.source, digest) != digest and self.source.suffix == ".py":
-            # Not importlib.reload, whose cache misses an edit within the same second.
-            exec(compile(self.source.read_bytes(), self.source, "exec"), vars(module))
-        _ran_as[self.source] = digest
-        function = getattr(module, self.name, None)
+        if self._live is not None:
+            return self._live
+        function = getattr(self._module(), self.name, None)
         if not callable(function):
             raise UserError(f'{self.setting}: "{self.name}" in {self.source} is not a function')
         return function
@@ -88,6 +144,30 @@ class UserFunction:
             raise UserError(
                 f"{self.setting} takes {signature}, but is called with {expected}: {error}"
             ) from error
+
+    def _module(self) -> ModuleType:
+        if self._is_file_of(sys.modules["__main__"]) and _callers:
+            return sys.modules["__main__"]  # importing the script would run its sweep again
+        if self.folder is not None:
+            self._put_on_path(self.folder)
+        unknown = self.folder and self.module in self._caller.modules & sys.modules.keys()
+        try:
+            module = importlib.import_module(self.module)
+        except ImportError as error:
+            raise UserError(f"{self.setting} cannot be imported: {error}") from error
+        if not self._is_file_of(module):
+            raise UserError(f"{self.setting}: another module has that name; rename {self.source}")
+        # A trial is named after the file, so it must run what the file holds now.
+        digest = self.fingerprint()
+        ran_as = _ran_as.get(self.source, None if unknown else digest)
+        if ran_as != digest and self.source.suffix == ".py":
+            # Not importlib.reload, whose cache misses an edit within the same second.
+            exec(compile(self.source.read_bytes(), self.source, "exec"), vars(module))
+        _ran_as[self.source] = digest
+        return module
+
+    def _is_file_of(self, module: ModuleType) -> bool:
+        return Path(getattr(module, "__file__", None) or "").resolve() == self.source.resolve()
 
     def _is_in(self, folder: Path) -> bool:
         spec = PathFinder.find_spec(self.package, [str(folder)])

@@ -52,6 +52,11 @@ def load_data(config: DataConfig, base: Path, device: str | torch.device = "cpu"
     return replace(_loaded[key], config=config)
 
 
+def forget_data() -> None:
+    """Free the memory of the last set loaded."""
+    _loaded.clear()
+
+
 def find_source(config: DataConfig, base: Path) -> Source:
     """Refuses wrong names, paths and values. Runs no user code and downloads nothing."""
     check_ranges(config)

@@ -3,10 +3,12 @@
 import io
 import pickle
 import signal
+import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -92,7 +94,15 @@ def _loader(dataset: Dataset, workers: int, pin: bool, kept: bool) -> DataLoader
 def _started(loader: DataLoader, requests: Iterable[Any]) -> Iterator[Any]:
     assert isinstance(loader.sampler, _Requests)
     loader.sampler.pending = requests
-    return iter(loader)
+    # A worker that is not forked would run the caller's script again, and with it any sweep that
+    # has no `__main__` guard. It needs nothing from there, since the data travels by value.
+    script = sys.modules["__main__"]
+    try:
+        if loader.num_workers:
+            sys.modules["__main__"] = ModuleType("__main__")
+        return iter(loader)
+    finally:
+        sys.modules["__main__"] = script
 
 
 def _serve_parent_alone(_worker: int) -> None:

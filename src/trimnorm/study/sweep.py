@@ -38,6 +38,7 @@ class Options:
     workers: int | None = None
     threads: int | None = None
     tensorboard: bool = False
+    print_results: bool = True
 
 
 def run_sweep(study: Study, options: Options, console: Console) -> int:
@@ -110,6 +111,9 @@ def _lead(
     to_run = _still_to_run(folder, list(mine.values()))
     with study_lock(folder):
         _store(folder, study)
+    if options.tensorboard:
+        waiting = {trial.folder for trial in to_run}
+        tensorboard.begin(folder, [t for t in mine.values() if t.folder not in waiting])
     print_line(console, f"{study.name}: {len(to_run)} of {len(mine)} trials to run, in {folder}")
     if earlier := _earlier_trials(folder, study):
         print_line(
@@ -129,10 +133,8 @@ def _lead(
         with study_lock(folder):
             _store(folder, study)  # a sweep of other settings may have stored its own since
             summary = write_outputs(folder)
-            if options.tensorboard:
-                tensorboard.export(folder, list(mine.values()))
 
-    if index is None and not exit_code:
+    if options.print_results and index is None and not exit_code:
         print_results(summary, console)
     for note in _idle_diagnostics(summary.study.trials):
         print_line(console, note)

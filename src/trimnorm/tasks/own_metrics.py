@@ -15,7 +15,7 @@ from trimnorm._torch import tree_leaves, tree_map_only
 from trimnorm.common.replica import Replica
 from trimnorm.common.user_code import UserFunction
 from trimnorm.errors import UserError
-from trimnorm.tasks.pairing import Compare, check_pairing
+from trimnorm.tasks.pairing import Compare, check_order, differ_only_in_form
 
 
 class MetricError(Exception):
@@ -66,11 +66,9 @@ class OwnMetrics:
 
     def _score(self, name: str, outputs: Any, targets: Any) -> float:
         function, setting = self._loaded[name], self.functions[name].setting
-        # Before the real call, in which broadcasting would take memory for N × N values.
-        tensors = isinstance(outputs, Tensor) and isinstance(targets, Tensor)
-        if tensors and name not in self._paired and _differ_in_form(outputs, targets):
-            rows = _rows_to_try(targets)
-            check_pairing(setting, function, outputs[rows], targets[rows])
+        # Class scores against labels are left alone.
+        if name not in self._paired and differ_only_in_form(outputs, targets):
+            check_order(setting, function, outputs, targets)
             self._paired.add(name)
         try:
             value = function(*copy.deepcopy((outputs, targets)))  # it may sort them in place
@@ -89,16 +87,6 @@ def gathered(items: list[Any], replica: Replica) -> list[Any]:
     shards: list[Any] = [None] * replica.world_size
     dist.all_gather_object(shards, items)
     return [item for shard in shards for item in shard]
-
-
-def _differ_in_form(outputs: Tensor, targets: Tensor) -> bool:
-    """Class scores against labels are left alone."""
-    return outputs.shape != targets.shape and outputs.squeeze().shape == targets.squeeze().shape
-
-
-def _rows_to_try(targets: Tensor) -> list[int]:
-    """The first, and the first with another target."""
-    return [0, int((targets != targets[0]).reshape(len(targets), -1).any(1).byte().argmax())]
 
 
 def _kept(tensor: Tensor) -> Tensor:

@@ -24,22 +24,33 @@ _COMPLAINT = r"(using a )?target size"
 
 
 @torch.no_grad()
-def check_pairing(setting: str, function: Compare, outputs: Any, targets: Any) -> bool:
-    """Returns whether these samples settle it: equal targets hide a wrong pairing."""
+def check_pairing(setting: str, loss: Compare, outputs: Any, targets: Any) -> bool:
+    """Returns whether this batch settles it: equal targets hide a wrong pairing."""
     tensors = isinstance(outputs, Tensor) and isinstance(targets, Tensor)
     if tensors and outputs.shape == targets.shape:
         return True
     with random_state_kept([targets.device] if tensors else []):
-        if complaint := _complaint(function, outputs, targets):
+        if complaint := _complaint(loss, outputs, targets):
             raise _refusal(setting, _shapes(outputs, targets) if tensors else complaint)
-        if not tensors or outputs.squeeze().shape != targets.squeeze().shape or not targets.ndim:
-            return True
-        others = (targets != targets[0]).reshape(len(targets), -1).any(1).nonzero()
-        if not len(others):
-            return False
-        if _ignores_order(function, outputs, targets[[0, int(others[0])]]):
-            raise _refusal(setting, _shapes(outputs, targets))
-    return True
+    return not differ_only_in_form(outputs, targets) or check_order(setting, loss, outputs, targets)
+
+
+def differ_only_in_form(outputs: Any, targets: Any) -> bool:
+    """In dimensions of size one."""
+    if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
+        return False
+    return outputs.shape != targets.shape and outputs.squeeze().shape == targets.squeeze().shape
+
+
+def check_order(setting: str, function: Compare, outputs: Tensor, targets: Tensor) -> bool:
+    """On two samples, since broadcasting them all could exhaust the memory.
+
+    Returns whether two targets differ, without which nothing is learnt.
+    """
+    others = (targets != targets[0]).reshape(len(targets), -1).any(1).nonzero()
+    if len(others) and _ignores_order(function, outputs, targets[[0, int(others[0])]]):
+        raise _refusal(setting, _shapes(outputs, targets))
+    return bool(len(others))
 
 
 def _complaint(function: Compare, outputs: Any, targets: Any) -> str | None:

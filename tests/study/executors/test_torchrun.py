@@ -33,6 +33,10 @@ def torchrun(folder, overrides, fault="", program=FORKED):
 
 def test_two_ranks_train_one_trial_and_evaluate_it_exactly(tmp_path):
     overrides = (*FILTERED, "arms.stock.norm=stock", "train.sync_norm=[true, false]")
+    # Weighted by each sample's place, so that one out of order shows too.
+    placed = "(outputs.gather(1, targets[:, None])[:, 0].cumsum(0)).sum()"
+    (tmp_path / "mine.py").write_text(f"def placed(outputs, targets): return {placed}")
+    overrides += ("metrics.placed={function = 'mine:placed', higher_is_better = true}",)
     code, printed = torchrun(tmp_path, overrides, program=AS_DOCUMENTED)
     assert code == 0, printed
     sweep(tmp_path, *overrides, out="alone")
@@ -48,6 +52,8 @@ def test_two_ranks_train_one_trial_and_evaluate_it_exactly(tmp_path):
         logits = trained(inputs)
         assert two.metrics["val_loss"] == pytest.approx(F.cross_entropy(logits, targets).item())
         assert two.metrics["top1"] == pytest.approx(100 * (logits.argmax(1) == targets).sum() / 31)
+        expected = sum((31 - row) * logits[row, targets[row]].item() for row in range(31))
+        assert two.metrics["placed"] == pytest.approx(expected, rel=1e-4)
 
 
 def test_ranks_stop_together_and_resume_to_the_same_bits(tmp_path):

@@ -1,18 +1,30 @@
-"""A study file or a preset, with the command line's overrides, as plain tables."""
+"""A study file, a preset or a dict, with the command line's overrides, as plain tables."""
 
+import os
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from torch import nn
+
 from trimnorm.common.names import nearest
+from trimnorm.common.user_code import reference_to
 from trimnorm.errors import UserError
 from trimnorm.study.presets import preset_names, preset_path
 from trimnorm.study.store.records import Json
 
 MAX_BYTES = 4 * 2**20
+# The keys that take a module:function, by their top table.
+_FUNCTION_KEYS = {
+    "data": ("name",),
+    "model": ("name", "loss"),
+    "arms": ("norm",),
+    "metrics": ("function",),
+}
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,36 @@ def read_source(study: str, overrides: Sequence[str] = ()) -> Source:
     tables = _parse(path)
     overridden = tuple(_override(tables, assignment) for assignment in overrides)
     return Source(path.stem, base, tables, overridden)
+
+
+def source_from_dict(study: Mapping[str, Any], overrides: Sequence[str] = ()) -> Source:
+    tables = _plain(study, ())
+    overridden = tuple(_override(tables, assignment) for assignment in overrides)
+    return Source("study", Path.cwd(), tables, overridden)
+
+
+def _plain(value: Any, keys: tuple[str, ...]) -> Any:
+    """A copy that holds what a study file would."""
+    if isinstance(value, Mapping):
+        if odd := [key for key in value if not isinstance(key, str)]:
+            raise UserError(
+                f"the keys of {'.'.join(keys) or 'a study'} must be text, got {odd[0]!r}"
+            )
+        return {key: _plain(item, (*keys, key)) for key, item in value.items()}
+    if isinstance(value, list | tuple | range):
+        return [_plain(item, keys) for item in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if callable(value) and keys[-1] in _FUNCTION_KEYS.get(keys[0], ()) and "args" not in keys:
+        if isinstance(value, nn.Module) and keys[-1] in ("name", "norm"):
+            raise UserError(
+                f"{'.'.join(keys)} is a {type(value).__name__}; give a function that builds one, "
+                "since each trial needs its own"
+            )
+        return reference_to(value, "_".join(keys))
+    return value
 
 
 def _parse(path: Path) -> Json:

@@ -1,12 +1,15 @@
 """The training loop: step, log, evaluate, checkpoint, from wherever the trial last stood."""
 
 import time
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from trimnorm.study.store import tensorboard
 from trimnorm.study.store.checkpoint import load_checkpoint, save_checkpoint
 from trimnorm.study.store.journal import Journal, append_line, make_line, rewrite_lines, take_mean
 from trimnorm.study.store.records import Json
@@ -31,14 +34,23 @@ class Loop:
             check_scale(checkpoint, trainer.data, trial_folder)
             trainer.load_state(checkpoint)
             self.journal = Journal(**checkpoint["journal"])
-        if self.replica.leads:
-            rewrite_lines(trial_folder, self.journal.lines)
+        self._outlets: list[Callable[[Json], None]] = []  # for each new line
         self._log_every = min(max(trainer.total_steps // LOG_LINES, 1), MAX_STEPS_PER_LINE)
         self._unread_losses: list[torch.Tensor] = []
         self._saved_at = time.monotonic()
 
     def run(self) -> None:
         """Train to the end or to divergence. On Ctrl-C or SIGTERM, save and raise `Stopped`."""
+        with ExitStack() as stack:
+            if self.replica.leads:
+                rewrite_lines(self.folder, self.journal.lines)
+                add_events = stack.enter_context(
+                    tensorboard.events(self.folder, self.journal.lines)
+                )
+                self._outlets = [partial(append_line, self.folder), add_events]
+            self._train()
+
+    def _train(self) -> None:
         trainer, journal = self.trainer, self.journal
         with stop_when_ready() as signals, closing(trainer.batches(journal.step)) as batches:
             stop = False
@@ -105,8 +117,8 @@ class Loop:
         step = self.journal.step
         line = make_line(kind, step=step, epoch=step / self.trainer.steps_per_epoch, **values)
         self.journal.lines.append(line)
-        if self.replica.leads:
-            append_line(self.folder, line)
+        for write in self._outlets:
+            write(line)
 
     def _save(self) -> None:
         self._read_losses()

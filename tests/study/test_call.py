@@ -1,0 +1,186 @@
+import copy
+import os
+import random
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import trimnorm
+from tests.study import own
+from tests.study.own import METRIC, PARTS, WORST
+from trimnorm.errors import UserError
+from trimnorm.study.store.records import load_study
+
+
+@pytest.fixture(autouse=True)
+def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with own.without_report():
+        yield
+
+
+@pytest.fixture
+def study():
+    """That of `own`, as a notebook would write it."""
+    exec(PARTS + METRIC, cell := {"__name__": "__main__"})
+    return {
+        "seeds": range(1),
+        "data": {"name": cell["data"]},
+        "model": {"name": cell["network"], "loss": nn.MSELoss()},
+        "train": {"epochs": np.int64(2), "batch_size": 16},
+        "arms": {"control": {"norm": "stock"}},
+        "metrics": {"worst": {"function": cell["worst"], "higher_is_better": False}},
+    }
+
+
+def trials(study, **options):
+    return trimnorm.sweep(study, **{"device": "cpu", "threads": 1} | options).to_dict()["trials"]
+
+
+def test_a_dict_of_functions_trains_as_the_file_does_and_is_left_as_it_was(tmp_path, study):
+    before = copy.copy(study) | {"train": dict(study["train"])}
+    (from_dict,) = trials(study, overrides=["train.lr=0.01"])
+    (from_file,) = trials(own.write(tmp_path), out="other", overrides=[WORST, "train.lr=0.01"])
+    assert from_dict["weights_sha256"] == from_file["weights_sha256"]
+    assert from_dict["metrics"] == from_file["metrics"]
+    assert study == before
+    assert (tmp_path / "runs" / "study" / from_dict["folder"]).is_dir()
+
+
+def test_a_second_call_trains_only_what_a_redefined_function_changes(study, monkeypatch, capsys):
+    study["arms"]["mine"] = {"norm": "__main__:mine"}
+    for eps, count in (0.1, 2), (0.1, 0), (0.2, 1):
+
+        def mine(stock, eps=eps):
+            return nn.LayerNorm(stock.num_features, eps)
+
+        monkeypatch.setattr(sys.modules["__main__"], "mine", mine, raising=False)
+        trials(study)
+        assert f"{count} of 2 trials to run" in capsys.readouterr().out
+
+
+def test_two_functions_of_one_name_stay_apart(study):
+    def norm_with(eps):
+        def norm(stock):
+            return nn.BatchNorm1d(stock.num_features, eps)
+
+        return norm
+
+    study["arms"]["mine"] = {"norm": [norm_with(1e-5), norm_with(1.0)]}
+    control, same, other = (trial["weights_sha256"] for trial in trials(study))
+    assert control == same != other
+
+
+def test_a_module_edited_since_the_caller_imported_it_runs_as_it_is_now(tmp_path, monkeypatch):
+    path = own.write(tmp_path, edited="def one(outputs, targets): return 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    __import__("edited")
+    own.write(tmp_path, edited="def one(outputs, targets): return 2")
+    overrides = [WORST, "metrics.worst.function=edited:one"]
+    summary = trimnorm.sweep(path, overrides=overrides, device="cpu")
+    assert load_study(summary.folder).trials[0].metrics["worst"] == 2
+
+
+def settings():
+    backends = torch.backends
+    return (
+        (random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()),
+        (torch.get_num_threads(), torch.get_default_dtype(), torch.is_grad_enabled()),
+        (torch.get_deterministic_debug_mode(), backends.cudnn.benchmark),
+        (torch.get_float32_matmul_precision(), backends.cudnn.conv.fp32_precision),
+        [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
+        os.environ.get("CUBLAS_WORKSPACE_CONFIG"),
+    )
+
+
+def test_the_caller_s_settings_neither_reach_the_trials_nor_change(study, monkeypatch, request):
+    expected = trials(study, out="plain", threads=2)
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    request.addfinalizer(lambda: setattr(torch.backends.cudnn, "allow_tf32", True))
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    torch.backends.cudnn.conv.fp32_precision = "ieee"
+    torch.set_float32_matmul_precision("medium")
+    torch.set_default_dtype(torch.float64)
+    with torch.no_grad():
+        before = settings()
+        assert trials(study, threads=2) == expected
+        assert settings() == before
+
+
+def test_sweeps_from_two_threads_give_the_bits_of_one(study):
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(lambda out: trials(study, out=out), "ab"))
+    assert found == [trials(study)] * 2
+
+
+def test_ctrl_c_saves_and_then_interrupts_the_caller(tmp_path, study):
+    def loss(outputs, targets):
+        if torch.is_grad_enabled() and os.environ.pop("INTERRUPT", None):
+            signal.raise_signal(signal.SIGINT)
+        return (outputs - targets).square().mean()
+
+    study["model"]["loss"], os.environ["INTERRUPT"] = loss, "1"
+    with pytest.raises(KeyboardInterrupt):
+        trials(study)
+    (checkpoint,) = tmp_path.glob("runs/study/*/checkpoint.pt")
+    assert torch.load(checkpoint)["journal"]["step"] == 1
+    assert trials(study) == trials(study, out="unbroken")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"train": {1: 2}}, "the keys of train must be text"),
+        ({"arms": {"a": {"norm": "__main__:absent"}}}, 'has no function "absent"'),
+        ({"arms": {"a": {"norm": nn.Identity, "args": {"norm": abs}}}}, "that JSON can hold"),
+        ({"model": {"name": nn.Linear(2, 2)}}, "a function that builds"),
+        ({"data": {"name": "again:data"}}, 'under `if __name__ == "__main__":`'),
+    ],
+)
+def test_a_mistake_is_raised_with_its_cause(tmp_path, study, change, message):
+    (tmp_path / "again.py").write_text("import trimnorm\ndata = trimnorm.sweep('quickstart')")
+    with pytest.raises(UserError, match=message):
+        trials(study | change)
+
+
+SCRIPT = """
+import multiprocessing, sys
+import trimnorm
+
+assert not {"trimnorm.study", "pydantic", "matplotlib"} & set(sys.modules)
+multiprocessing.set_start_method("spawn")
+print("the script runs")
+
+class Rows:
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        return torch.full((4,), float(index)), torch.ones(1), f"row {index}"
+
+def rows():
+    return Rows(), Rows()
+
+study = {
+    "data": {"name": "__main__:rows", "workers": 1},
+    "model": {"name": "script:network", "loss": "torch.nn:MSELoss"},
+    "train": {"steps": 1},
+    "arms": {"control": {"norm": "stock"}},
+}
+print(trimnorm.sweep(study, device="cpu").to_dict()["trials"][0]["status"])
+"""
+
+
+@pytest.mark.slow
+def test_a_script_needs_no_main_guard_even_where_workers_are_spawned(tmp_path):
+    (tmp_path / "script.py").write_text(PARTS + SCRIPT)
+    run = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=600)
+    assert run.stdout.count("the script runs") == 1, run.stderr
+    assert run.stdout.endswith("finished\n"), run.stdout + run.stderr
