@@ -75,7 +75,7 @@ def test_a_metric_of_one_s_own_gets_the_detections_and_the_annotations(data, tmp
     task = build_task(ModelConfig(), data, tmp_path, {"recall": "counts:recall"})
     cpu = Replica(torch.device("cpu"))
     task.evaluate(RedFinder(tallest=16).eval(), data.val_batches(2), cpu)
-    assert task.own.take(cpu) == {"recall": 0.5}
+    assert task.own.take(cpu) == {"recall": 2 / 5}  # of four rectangles and a crowd region
 
 
 def evaluate_on_rank(rank, root):
