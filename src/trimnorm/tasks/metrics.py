@@ -35,7 +35,8 @@ class Metric:
             spec = ".1g" if 1e-4 <= size < 0.005 else "z.2f"
         else:
             decimals = 1 if scale >= 1000 else 4 if self.own and scale < 1 else 3
-            spec = f"z,.{decimals}f" if size == 0 or 10**-decimals <= size < 1e6 else ".1e"
+            least = 10**-decimals * (0.5 if scale > size else 1)
+            spec = f"z,.{decimals}f" if size == 0 or least <= size < 1e6 else ".1e"
         return format(value, sign + spec).replace("-", "−")
 
     def write_mean(self, values: Collection[float]) -> str:

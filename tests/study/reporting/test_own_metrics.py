@@ -45,6 +45,10 @@ def test_judge_by_decides_in_the_metrics_own_direction():
     assert [cell.text for cell in ranking.rows[0]] == ["1", "new", "stock"]
 
 
+def test_a_difference_has_the_decimals_of_its_interval():
+    assert f"{NAME} +0.333 (95% interval −2.535 to +3.202" in told(study([3, 4, 5], [4, 3, 6]))
+
+
 def test_an_own_metric_that_does_not_decide_is_shown_everywhere():
     results = study([-3, 0, 5], [5, 6, 7], judge_by=None)
     assert "“new” is better than “stock”: top-1" in told(results)

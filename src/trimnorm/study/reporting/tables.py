@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from trimnorm.common.tables import MISSING, Cell, Table, numeric
 from trimnorm.common.words import count
 from trimnorm.study.reporting.results import Arm, Group, Summary, is_number, lines_of
-from trimnorm.study.reporting.verdict import Outcome, judge, seeds_wanted
+from trimnorm.study.reporting.verdict import Outcome, judge, seeds_wanted, write_difference
 from trimnorm.study.schema import write_settings
 from trimnorm.study.store.records import TrialRecord
 from trimnorm.tasks.metrics import TRAIN_LOSS, VAL_LOSS, Metric
@@ -72,7 +72,7 @@ def difference_cell(group: Group, arm: Arm, metric: Metric) -> Cell:
         return Cell(MISSING)
     interval = f"({metric.write_interval(difference.interval)})" if difference.interval else ""
     emphasis = _emphasis(judge(group, arm, metric))
-    return Cell(metric.write(difference.mean * (not difference.tied), "+"), emphasis, interval)
+    return Cell(write_difference(difference, metric), emphasis, interval)
 
 
 def by_step(summary: Summary, group: Group) -> Table:

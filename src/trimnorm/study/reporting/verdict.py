@@ -7,7 +7,7 @@ from enum import Enum
 from functools import partial
 
 from trimnorm.common.words import count, listed
-from trimnorm.study.reporting.comparison import MOST_SEEDS, POWER
+from trimnorm.study.reporting.comparison import MOST_SEEDS, POWER, Difference
 from trimnorm.study.reporting.results import Arm, Group, Summary, gather
 from trimnorm.study.store.records import ENDED
 from trimnorm.tasks.metrics import Metric
@@ -59,6 +59,12 @@ def seeds_wanted(group: Group, arm: Arm, metric: Metric) -> str:
     if (seeds := group.seeds_to_settle(arm, metric)) is None:
         return f"over {MOST_SEEDS:,}"
     return f"about {seeds if seeds < 100 else math.ceil(seeds / 10) * 10:,}"
+
+
+def write_difference(difference: Difference, metric: Metric) -> str:
+    """Its mean, with the decimals of its interval."""
+    widest = max(difference.interval or [0.0], key=abs)
+    return metric.write(0.0 if difference.tied else difference.mean, "+", beside=widest)
 
 
 def obstacle(summary: Summary) -> str:
@@ -165,8 +171,7 @@ def _sentence(group: Group, arms: list[Arm], outcome: Outcome, metric: Metric) -
 def _evidence(group: Group, arm: Arm, metric: Metric) -> str:
     difference = group.difference(arm, metric)
     assert difference is not None
-    mean = difference.mean * (not difference.tied)
-    change = f"{metric.name} {metric.write(mean, '+')}{' points' * metric.percent}"
+    change = f"{metric.name} {write_difference(difference, metric)}{' points' * metric.percent}"
     seeds = count(difference.pairs, "seed")
     if difference.interval is None:
         return f"{change} in each of {seeds}, which leaves no spread to judge by"
