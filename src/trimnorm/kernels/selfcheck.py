@@ -1,6 +1,6 @@
 """Whether a backend works on this machine: one small training step, beside the reference's."""
 
-from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
 
 import torch
 from torch import Tensor
@@ -21,8 +21,12 @@ def fault(
     """What is wrong and what to do about it, if anything is. It waits for the device."""
     layout = torch.contiguous_format if planar else torch.channels_last
     # A new thread has none of the caller's modes: autocast, inference, dispatch, the compiler's.
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_fault, backend, device, dtype, layout).result()
+    # Not from a pool, which refuses work once the main thread has ended.
+    found: list[str | None] = ["its check failed, as printed above"]
+    thread = Thread(target=lambda: found.append(_fault(backend, device, dtype, layout)))
+    thread.start()
+    thread.join()
+    return found[-1]
 
 
 def _fault(
@@ -44,8 +48,8 @@ def _fault(
             error = error.__cause__
         cause = " ".join(str(error).split())[:300]
         return (
-            f"its kernels could not be built or run ({type(error).__name__}: {cause}); Triton "
-            "needs a C compiler and Python's headers, on Debian `apt install gcc python3-dev`"
+            f"its kernels could not be built or run ({type(error).__name__}: {cause}); most often "
+            "Triton lacks a C compiler or Python's headers, on Debian `apt install gcc python3-dev`"
         )
     tolerance = max(2 * torch.finfo(dtype).eps, 1e-4)
     for name, expected in want.items():
