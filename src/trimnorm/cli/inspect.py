@@ -14,7 +14,20 @@ def inspect(
             help="A torchvision or timm name, a trial's folder, or module:function.",
         ),
     ],
-    data: Annotated[Path, Option(help="A folder of images. Subfolders count as classes.")],
+    data: Annotated[
+        str | None,
+        Option(
+            help="A folder of images, whose subfolders count as classes; a .npy array; or "
+            "module:function.  [default: a trial's own]"
+        ),
+    ] = None,
+    simulate: Annotated[
+        str | None,
+        Option(
+            metavar="FORMAT",
+            help="Also run the model in this format, such as int8, and rank its layers by harm.",
+        ),
+    ] = None,
     out: Annotated[
         list[Path] | None,
         Option(
@@ -25,30 +38,34 @@ def inspect(
     threshold: Annotated[float, Option(help="Deviations beyond which a value is an outlier.")] = 4,
     layers: Annotated[
         list[str] | None,
-        Option(help="A pattern for layers' names or types; may be repeated.  [default: all norms]"),
+        Option(
+            help="A pattern for layers' names or types; may be repeated.  "
+            "[default: all norms, and linear layers if none is a batch norm]"
+        ),
     ] = None,
     weights: Annotated[
         str | None,
         Option(help='A file, a name, or "none" for random ones.  [default: downloads its own]'),
     ] = None,
     batch_size: Annotated[int, Option(min=1, help="z is measured within each batch.")] = 32,
-    limit: Annotated[int | None, Option(min=1, help="Use only this many of the images.")] = None,
+    limit: Annotated[int | None, Option(min=1, help="Use only this many of the inputs.")] = None,
     train: Annotated[bool, Option("--train", help="Run the model in train mode.")] = False,
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
 ) -> None:
-    """Name the suspect images, and show a model's outliers and which number formats fit."""
-    from trimnorm.inspection.folder import report_on_folder
-    from trimnorm.study.training.trained import load_model
+    """Name the suspect inputs, and show a model's outliers and which number formats fit."""
+    from trimnorm.datasets.examples import Feed
+    from trimnorm.formats.catalog import USUAL_FORMATS
+    from trimnorm.inspection.command import report_inspection
+    from trimnorm.inspection.result import checked_destination
+    from trimnorm.simulation.command import report_simulation
+    from trimnorm.simulation.rounder import checked_scheme
+    from trimnorm.study.training.trained import load_subject
 
-    report_on_folder(
-        lambda: load_model(model, weights),
-        data,
-        out or [Path("inspection.html")],
-        title=model + (" (random weights)" if weights == "none" else ""),
-        batch_size=batch_size,
-        limit=limit,
-        device_name=device,
-        threshold=threshold,
-        layers=layers or None,
-        train=train,
-    )
+    destinations = [checked_destination(path) for path in out or [Path("inspection.html")]]
+    narrow = checked_scheme(simulate, simulate, "max", None).weights
+    subject = load_subject(model, weights, data, Feed(batch_size, limit), device)
+    formats = [*USUAL_FORMATS, narrow.name] if narrow and narrow.is_integer else USUAL_FORMATS
+    options = {"threshold": threshold, "layers": layers or None, "train": train}
+    report_inspection(subject, destinations, formats=formats, **options)
+    if narrow is not None:
+        report_simulation(subject, narrow.name, destinations)

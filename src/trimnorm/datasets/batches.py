@@ -5,7 +5,7 @@ index alone. So every arm sees the same data, an epoch can start at any step, an
 together hold the batch that one process would.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
@@ -61,6 +61,15 @@ class Split(Protocol):
         """One batch for each array of indices. `seeds[i]` draws sample i's augmentation."""
 
 
+def sample_name(row: int, own_id: Any = None) -> str:
+    return f"row {row}" if own_id is None else str(unwrapped(own_id))
+
+
+def unwrapped(value: Any) -> Any:
+    """The number in a tensor or an array of no dimensions."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
+
+
 class _Draw(IntEnum):
     ORDER = 0
     AUGMENTATION = 1
@@ -83,6 +92,7 @@ class Data:
     preprocessing: Preprocessing | None = None  # None for a detector's or a user's data
     own_targets: Any = None  # for a user's data: those of a batch of its first sample
     unscale: Unscale | None = None  # for a user's data: its Dataset's method of that name
+    name_of: Callable[[int], str] = sample_name  # a training sample, as its owner knows it
     drops_corrupted: bool = False
     known_range: InputRange | None = None  # that training inputs are clipped to
 
@@ -121,13 +131,19 @@ class Data:
         """This rank's share of each of the epoch's batches, from step `start` on."""
         count = len(self.train)
         size = self._train_batch_size(batch_size, world_size)
-        flags = self._corrupted(seed)
         order = _generator(_Draw.ORDER, seed, epoch).permutation(count)
-        order = order[~flags[order]] if self.drops_corrupted else order
+        order = order[~self._corrupted(seed)[order]] if self.drops_corrupted else order
         order = order[: len(order) - len(order) % size]
         plan = list(order.reshape(-1, world_size, size // world_size)[start:, rank])
         seeds = _generator(_Draw.AUGMENTATION, seed, epoch).integers(2**32, size=count)
-        places = _generator(_Draw.PLACE, seed).random(count)
+        yield from self.with_faults(plan, seed, seeds)
+
+    def with_faults(
+        self, plan: Sequence[np.ndarray], seed: int, seeds: np.ndarray | None = None
+    ) -> Iterator[Batch]:
+        """Training batches as `Split.batches` gives them, with the faults that `seed` plants."""
+        flags = self._corrupted(seed)
+        places = _generator(_Draw.PLACE, seed).random(len(self.train))
         for indices, batch in zip(plan, self.train.batches(plan, seeds), strict=True):
             for row in np.flatnonzero(flags[indices]).tolist():
                 self._corrupt(batch.inputs[row], places[indices[row]])

@@ -137,6 +137,7 @@ class CocoFolder:
             streamed(self.train, train, config.augment),
             streamed(self.val, val, flip=False),
             config,
+            name_of=lambda index: train[index].file_name,
         )
 
     def _read_val(self, train_file: CocoFile) -> CocoFile:

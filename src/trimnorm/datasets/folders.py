@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 
@@ -43,8 +43,11 @@ class _Listing:
     names: np.ndarray
     labels: np.ndarray
 
+    def name(self, index: int) -> str:
+        return os.fsdecode(self.names[index])
+
     def path(self, index: int) -> Path:
-        return self.folder / os.fsdecode(self.names[index])
+        return self.folder / self.name(index)
 
     def paths(self) -> Iterator[Path]:
         return map(self.path, range(len(self.names)))
@@ -105,7 +108,8 @@ class ImageFolders:
         held_bytes = 3 * max(side, width, height) ** 2 * (len(train.names) + len(val.names))
         if small and held_bytes <= _MOST_RESIDENT_BYTES:
             splits = train.read_all((width, height), levels), val.read_all((width, height), levels)
-            return resident_data(*splits, len(self.classes), config, device, levels)
+            data = resident_data(*splits, len(self.classes), config, device, levels)
+            return replace(data, name_of=train.name)
 
         centre_crop = Preprocessing(side, side, levels=levels)
         train_crop = RandomCrop(centre_crop) if config.augment else centre_crop
@@ -116,6 +120,7 @@ class ImageFolders:
             StreamedSplit(_FolderSamples(val, centre_crop, levels), device, config.workers),
             config,
             centre_crop,
+            name_of=train.name,
         )
 
     def _list(self, folder: Path) -> _Listing:

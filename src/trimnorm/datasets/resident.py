@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trimnorm.datasets.batches import Batch, Data, DataInfo
+from trimnorm.datasets.batches import Batch, Data, DataInfo, sample_name
 from trimnorm.datasets.config import DataConfig
 from trimnorm.datasets.deep_grey import Levels
 from trimnorm.datasets.subsets import balanced
@@ -77,6 +77,7 @@ def resident_data(
     levels: Levels | None = None,
 ) -> Data:
     """Both splits on `device`, standardised by the training images' channel statistics."""
+    rows = balanced(train.labels, config.train_limit)
     train = train.limited(config.train_limit)
     val = (train if config.validate_on_train else val).limited(config.val_limit)
     train_pixels, val_pixels = (_resized(split.pixels, config.image_size) for split in (train, val))
@@ -95,6 +96,7 @@ def resident_data(
         on_device(val_pixels, val.labels, Augmentation()),
         config,
         Preprocessing(shape[1], shape[2], *moments, crop=False, levels=levels),
+        name_of=lambda index: sample_name(rows[index]),
     )
 
 

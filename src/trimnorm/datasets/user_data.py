@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset
 from trimnorm.common.fingerprints import combine, digest_file, digest_files
 from trimnorm.common.state import random_state_kept, seed_generators
 from trimnorm.common.user_code import UserFunction
-from trimnorm.datasets.batches import Data, DataInfo, Split
+from trimnorm.datasets.batches import Data, DataInfo, Split, sample_name
 from trimnorm.datasets.config import DataConfig
 from trimnorm.datasets.images import walk_files
 from trimnorm.datasets.streamed import Sample, StreamedSplit, stack
@@ -43,6 +43,10 @@ class _Pairs:
                 "each must be (input, target) or (input, target, id)"
             )
         return sample[0], sample[1]
+
+    def name(self, index: int) -> str:
+        row = int(self.indices[index])
+        return sample_name(row, [*self.dataset[row], None][2])
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,7 @@ class UserData:
             config,
             own_targets=targets,
             unscale=_unscale_of(train_set),
+            name_of=train.name,
         )
 
     def _datasets(self, config: DataConfig) -> tuple[Any, Any]:

@@ -1,16 +1,21 @@
-"""A trial's trained model, from its folder alone."""
+"""A trial's trained model, from its folder alone, and what else `trimnorm inspect` may be given."""
 
 from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
 
+from trimnorm.common.devices import choose_device
+from trimnorm.common.names import existing_path, resolve
 from trimnorm.common.state import random_state_kept
-from trimnorm.datasets import DataInfo, Preprocessing
-from trimnorm.datasets.transforms import Preprocess
+from trimnorm.common.user_code import UserFunction, is_reference
+from trimnorm.datasets import DataInfo, Preprocessing, load_data
+from trimnorm.datasets.examples import Examples, Feed, from_path, from_study
+from trimnorm.datasets.user_examples import from_function
 from trimnorm.errors import UserError
 from trimnorm.models import build_model, load_pretrained
 from trimnorm.models.config import RANDOM_WEIGHTS
+from trimnorm.models.subject import Subject
 from trimnorm.study.arms.variant import make_variant
 from trimnorm.study.store.checkpoint import load_checkpoint
 from trimnorm.study.store.records import TRIAL_FILE, read_trial
@@ -33,25 +38,48 @@ def load_trained(trial_folder: Path) -> tuple[nn.Module, Preprocessing | None]:
     )
     with random_state_kept():
         model = build_model(untrained, DataInfo(**checkpoint["data_info"]), Path(trial.base))
-    make_variant(model, trial.config)
+    make_variant(model, trial.config, base=Path(trial.base))
     model.load_state_dict(checkpoint["model"])
     preprocessing = checkpoint["preprocessing"]
     return model.eval(), Preprocessing.from_checkpoint(preprocessing) if preprocessing else None
 
 
-def load_model(model: str, weights: str | None) -> tuple[nn.Module, Preprocess]:
-    """From a trial's folder or a model's name, with the way to prepare an image for it."""
-    folder = Path(model)
-    if not (folder / TRIAL_FILE).exists():
-        if trial := min(folder.glob(f"*/{TRIAL_FILE}"), default=None):
-            raise UserError(f"{model} is a whole study; name one trial, such as {trial.parent}")
-        return load_pretrained(model, weights)
-    if weights is not None:
-        raise UserError(f"the trial {model} has its own weights; leave out --weights")
-    trained, preprocess = load_trained(folder)
-    if preprocess is None:
+def load_subject(
+    name: str, weights: str | None, data: str | None, feed: Feed, device_name: str
+) -> Subject:
+    """From a trial's folder or a model's name. Without `data`, a trial gets its own."""
+    folder, device = Path(name), choose_device(device_name)
+    is_trial = (folder / TRIAL_FILE).exists()
+    if not is_trial and (trial := min(folder.glob(f"*/{TRIAL_FILE}"), default=None)):
+        raise UserError(f"{name} is a whole study; name one trial, such as {trial.parent}")
+    if is_trial and weights is not None:
+        raise UserError(f"the trial {name} has its own weights; leave out --weights")
+    if data is None and not is_trial:
         raise UserError(
-            f"the trial {model} does not say how to prepare an image, as it ran on detection or "
-            "your own data; call trimnorm.inspect on its model with your own batches"
+            "only a trial's folder brings its own data; "
+            "add --data with a folder of images, a .npy file or module:function"
         )
-    return trained, preprocess
+    # Before the model, which may be a download.
+    examples = _own_examples(folder) if data is None else _given_examples(data)
+    model, preprocess = load_trained(folder) if is_trial else load_pretrained(name, weights)
+    embeds = any(isinstance(each, nn.Embedding | nn.EmbeddingBag) for each in model.modules())
+    feed = feed._replace(preprocess=preprocess, takes_integers=embeds)
+    title = name + (" (random weights)" if weights == RANDOM_WEIGHTS else "")
+    return Subject(title, model.to(device), device, examples, feed)
+
+
+def _given_examples(data: str) -> Examples:
+    if is_reference(data) and not resolve(data, Path()).exists():
+        return from_function(UserFunction("--data", data, Path()))
+    return from_path(existing_path("--data", data, Path()))
+
+
+def _own_examples(trial_folder: Path) -> Examples:
+    trial = read_trial(trial_folder)
+    config = trial.config.data
+    if not is_reference(config.name or ""):
+        config = replace(config, augment=False)
+    try:
+        return from_study(load_data(config, Path(trial.base)), trial.seed)
+    except UserError as error:
+        raise UserError(f"cannot load the trial's own data: {error}\nOr give --data") from error
