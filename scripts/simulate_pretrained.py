@@ -9,6 +9,7 @@ onnxruntime and transformers. Figures that the output file already holds are not
 
 import argparse
 import bisect
+import itertools
 import json
 import platform
 import tempfile
@@ -37,6 +38,7 @@ class ResNet:
         self.model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
         images, labels, indices = load(folder, 224)
         self.calibration = images[:64].split(4)
+        self.ranking = self.calibration[:4]
         self.inputs, self.targets = images[64:].split(30), indices[labels[64:]].split(30)
 
     def logits(self, images):
@@ -56,6 +58,7 @@ class GPT2:
         windows = tokens.unfold(0, 65, 65)
         windows = windows[torch.randperm(len(windows), generator=torch.Generator().manual_seed(0))]
         self.calibration = windows[:16, :-1].split(1)
+        self.ranking = [windows[:2, :-1]]
         self.inputs, self.targets = [windows[16:40, :-1]], [windows[16:40, 1:]]
 
     def logits(self, tokens):
@@ -95,19 +98,22 @@ def simulated(case, activations, weights, **options):
     return figures(case, found)
 
 
-def recovery(case, format, scale):
-    """Rank on the calibration data; bisect, on the held-out data, for how many must stay wide."""
-    found = trimnorm.sensitivity(case.model, case.calibration, format, format, scale=scale)
-    names = [layer["name"] for layer in found.to_dict()["layers"]]
-    wide, tried = wide_scores(case)[case.metric].mean().item(), {}
+def recovery(case, format, all_rounded):
+    """Rank on calibration data; bisect, on the held-out data, for how many must stay wide."""
+    wide, tried = wide_scores(case)[case.metric].mean().item(), {0: all_rounded}
 
     def suffices(count):
-        tried[count] = simulated(case, format, format, scale=scale, skip=names[:count])
+        if count:
+            tried[count] = simulated(case, format, format, skip=names[:count])
         change = tried[count][case.metric] - wide
         return (change if case.metric == "loss" else -change) <= case.tolerance
 
-    needed = bisect.bisect_left(range(len(names)), True, key=suffices)
-    return {"needed": needed, "held_out": dict(sorted(tried.items())), "found": found.to_dict()}
+    found = trimnorm.sensitivity(case.model, case.ranking, format, format).to_dict()
+    names = [layer["name"] for layer in found["layers"]]
+    needed = next(filter(suffices, (0, 1)), None)
+    if needed is None:
+        needed = bisect.bisect_left(range(len(names)), True, 2, key=suffices)
+    return {"needed": needed, "held_out": dict(sorted(tried.items())), "found": found}
 
 
 def onnx_runtime(case):
@@ -145,14 +151,21 @@ def onnx_runtime(case):
     return figures(case, found) | {"version": onnxruntime.__version__}
 
 
-def measurements(case):
+def measurements(case, results):
+    wide_scores(case)  # before anything is rounded
     yield "wide", lambda: figures(case, wide_scores(case))
     for format in FORMATS:
         for scale in ("max", "best"):
             yield f"{format} {scale}", partial(simulated, case, format, format, scale=scale)
     yield "float4_e2m1fn blocks", partial(simulated, case, FORMATS[2], FORMATS[2], block_size=32)
+    for format in FORMATS:
+        yield f"{format} recovery", partial(recovery, case, format, results[f"{format} best"])
     if isinstance(case, ResNet):
         yield "int8 onnxruntime", partial(onnx_runtime, case)
+    else:
+        for format, scale in itertools.product(FORMATS[:2], ("max", "best")):
+            measure = partial(simulated, case, format, format, scale=scale, skip="lm_head")
+            yield f"{format} {scale} but lm_head", measure
 
 
 def main():
@@ -170,7 +183,7 @@ def main():
     path.parent.mkdir(parents=True, exist_ok=True)
     results = json.loads(path.read_text()) if path.exists() else {}
     results["versions"] = {"torch": torch.__version__, "python": platform.python_version()}
-    for key, measure in measurements(case):
+    for key, measure in measurements(case, results):
         if key not in results:
             start = time.process_time()
             results[key] = measure() | {"cpu_seconds": round(time.process_time() - start)}

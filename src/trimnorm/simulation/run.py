@@ -71,6 +71,7 @@ def calibrated(
     unrounded |= {
         name: type(inventory.layers[name]).__name__ for name in missed if name in calibrator.called
     }
+    calibrator.active -= unrounded.keys()
     notes = []
     if unrounded:
         names = [f"{name or 'the model'} ({kind})" for name, kind in unrounded.items()]
