@@ -42,21 +42,21 @@ class Coefficients(NamedTuple):
     dropped_offset: Any
 
 
-class Place(NamedTuple):
+class VectorSlice(NamedTuple):
     start: int
     lanes: int  # that hold values
     ahead: int  # the start of a vector that will be needed later
 
 
 @inlined
-def _get(call: Operands, tensor: int, at: Place, fill: Any) -> Any:
+def _get(call: Operands, tensor: int, at: VectorSlice, fill: Any) -> Any:
     values = simd.pointer(call.like, tensor)
     simd.prefetch(values, at.ahead)
     return simd.load(values, at.start, at.lanes, fill)
 
 
 @inlined
-def _put(call: Operands, tensor: int, at: Place, value: Any, streams: int) -> None:
+def _put(call: Operands, tensor: int, at: VectorSlice, value: Any, streams: int) -> None:
     values = simd.pointer(call.like, tensor)
     if streams:
         simd.stream(values, at.start, value)
@@ -66,14 +66,14 @@ def _put(call: Operands, tensor: int, at: Place, value: Any, streams: int) -> No
 
 
 @inlined
-def sum_all(call: Operands, of: Coefficients, at: Place, sums: Sums) -> Sums:
+def sum_all(call: Operands, of: Coefficients, at: VectorSlice, sums: Sums) -> Sums:
     """Σ d and Σ d²."""
     d = _get(call, call.x, at, of.centre) - of.centre
     return sums[0] + d, multiply_add(d, d, sums[1]), sums[2]
 
 
 @inlined
-def sum_kept(call: Operands, of: Coefficients, at: Place, sums: Sums) -> Sums:
+def sum_kept(call: Operands, of: Coefficients, at: VectorSlice, sums: Sums) -> Sums:
     """Σ f·d, Σ f·d² and Σ f."""
     x = _get(call, call.x, at, splat(call.like, math.nan))
     kept = (of.lowest <= x) & (x <= of.highest)
@@ -83,7 +83,7 @@ def sum_kept(call: Operands, of: Coefficients, at: Place, sums: Sums) -> Sums:
 
 
 @inlined
-def apply(call: Operands, of: Coefficients, at: Place, sums: Sums) -> Sums:
+def apply(call: Operands, of: Coefficients, at: VectorSlice, sums: Sums) -> Sums:
     """out = activation(z + added)."""
     zero = splat(call.like, 0.0)
     z = multiply_add(_get(call, call.x, at, zero) - of.centre, of.scale, of.shift)
@@ -96,7 +96,7 @@ def apply(call: Operands, of: Coefficients, at: Place, sums: Sums) -> Sums:
 
 
 @inlined
-def sum_grad(call: Operands, of: Coefficients, at: Place, sums: Sums) -> Sums:
+def sum_grad(call: Operands, of: Coefficients, at: VectorSlice, sums: Sums) -> Sums:
     """Σ g and Σ g·d; after a residual, also grad_residual = g."""
     zero = splat(call.like, 0.0)
     g, d = _get(call, call.grad, at, zero), _get(call, call.x, at, of.centre) - of.centre
@@ -112,7 +112,7 @@ def sum_grad(call: Operands, of: Coefficients, at: Place, sums: Sums) -> Sums:
 
 
 @inlined
-def apply_grad(call: Operands, of: Coefficients, at: Place, sums: Sums) -> Sums:
+def apply_grad(call: Operands, of: Coefficients, at: VectorSlice, sums: Sums) -> Sums:
     """out = ∂L/∂x."""
     zero = splat(call.like, 0.0)
     x, g = _get(call, call.x, at, zero), _get(call, call.grad_residual or call.grad, at, zero)

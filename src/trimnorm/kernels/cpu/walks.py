@@ -10,7 +10,7 @@ from typing import Any
 from trimnorm.common.jit import inlined
 from trimnorm.kernels.cpu import simd, table
 from trimnorm.kernels.cpu.job import PARTIAL_ROWS, copy_of, job_at
-from trimnorm.kernels.cpu.passes import Coefficients, Operands, Place
+from trimnorm.kernels.cpu.passes import Coefficients, Operands, VectorSlice
 
 Walk = Callable[[Any, int, int, int], None]  # of (job's address, first, stop, chunk)
 
@@ -51,11 +51,13 @@ def planar(step: Any, like: Any, summed: int, activation: int) -> Walk:
                     end = min(i + PLANAR_RUN, plane_end)
                     taken += end - i + lanes
                     while i + 2 * lanes <= end:
-                        sums = step(call, of, Place(i, lanes, i + ahead), sums)
-                        others = step(call, of, Place(i + lanes, lanes, i + lanes + ahead), others)
+                        sums = step(call, of, VectorSlice(i, lanes, i + ahead), sums)
+                        others = step(
+                            call, of, VectorSlice(i + lanes, lanes, i + lanes + ahead), others
+                        )
                         i += 2 * lanes
                     while i < end:
-                        sums = step(call, of, Place(i, end - i, i + ahead), sums)
+                        sums = step(call, of, VectorSlice(i, end - i, i + ahead), sums)
                         i += lanes
                     if summed and (taken >= PLANAR_RUN or (i >= plane_end and row == rows - 1)):
                         _add_lanes(job, summed, c, sums, others)
@@ -81,7 +83,9 @@ def interleaved(step: Any, like: Any, summed: int, activation: int) -> Walk:
             of, sums = _coefficients(job, like, c, count, False), _zeros(like)
             start, ahead = row * channels + c, (row + height) * channels + lead + c * across
             for i in range(rows):
-                sums = step(call, of, Place(start + i * channels, count, ahead + i * down), sums)
+                sums = step(
+                    call, of, VectorSlice(start + i * channels, count, ahead + i * down), sums
+                )
             _add_run(job, summed, chunk, c, sums)
 
         _clear(job, summed, first, stop, chunk)
