@@ -13,7 +13,7 @@ from trimnorm.common.tables import print_line
 from trimnorm.errors import UserError
 from trimnorm.study.executors import local, torchrun
 from trimnorm.study.progress import show_progress
-from trimnorm.study.reporting.results import lines_of
+from trimnorm.study.reporting.notes import notes
 from trimnorm.study.reporting.summary import CSV_FILE, JSON_FILE, REPORT_FILE, write_outputs
 from trimnorm.study.reporting.terminal import print_results
 from trimnorm.study.spec.identity import assign_folders, default_folder
@@ -136,7 +136,7 @@ def _lead(
 
     if options.print_results and index is None and not exit_code:
         print_results(summary, console)
-    for note in _idle_diagnostics(summary.study.trials):
+    for note in notes(summary):
         print_line(console, note)
     failed = [trial for trial in to_run if records.load_trial(folder, trial).status == "failed"]
     if failed:
@@ -211,22 +211,6 @@ def _still_to_run(folder: Path, trials: list[Trial]) -> list[Trial]:
             restore_history(folder, record)
     waiting = [trial for trial in trials if status[trial.folder] not in records.DONE]
     return sorted(waiting, key=lambda trial: (status[trial.folder] == "failed", trial.seed))
-
-
-def _idle_diagnostics(trials: Sequence[records.TrialRecord]) -> list[str]:
-    """No error, since the same diagnostic may well suit the other arms."""
-    idle = {
-        (name, trial.arm): None
-        for trial in trials
-        for line in lines_of(trial, "diagnostics")[:1]
-        for name in trial.config.train.diagnostics
-        if not line.get(name)
-    }
-    return [
-        f'The diagnostic "{name}" measured nothing in arms.{arm}, whose model has no '
-        f"{'norm with a γ' if name == 'gamma' else 'convolution or linear layer that trains'}."
-        for name, arm in idle
-    ]
 
 
 def _earlier_trials(folder: Path, study: Study) -> int:

@@ -70,6 +70,7 @@ class TrialRecord(Trial):
     total_steps: int | None = None
     seconds: float = 0.0
     environment: Json = field(default_factory=dict)
+    imports: dict[str, str] = field(default_factory=dict)  # the digests of the user's modules
     history: list[Json] = field(default_factory=list)  # the lines of metrics.jsonl
 
 

@@ -1,8 +1,9 @@
 """Finds, before any training, the mistakes that show only once the data and a model are built."""
 
+import inspect
 import traceback
 from collections.abc import Collection, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from pathlib import Path
 from warnings import catch_warnings
@@ -16,11 +17,14 @@ from trimnorm.errors import UserError
 from trimnorm.models import build_model
 from trimnorm.study.arms.variant import make_variant
 from trimnorm.study.store.records import Trial
+from trimnorm.study.training.imports import imported_files
 from trimnorm.study.training.runtime import repeatable, reseed
 from trimnorm.study.training.trainer import Trainer
 from trimnorm.tasks import build_task
 from trimnorm.tasks.metrics import TRAIN_LOSS
-from trimnorm.tasks.own_metrics import MetricError
+from trimnorm.tasks.own_metrics import MetricError, load_comparison, metric_function
+
+_TARGET_NAMES = {"y_true", "labels_true", "target", "targets", "label", "labels", "true", "truth"}
 
 
 def trials_to_check(trials: Sequence[Trial]) -> list[Trial]:
@@ -47,6 +51,8 @@ def check_trial(trial: Trial, device: torch.device, threads: int | None) -> None
             data = load_data(config.data, base, device)
             # The trial builds these again, and warns then.
             with catch_warnings(action="ignore"), workers_kept():
+                imported_files(trial)  # while they hold what this process has loaded
+                _check_argument_order(trial)
                 if config.model.loss or _has_metrics(trial):
                     _rehearse(trial, device)
                 else:
@@ -74,6 +80,20 @@ def check_judged(trial: Trial, measured: Collection[str]) -> None:
             f'judge_by is "{trial.judge_by}", which is not measured for this data and model; '
             f"choose one of {', '.join(measured)}"
         )
+
+
+def _check_argument_order(trial: Trial) -> None:
+    """scikit-learn's metrics take the targets first, and most would give a wrong number."""
+    for name, reference in trial.metric_functions.items():
+        function = metric_function(name, reference, Path(trial.base))
+        metric, parameters = load_comparison(function), []
+        with suppress(ValueError):  # some that are written in C have no signature
+            parameters = list(inspect.signature(metric).parameters)
+        if parameters and parameters[0] in _TARGET_NAMES:
+            raise UserError(
+                f"{function.setting} takes {parameters[0]} first, but is called with (outputs, "
+                "targets); name a function of your own that passes them on in the other order"
+            )
 
 
 def _has_metrics(trial: Trial) -> bool:

@@ -14,6 +14,7 @@ from trimnorm.study.store.checkpoint import load_checkpoint, weights_sha256
 from trimnorm.study.store.folder import record_trial, trial_lock, write_atomically
 from trimnorm.study.store.journal import rewrite_lines
 from trimnorm.study.store.records import DONE, Trial, TrialRecord, load_trial
+from trimnorm.study.training.imports import imported_files
 from trimnorm.study.training.loop import Loop
 from trimnorm.study.training.runtime import describe_environment, repeatable
 from trimnorm.study.training.sources import Sources
@@ -68,7 +69,10 @@ def train(folder: Path, record: TrialRecord, replica: Replica, threads: int | No
         trainer = Trainer(record, replica)
         loop = Loop(trainer, folder / record.folder, Sources(record, trainer.data, replica))
         journal = loop.journal
-        record = note(replace(record, steps=journal.step, total_steps=trainer.total_steps))
+        # A trial that goes on has learnt from the files as they were.
+        imports = imported_files(record) | (record.imports if journal.step else {})
+        record = replace(record, steps=journal.step, total_steps=trainer.total_steps)
+        record = note(replace(record, imports=imports))
         loop.run()
     outcome = replace(
         record,
