@@ -184,3 +184,7 @@ def test_a_script_needs_no_main_guard_even_where_workers_are_spawned(tmp_path):
     run = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=600)
     assert run.stdout.count("the script runs") == 1, run.stderr
     assert run.stdout.endswith("finished\n"), run.stdout + run.stderr
+
+
+def test_a_dict_is_named_after_its_folder(study):
+    assert trimnorm.sweep(study, out="runs/first", device="cpu").to_dict()["name"] == "first"

@@ -88,6 +88,7 @@ def test_an_error_that_may_pass_with_training_fails_only_its_trial(tmp_path):
         (metric("return (outputs[:, 0] - targets).sum"), "returned <built-in"),
         (METRIC.replace("outputs, targets", "model"), r"called with \(outputs, targets\)"),
         (METRIC.replace("worst", "wurst"), 'did you mean "wurst"'),
+        (METRIC.replace("outputs", "y_true"), "takes y_true first"),
     ],
 )
 def test_a_faulty_metric_is_refused_before_any_training(tmp_path, text, message):
@@ -147,3 +148,9 @@ def test_metrics_see_float32_outside_mixed_precision(tmp_path):
     _, (trial,) = own.sweep(tmp_path, WORST, "train.precision=bfloat16", metric=metric(body))
     assert trial.metrics["worst"] == 1
     assert not torch.is_autocast_enabled("cpu")
+
+
+def test_a_regression_prints_its_mae_and_r2(tmp_path):
+    told, (trial,) = own.sweep(tmp_path)
+    assert "Mean absolute error  R² (%)" in told
+    assert f" {trial.metrics['mae']:.3f} " in told

@@ -55,4 +55,4 @@ def test_the_page_leads_from_a_norm_and_a_metric_to_its_table(tmp_path, monkeypa
     models = [load_trained(Path("runs/rms", trial.folder))[0] for trial in last_arm]
     assert "BatchRMS" in repr(models[0])
     scores = [macro_f1(model(images).argmax(1).tolist(), labels.tolist()) for model in models]
-    assert float(table[-1][-1].split()[0]) == pytest.approx(statistics.fmean(scores), abs=1e-3)
+    assert float(table[-1][2].split()[0]) == pytest.approx(statistics.fmean(scores), abs=1e-3)

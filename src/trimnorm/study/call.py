@@ -53,7 +53,9 @@ def sweep(
     console = Console(force_jupyter=False, force_terminal=sys.stdout.isatty())
     with _alone(), random_state_kept([choose_device(str(device))]), callers_functions():
         if isinstance(study, Mapping):
-            planned = plan_study(source_from_dict(study, overrides))
+            # An export knows its files by the study's name, so two dicts should not share one.
+            name = Path(out or "study").resolve().name
+            planned = plan_study(source_from_dict(study, name, overrides))
         else:
             planned = plan_study(read_source(os.fspath(study), overrides))
         folder = (default_folder(planned) if out is None else Path(out).expanduser()).absolute()

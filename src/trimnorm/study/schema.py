@@ -158,5 +158,16 @@ def write_value(value: Any) -> str:
     return f"{value:.10g}" if isinstance(value, float) else str(value)
 
 
+def flattened(settings: dict[str, Any]) -> dict[str, Any]:
+    """Each key of a table among them stands on its own, as args.eps."""
+    flat: dict[str, Any] = {}
+    for key, value in settings.items():
+        is_table = isinstance(value, dict)
+        flat |= (
+            {f"{key}.{name}": item for name, item in value.items()} if is_table else {key: value}
+        )
+    return flat
+
+
 def write_settings(settings: dict[str, Any]) -> str:
     return ", ".join(f"{key}={write_value(value)}" for key, value in settings.items())

@@ -104,3 +104,22 @@ def test_a_faulty_norm_is_refused_before_any_training(tmp_path, text, overrides,
     with pytest.raises(UserError, match=re.escape(message)):
         own.sweep(tmp_path, MINE, *overrides, norm=text)
     own.assert_untrained(tmp_path)
+
+
+def test_a_function_that_changes_nothing_or_ignores_its_args_is_pointed_out(tmp_path):
+    told, _ = own.sweep(tmp_path, MINE, "arms.mine.args={eps=[0.1, 1]}")
+    assert "the same losses" not in told
+    idle = "def layer(stock, eps): return stock"
+    told, _ = own.sweep(tmp_path, MINE, "arms.mine.args={eps=[0.1, 1]}", norm=idle)
+    assert "“control”, “mine eps=0.1” and “mine eps=1” gave the same losses" in told
+
+
+def test_a_list_of_tables_is_labelled_by_its_keys(tmp_path):
+    trials = own.plan(tmp_path, MINE, "arms.mine.args=[{a=1, b=true}, {a=2}]").trials
+    assert [trial.label for trial in trials[1:]] == ["mine args.a=1 args.b=true", "mine args.a=2"]
+
+
+@pytest.mark.parametrize("values", ["[1, 1.0]", "[1, '1']"])
+def test_two_arms_that_a_report_would_pool_are_refused(tmp_path, values):
+    with pytest.raises(UserError, match='second arm labelled "mine eps=1"'):
+        own.plan(tmp_path, MINE, f"arms.mine.args={{eps={values}}}")

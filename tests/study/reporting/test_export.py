@@ -67,3 +67,14 @@ def test_users_text_cannot_steer_a_name_or_make_two_files_share_one(tmp_path):
     assert sorted(path.name for path in tmp_path.rglob("*")) == sorted([*names, "out"])
     assert len({name.casefold() for name in names}) == len(names)
     assert len([name for name in names if name.startswith("final-path-")]) == 2 * len(values)
+
+
+def test_files_that_an_export_leaves_out_of_date_are_named_and_kept(tmp_path, capsys):
+    out = tmp_path / "paper"
+    unsettled = summary(brief("control", [80.0, 70.0]), brief("new", [82.0, 69.0]), name="sample")
+    assert write_export(unsettled, out).outdated == []
+    assert write_export(unsettled.compared_with("new"), out).outdated == []
+    (out / "main.tex").write_text("mine")
+    report(save(study(), tmp_path / "study"), export=out)
+    assert "not brought up to date: seeds.md and seeds.tex\n" in capsys.readouterr().out
+    assert (out / "seeds.tex").exists()

@@ -9,6 +9,7 @@ from tests.study.reporting.samples import brief, summary
 from trimnorm.study.reporting.contents import contents
 from trimnorm.study.reporting.result import StudySummary
 from trimnorm.study.reporting.summary import as_csv, as_json
+from trimnorm.study.reporting.verdict import findings
 from trimnorm.study.schema import OwnMetric
 from trimnorm.tasks.metrics import VAL_LOSS, Metric
 from trimnorm.tasks.supervised import TOP1
@@ -42,7 +43,8 @@ def test_judge_by_decides_in_the_metrics_own_direction():
     shown = contents(results)
     assert shown.charts["differences"][0].x_title == f"{NAME} minus the control's (left is better)"
     ((_, ranking),) = shown.tables["rankings"]
-    assert [cell.text for cell in ranking.rows[0]] == ["1", "new", "stock"]
+    assert [cell.text for cell in ranking.headings] == ["Rank", NAME, "Top-1 accuracy"]
+    assert [cell.text for cell in ranking.rows[0]] == ["1", "stock", "new"]
 
 
 def test_a_difference_has_the_decimals_of_its_interval():
@@ -78,3 +80,19 @@ def test_figures_keep_their_digits_and_no_zero_has_a_minus():
     assert own.write_mean([1234, 1236]) == "1,235.0 ± 1.4"
     assert TOP1.write_interval((-0.004, 1.2)) == "−0.004 to +1.20"
     assert (TOP1.write(-1e-14, "+"), VAL_LOSS.write(-0.0, "+")) == ("+0.00", "+0.000")
+
+
+def test_a_metric_without_a_value_is_not_taken_for_failed_training():
+    results = study([3, 4, 5], [1, 2.1, None])
+    ((_, differences),) = contents(results).tables["differences"]
+    assert differences.rows[1][1].text == "not finite"
+    assert [finding.tag for finding in findings(results, results.groups[0])] == ["not finite"]
+    assert "needs two seeds with a value in both" in told(study([None] * 3, [None] * 3))
+
+
+def test_the_judged_metric_leads_the_final_table_and_the_settings_say_what_it_is():
+    tables = contents(study([3, 4, 5], [5, 6, 7])).tables
+    assert tables["final"][0][1].headings[2].text == NAME
+    settings = {name.text: text.text for name, text in tables["settings"][0][1].rows}
+    assert settings[f"[metrics.{NAME}]"] == "function=own:missed, higher_is_better=false"
+    assert settings["Verdict"] == f"judge_by={NAME}"

@@ -22,6 +22,7 @@ from trimnorm.study.reporting.summary import file_name
 from trimnorm.study.store.folder import write_atomically
 
 _LONGEST_STEM = 120  # bytes; a file system takes 255, and the baseline's name may follow
+_TABLE_FORMATS = ("tex", "md")
 _MEANS = "mean ± standard deviation over the seeds that finished"
 _CAPTIONS = {
     "side-by-side": f"Each setting's {_MEANS}; better and worse are against {{baseline}}",
@@ -49,6 +50,7 @@ class Exported:
     charts: list[list[str]]
     tables: list[list[str]]
     abridged: bool
+    outdated: list[str]  # from an earlier export, and no part of this one
 
 
 def write_export(summary: Summary, folder: Path) -> Exported:
@@ -69,7 +71,8 @@ def write_export(summary: Summary, folder: Path) -> Exported:
     ]
     table_files = [
         add(
-            stem, {form: partial(_table_file, table, form, caption, mark) for form in ("tex", "md")}
+            stem,
+            {form: partial(_table_file, table, form, caption, mark) for form in _TABLE_FORMATS},
         )
         for stem, (_, table, caption) in zip(
             _stems(name for name, *_ in tables), tables, strict=True
@@ -78,7 +81,23 @@ def write_export(summary: Summary, folder: Path) -> Exported:
     _prepare(folder, list(files), mark)
     for name, write in files.items():
         write_atomically(folder / name, write())
-    return Exported(folder, chart_files, table_files, shown.abridged)
+    outdated = [
+        path.name
+        for path in sorted(folder.iterdir())
+        if path.name not in files and _has_baseline(summary, path) and _is_marked(path, mark)
+    ]
+    return Exported(folder, chart_files, table_files, shown.abridged, outdated)
+
+
+def _has_baseline(summary: Summary, path: Path) -> bool:
+    if summary.against is None:
+        return "-against-" not in path.name
+    return path.name.endswith(file_name(summary, path.suffix))
+
+
+def _is_marked(path: Path, mark: str) -> bool:
+    exportable = path.suffix[1:] in (*printed.FORMATS, *_TABLE_FORMATS) and path.is_file()
+    return exportable and os.access(path, os.R_OK) and mark.encode() in path.read_bytes()
 
 
 def _captioned(summary: Summary, shown: Contents) -> Iterator[tuple[Name, Table, str]]:
@@ -123,7 +142,7 @@ def _prepare(folder: Path, names: list[str], mark: str) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         paths = (folder / name for name in names if os.path.lexists(folder / name))
-        others = [p.name for p in paths if not (p.is_file() and mark.encode() in p.read_bytes())]
+        others = [path.name for path in paths if not _is_marked(path, mark)]
     except OSError as error:
         cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
         raise UserError(

@@ -170,12 +170,16 @@ class Summary:
 
     @cached_property
     def metrics(self) -> list[Metric]:
-        """Those with a value, or asked for; a regression has no top-1, a detector no loss."""
+        """Those with a value, or asked for; a regression has no top-1, a detector no loss.
+
+        That of `judge_by` leads, so that it stays in the first part of a wide table.
+        """
         keys = {key for row in self._results for key, value in row.items() if is_number(value)}
         if not keys & {metric.key for metric in self.reported}:
             return self.reported
         keys |= {*self.study.metrics, self.study.judge_by or ""}
-        return [metric for metric in self.reported if metric.key in keys]
+        shown = (metric for metric in self.reported if metric.key in keys)
+        return sorted(shown, key=lambda metric: metric.key != self.study.judge_by)
 
     @cached_property
     def deciding(self) -> Metric:

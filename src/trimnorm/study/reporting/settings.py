@@ -8,7 +8,7 @@ from trimnorm.common.user_code import is_reference
 from trimnorm.models.building import CLASSIFIERS
 from trimnorm.study.arms.norms import norm_of
 from trimnorm.study.reporting.results import Summary, gather
-from trimnorm.study.schema import SHARED, TABLES, UNROUNDED, write_settings, write_value
+from trimnorm.study.schema import SHARED, TABLES, UNROUNDED, flattened, write_settings, write_value
 from trimnorm.study.store.records import Json, TrialRecord
 
 Values = dict[str, list[str]]  # all that each key took
@@ -33,6 +33,9 @@ def setup(summary: Summary) -> Table:
         for arm, table in tables.items():
             own[arm] |= {prefix + key: seen for key, seen in table.items() if key not in shared}
     parts += [(f"[arms.{arm}]", values) for arm, values in own.items()]
+    for name, metric in summary.study.metrics.items():
+        parts.append((f"[metrics.{name}]", _values([vars(metric)])))
+    parts.append(("Verdict", _values([{"judge_by": summary.study.judge_by}])))
     parts.append(("Ran on", _values(t.environment | {"backend": t.backend} for t in trials)))
     rows = [[Cell(name), Cell(text)] for name, values in parts if (text := _write(values))]
     rows.append([Cell("Seeds"), Cell(", ".join(map(str, summary.seeds)))])
@@ -69,17 +72,10 @@ def _norm(trial: TrialRecord) -> Json:
 def _values(tables: Iterable[Json]) -> Values:
     seen: dict[str, dict[str, None]] = {}
     for table in tables:
-        for key, value in table.items():
-            for name, item in _flattened(key, value).items():
-                if item not in (None, []):
-                    seen.setdefault(name, {})[write_value(item)] = None
+        for name, item in flattened(table).items():
+            if item not in (None, []):
+                seen.setdefault(name, {})[write_value(item)] = None
     return {key: list(values) for key, values in seen.items()}
-
-
-def _flattened(key: str, value: object) -> Json:
-    if isinstance(value, dict):
-        return {f"{key}.{name}": item for name, item in value.items()}
-    return {key: value}
 
 
 def _write(values: Values) -> str:

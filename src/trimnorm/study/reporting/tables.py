@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from trimnorm.common.tables import MISSING, Cell, Table, numeric
 from trimnorm.common.words import count
 from trimnorm.study.reporting.results import Arm, Group, Summary, is_number, lines_of
-from trimnorm.study.reporting.verdict import Outcome, judge, seeds_wanted, write_difference
+from trimnorm.study.reporting.verdict import Outcome, judge, seeds_wanted, tag, write_difference
 from trimnorm.study.schema import write_settings
 from trimnorm.study.store.records import TrialRecord
 from trimnorm.tasks.metrics import TRAIN_LOSS, VAL_LOSS, Metric
@@ -45,7 +45,7 @@ def differences(summary: Summary, group: Group) -> Table:
     for arm in group.others:
         outcome = judge(group, arm, summary.deciding)
         figures = [difference_cell(group, arm, metric) for metric in metrics]
-        verdict = Cell(outcome.value, tag=outcome.tone)
+        verdict = Cell(tag(outcome, [arm]), tag=outcome.tone)
         rows.append([Cell(arm.label), verdict, *figures, _steps(group, arm)])
     return Table(group.title, headings, rows)
 

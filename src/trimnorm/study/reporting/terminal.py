@@ -6,11 +6,12 @@ from rich.console import Console
 from rich.padding import Padding
 
 from trimnorm.common.tables import Cell, Table, numeric, print_line, print_table, styled
-from trimnorm.common.words import count
+from trimnorm.common.words import count, listed
 from trimnorm.study.reporting import tables, verdict
 from trimnorm.study.reporting.export import Exported
 from trimnorm.study.reporting.results import Group, Summary
 from trimnorm.tasks.metrics import VAL_LOSS, Metric
+from trimnorm.tasks.residuals import MAE, R2
 
 _GROUPS = 12
 _FAILURES = 3
@@ -52,13 +53,16 @@ def print_export(exported: Exported, console: Console) -> None:
         for first, *others in written:
             endings = [f".{name.rpartition('.')[2]}" for name in others]
             print_line(console, f"  {', '.join([first, *endings])}")
+    if exported.outdated:
+        names = listed(exported.outdated, 12)
+        print_line(console, f"Left from an earlier export, and not brought up to date: {names}")
     if exported.abridged:
         print_line(console, "Like the report, these show only the first part of so large a study.")
 
 
 def _further(summary: Summary) -> list[Metric]:
-    """Beside the one that decides: the user's own metrics, and the one that would have decided."""
-    wanted = *summary.task.deciding[:1], *summary.study.own_metrics
+    """Beside the one that decides: the one that would have, a regression's, and the user's."""
+    wanted = *summary.task.deciding[:1], MAE, R2, *summary.study.own_metrics
     return [metric for metric in summary.metrics if metric in wanted and metric != summary.deciding]
 
 

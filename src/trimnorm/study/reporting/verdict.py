@@ -35,6 +35,7 @@ class Outcome(Enum):
 class Finding:
     text: str
     outcome: Outcome | None = None
+    tag: str = ""
 
 
 def judge(group: Group, arm: Arm, metric: Metric) -> Outcome:
@@ -49,6 +50,12 @@ def judge(group: Group, arm: Arm, metric: Metric) -> Outcome:
     if difference.interval is None and difference.mean == 0:
         return Outcome.IDENTICAL
     return Outcome.UNDECIDED
+
+
+def tag(outcome: Outcome, arms: list[Arm]) -> str:
+    """An arm that trained well has not diverged, whatever became of its metric."""
+    sound = outcome is Outcome.UNSTABLE and not any(arm.having("diverged") for arm in arms)
+    return "not finite" if sound else outcome.value
 
 
 def seeds_wanted(group: Group, arm: Arm, metric: Metric) -> str:
@@ -137,7 +144,8 @@ def _comparisons(group: Group, metric: Metric) -> list[Finding]:
         outcome = outcomes[alike[0].label]
         together = brief or outcome is Outcome.TOO_FEW
         for subjects in [alike] if together else [[arm] for arm in alike]:
-            told.append(Finding(_sentence(group, subjects, outcome, metric), outcome))
+            text = _sentence(group, subjects, outcome, metric)
+            told.append(Finding(text, outcome, tag(outcome, subjects)))
     return told
 
 
@@ -152,7 +160,9 @@ def _sentence(group: Group, arms: list[Arm], outcome: Outcome, metric: Metric) -
         ):
             verb = "finished" if group.baseline.having("diverged") else "had a value"
             return f"{names} {verb} with every seed, which {baseline} did not."
-        return f"Comparing {names} with {baseline} needs two seeds that both have finished."
+        undefined = len(group.baseline.values(metric)) < len(group.baseline.finished)
+        needed = "with a value in both" if undefined else "that both have finished"
+        return f"Comparing {names} with {baseline} needs two seeds {needed}."
     if outcome is Outcome.IDENTICAL:
         return f"{names} had the same {metric.name} as {baseline} with every seed."
     if outcome is Outcome.UNDECIDED:
@@ -212,7 +222,9 @@ def _gap(group: Group, arm: Arm, metric: Metric) -> float:
 
 def _divergence(arms: list[Arm], metric: Metric) -> list[Finding]:
     unstable = [arm for arm in arms if arm.lost(metric)]
-    return [Finding(_diverged(unstable, metric), Outcome.UNSTABLE)] if unstable else []
+    if not unstable:
+        return []
+    return [Finding(_diverged(unstable, metric), Outcome.UNSTABLE, tag(Outcome.UNSTABLE, unstable))]
 
 
 def _diverged(arms: list[Arm], metric: Metric) -> str:

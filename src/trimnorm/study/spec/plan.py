@@ -8,7 +8,7 @@ from pathlib import Path
 
 from trimnorm.errors import UserError
 from trimnorm.study import schema
-from trimnorm.study.schema import Header, OwnMetric, TrialConfig, write_value
+from trimnorm.study.schema import Header, OwnMetric, TrialConfig, flattened, write_value
 from trimnorm.study.spec import validation
 from trimnorm.study.spec.axes import Axis, Setting, read_arm, read_axis
 from trimnorm.study.spec.metrics import read_metrics
@@ -58,6 +58,7 @@ def plan_study(source: Source) -> Study:
         for own in itertools.product(*axes)
         for trial in _trials(arm, own, condition, header.seeds, source.base)
     ]
+    validation.check_labels(trials)
     validation.check_controls(trials)
     validation.check_corruption(trials)
     paper = (header.paper and _read_paper(header.paper, source.overridden)) or None
@@ -95,7 +96,8 @@ def _trials(
     varied = {s.name: s.written for s in own if s.varied}
     condition = {s.name: s.written for s in shared if s.varied}
     settings = condition | {s.name: s.written for s in own}
-    label = " ".join([arm, *(f"{key}={write_value(value)}" for key, value in varied.items())])
+    words = (f"{key}={write_value(value)}" for key, value in flattened(varied).items())
+    label = " ".join([arm, *words])
     for seed in seeds:
         yield Trial(
             "", arm, label, varied, condition, settings, seed, TrialConfig(**tables), str(base)

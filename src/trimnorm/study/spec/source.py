@@ -51,10 +51,10 @@ def read_source(study: str, overrides: Sequence[str] = ()) -> Source:
     return Source(path.stem, base, tables, overridden)
 
 
-def source_from_dict(study: Mapping[str, Any], overrides: Sequence[str] = ()) -> Source:
+def source_from_dict(study: Mapping[str, Any], name: str, overrides: Sequence[str] = ()) -> Source:
     tables = _plain(study, ())
     overridden = tuple(_override(tables, assignment) for assignment in overrides)
-    return Source("study", Path.cwd(), tables, overridden)
+    return Source(name, Path.cwd(), tables, overridden)
 
 
 def _plain(value: Any, keys: tuple[str, ...]) -> Any:

@@ -80,6 +80,18 @@ def check_distinct(values: list[Any], where: str) -> None:
         seen.add(value)
 
 
+def check_labels(trials: Sequence[Trial]) -> None:
+    """A report tells arms apart by their labels, and would pool two that share one."""
+    seen = set()
+    for trial in trials:
+        if (place := (repr(trial.condition), trial.label, trial.seed)) in seen:
+            raise UserError(
+                f'arms.{trial.arm} makes a second arm labelled "{trial.label}"; give its lists '
+                "values that read differently, or put them in arms of their own"
+            )
+        seen.add(place)
+
+
 def check_controls(trials: Sequence[Trial]) -> None:
     """Refuse settings that are fine alone, but together defeat their purpose."""
     for trial in trials:
