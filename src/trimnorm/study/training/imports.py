@@ -29,7 +29,7 @@ def imported_files(trial: Trial) -> dict[str, str]:
     """The digest of each that is loaded by now, by its path from the study's."""
     config, base = trial.config, Path(trial.base)
     given = config.data.name, config.model.name, config.model.loss, config.norm.norm
-    digests = {}
+    digests: dict[Path, str] = {}
     for reference in *given, *trial.metric_functions.values():
         if reference and is_reference(reference):
             digests |= _imported_by(UserFunction("function", reference, base))
