@@ -7,9 +7,9 @@ import torch
 from PIL import Image
 
 from tests.datasets.files import joined, write_coco
-from trimnorm.datasets import DataConfig, Preprocessing, list_images, load_data, read_image
+from trimnorm.datasets import DataConfig, Preprocessing, load_data, read_image
 from trimnorm.datasets.deep_grey import measure_levels
-from trimnorm.inspection.folder import _batches
+from trimnorm.datasets.examples import Feed, from_path
 
 KINDS = [
     (".png", np.uint16, 255),
@@ -59,9 +59,12 @@ def test_a_dim_image_stays_dimmer_than_a_bright_one(tmp_path, side, suffix, dtyp
     assert means.tolist() == pytest.approx([0.125, 0.0625], abs=0.005)
 
     # The inspector takes a trial's scale, and otherwise that of the images it is given.
-    files = list_images(tmp_path / "val")
-    torch.testing.assert_close(next(_batches(files, prepare, 2))[0], images, atol=0.05, rtol=0)
-    plain = next(_batches(files, Preprocessing(8, 8, (0,), (1,), crop=False), 2))[0]
+    def inspected(preprocess):
+        (batch,) = from_path(tmp_path / "val").batches(Feed(2, preprocess=preprocess))
+        return batch.inputs[np.argsort(batch.ids)]
+
+    torch.testing.assert_close(inspected(prepare), images, atol=0.05, rtol=0)
+    plain = inspected(Preprocessing(8, 8, (0,), (1,), crop=False))
     assert plain.mean((1, 2, 3)).tolist() == pytest.approx([0.5, 0.25], abs=0.005)
 
 
