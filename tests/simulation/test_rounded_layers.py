@@ -1,6 +1,7 @@
 """What each kind of layer computes inside `simulate`."""
 
 import math
+import warnings
 
 import ml_dtypes
 import pytest
@@ -243,3 +244,10 @@ def test_a_converted_and_fused_model_trains_as_an_unfused_one():
         outputs[-1].sum().backward()
         assert model[0].weight.grad.any()
     assert_close(*outputs)
+
+
+def test_a_users_convolution_that_is_named_conv1d_is_no_layer_of_hugging_face():
+    wrapper = type("Conv1D", (nn.Sequential,), {})(nn.Conv1d(3, 4, 2))
+    x = torch.randn(2, 3, 5)
+    with warnings.catch_warnings(action="error"):
+        assert torch.equal(run(wrapper, x), run(wrapper[0], x))

@@ -57,6 +57,12 @@ def choose_layers(
     return [(name, module) for name, module in candidates if name in chosen]
 
 
+def is_conv1d(module: nn.Module) -> bool:
+    """Hugging Face's linear layer with a weight of (in, out). Others share its name."""
+    named = any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
+    return named and getattr(getattr(module, "weight", None), "ndim", None) == 2
+
+
 def _within(names: list[str], holders: set[str]) -> set[str]:
     inside = tuple(f"{holder}." for holder in holders)
     return {name for name in names if name in holders or name.startswith(inside)}

@@ -1,8 +1,7 @@
 """`inspect`: run a model over batches, and leave no trace."""
 
-import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -10,15 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.backends import mha
 
-from trimnorm._torch import buffer_slots
+from trimnorm.common import hooks
 from trimnorm.common.layer_patterns import Layers
-from trimnorm.common.state import random_state_kept
 from trimnorm.errors import UserError
 from trimnorm.formats.catalog import USUAL_FORMATS
 from trimnorm.inspection.findings import judge
-from trimnorm.inspection.measure import hooks
 from trimnorm.inspection.measure.collector import Collector
 from trimnorm.inspection.measure.guards import guard_of
+from trimnorm.inspection.measure.hooks import watch_layer
 from trimnorm.inspection.measure.masks import padded_inputs
 from trimnorm.inspection.measure.origin import NonFiniteOrigin, input_peaks
 from trimnorm.inspection.measure.portraits import Portraits
@@ -26,8 +24,7 @@ from trimnorm.inspection.measure.samples import file_names, inputs_of, labels_of
 from trimnorm.inspection.measure.screen import Screen, Sketch, sketch
 from trimnorm.inspection.result import Inspection
 from trimnorm.layers import SampleGuard
-from trimnorm.layers.base import FilteredNorm
-from trimnorm.surgery.batches import Forward, check_batches, run_batches
+from trimnorm.surgery.batches import Forward, check_batches, run_batches, state_kept
 
 
 def inspect(
@@ -96,13 +93,13 @@ def inspect(
         collector.add(name, role, x, tracker.of(x, source))
 
     with ExitStack() as stack:
-        stack.enter_context(_state_kept(model))
+        stack.enter_context(state_kept(model))
         # A transformer's fast path packs a padded batch, whose rows are then no longer inputs.
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
         tracker.follow(stack)
         for name, module in collector.layers.items():
-            hooks.watch_layer(stack, name, module, see)
+            watch_layer(stack, name, module, see)
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
                 hooks.after(stack, module, partial(origin.check_layer, name, module))
@@ -122,30 +119,3 @@ def inspect(
     record["plain_batches"] = forward is None and len(shapes) == 1 and None not in shapes
     record["plain_batches"] &= not used_up
     return Inspection(judge({**record, "first_nonfinite": origin.found}))
-
-
-@contextmanager
-def _state_kept(model: nn.Module) -> Iterator[None]:
-    """Let the model run on copies of its buffers and tallies, and put the random state back."""
-    with ExitStack() as stack, random_state_kept({p.device for p in model.parameters()}):
-        copies: dict[int, Tensor] = {}
-
-        def copy_buffers(module: nn.Module, *call: Any) -> None:
-            buffers = buffer_slots(module)
-            for name, buffer in list(buffers.items()):
-                if buffer is not None and not nn.parameter.is_lazy(buffer):
-                    stack.callback(buffers.__setitem__, name, buffer)
-                    buffers[name] = copies.setdefault(id(buffer), buffer.detach().clone())
-
-        for module in model.modules():
-            copy_buffers(module)
-            if any(map(nn.parameter.is_lazy, module.buffers(recurse=False))):
-                # The layer's own hook has made them by then.
-                hooks.before(stack, module, partial(copy_buffers, module), once=True)
-            if isinstance(module, SampleGuard):
-                stack.callback(vars(module).update, counts=module.counts, flagged=module.flagged)
-                module.counts = torch.zeros_like(module.counts)
-            if isinstance(module, FilteredNorm):
-                stack.callback(vars(module).update, _tally=module._tally, _warned=module._warned)
-                module._tally = copy.deepcopy(module._tally)
-        yield

@@ -11,13 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from trimnorm._torch import tree_map_only
+from trimnorm.common import hooks
 from trimnorm.common.layer_patterns import Layers
 from trimnorm.errors import UserError
 from trimnorm.formats.catalog import USUAL_FORMATS
 from trimnorm.inspection.findings import judge
-from trimnorm.inspection.measure import hooks
 from trimnorm.inspection.measure.collector import Collector
 from trimnorm.inspection.measure.guards import guard_of
+from trimnorm.inspection.measure.hooks import on_gradient, watch_layer
 from trimnorm.inspection.measure.masks import Masks, blanked, padded_inputs
 from trimnorm.inspection.measure.passes import extremes
 from trimnorm.inspection.measure.readout import Readout
@@ -99,7 +100,7 @@ class Watcher:
             hooks.before(stack, self._model, self._start_forward)
             self._collector.masks.follow(stack)
             for name, module in self._collector.layers.items():
-                hooks.watch_layer(stack, name, module, self._see)
+                watch_layer(stack, name, module, self._see)
             hooks.after(stack, self._model, self._end_forward)
             self._hooks = stack.pop_all()
         return self
@@ -182,7 +183,7 @@ class Watcher:
             step.sketch = sketch(step.inputs, masks)
             step.padded = bool(padded_inputs(step.inputs, masks))
             for _, x in float_tensors(output):
-                hooks.on_gradient(x, partial(self._see_output_gradient, step.number))
+                on_gradient(x, partial(self._see_output_gradient, step.number))
         self._in_forward = False
 
     def _see_output_gradient(self, number: int, gradient: Tensor) -> None:
@@ -205,7 +206,7 @@ class Watcher:
         if self._training and role != "input" and x.requires_grad:
             gradient_role = "gradient" + role.removeprefix("output")
             look = partial(self._see_gradient, step.number, name, gradient_role, masks)
-            hooks.on_gradient(x, look)
+            on_gradient(x, look)
 
     def _see_gradient(
         self, number: int, name: str, role: str, masks: Masks, gradient: Tensor

@@ -20,10 +20,11 @@ from torch import Tensor, nn
 from torch.backends import mha
 from torch.overrides import TorchFunctionMode
 
+from trimnorm.common.hooks import LeftBehind
+from trimnorm.common.layer_patterns import is_conv1d
+from trimnorm.common.state import uncompiled
 from trimnorm.errors import UserError
-from trimnorm.inspection.measure.hooks import _LeftBehind
-from trimnorm.simulation.layers import Inventory, inside, is_conv1d
-from trimnorm.surgery.batches import _uncompiled
+from trimnorm.simulation.layers import Inventory, inside
 
 _PLAIN = F.linear, F.conv1d, F.conv2d, F.conv3d
 _TRANSPOSED = F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d
@@ -65,13 +66,13 @@ def intercepted(inventory: Inventory, handler: Handler) -> Iterator[None]:
     with ExitStack() as stack:
         _busy.update(layers.values())
         stack.callback(_busy.difference_update, layers.values())
-        stack.enter_context(_uncompiled())
+        stack.enter_context(uncompiled())
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)  # it is one fused call, with nothing to catch
         stack.callback(mode.unwind, 0)  # no hook runs after a KeyboardInterrupt
         for name in watched & inventory.modules.keys():
             module = inventory.modules[name]
-            start, end = (_LeftBehind(hook, name) for hook in (mode.start, mode.end))
+            start, end = (LeftBehind(hook, name) for hook in (mode.start, mode.end))
             stack.enter_context(module.register_forward_pre_hook(start))
             stack.enter_context(module.register_forward_hook(end, prepend=True, always_call=True))
         yield

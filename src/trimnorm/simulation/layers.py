@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from trimnorm.common.layer_patterns import Layers, choose_layers
+from trimnorm.common.layer_patterns import Layers, choose_layers, is_conv1d
 from trimnorm.errors import UserError
 
 _STOCK = (
@@ -15,11 +15,6 @@ _STOCK = (
     nn.ConvTranspose2d,
     nn.ConvTranspose3d,
 )
-
-
-def is_conv1d(module: nn.Module) -> bool:
-    """Hugging Face's linear layer with a weight of (in, out), known without importing it."""
-    return any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
 
 
 def inside(name: str, part: str) -> str:

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from trimnorm._torch import tree_map_only
+from trimnorm.common import hooks
 from trimnorm.errors import UserError
-from trimnorm.inspection.measure import hooks
 from trimnorm.inspection.measure.selection import float_tensors
 from trimnorm.surgery.batches import Forward, run_batches
 

@@ -14,7 +14,6 @@ from trimnorm.common.layer_patterns import Layers
 from trimnorm.common.state import in_mode
 from trimnorm.errors import UserError
 from trimnorm.formats import Format
-from trimnorm.inspection.run import _state_kept
 from trimnorm.simulation.intercept import intercepted
 from trimnorm.simulation.layers import Inventory
 from trimnorm.simulation.outputs import OutputError
@@ -22,7 +21,7 @@ from trimnorm.simulation.record import FORMAT_VERSION, Record
 from trimnorm.simulation.result import Sensitivity
 from trimnorm.simulation.rounder import checked_scheme
 from trimnorm.simulation.run import calibrated
-from trimnorm.surgery.batches import Forward, check_batches
+from trimnorm.surgery.batches import Forward, check_batches, state_kept
 
 _OUTPUT_TOLERANCE = 0.05  # of the output's deviation
 _SCORE_TOLERANCE = 0.01  # of the wide model's score
@@ -68,7 +67,7 @@ def sensitivity(
         rounder.active = set(layers)
         with (
             intercepted(inventory, rounder),
-            _state_kept(model),
+            state_kept(model),
             in_mode(model, train=False),
             torch.no_grad(),
         ):

@@ -10,11 +10,10 @@ from torch import nn
 from trimnorm.common.layer_patterns import Layers
 from trimnorm.common.words import listed
 from trimnorm.formats import Format
-from trimnorm.inspection.run import _state_kept
 from trimnorm.simulation.intercept import intercepted
 from trimnorm.simulation.layers import Inventory
 from trimnorm.simulation.rounder import Calibrator, Rounder, Scheme, checked_scheme
-from trimnorm.surgery.batches import Forward, check_batches, run_batches
+from trimnorm.surgery.batches import Forward, check_batches, run_batches, state_kept
 
 _MOST_NAMED = 40
 
@@ -62,7 +61,7 @@ def calibrated(
 ) -> tuple[Rounder, list[str]]:
     """A rounder for all that is not skipped, and the names of what it cannot round."""
     calibrator = Calibrator(scheme, inventory.layers.keys() - set(skipped))
-    with intercepted(inventory, calibrator), _state_kept(model):
+    with intercepted(inventory, calibrator), state_kept(model):
         run_batches(model, batches, forward)
 
     missed = [name for name in inventory.layers if name in calibrator.active - calibrator.caught]

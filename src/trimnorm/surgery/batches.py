@@ -1,17 +1,22 @@
-"""Run a model over a user's batches, and leave its modes as they were."""
+"""Run a model over a user's batches, and leave its modes, or all its state, as they were."""
 
+import copy
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trimnorm._torch import compiler_is_loaded, tree_map_only
-from trimnorm.common.state import in_mode
+from trimnorm._torch import buffer_slots, tree_map_only
+from trimnorm.common import hooks
+from trimnorm.common.state import in_mode, random_state_kept, uncompiled
 from trimnorm.errors import UserError
+from trimnorm.layers import SampleGuard
+from trimnorm.layers.base import FilteredNorm
 
 Forward = Callable[[Any, Any], Any]  # called as forward(model, batch)
 
@@ -31,7 +36,7 @@ def run_batches(
     """
     check_batches(batches)
     count = 0
-    with in_mode(model, train=train), torch.no_grad(), _uncompiled():
+    with in_mode(model, train=train), torch.no_grad(), uncompiled():
         for batch in batches:
             (forward or _call_on_input)(model, batch)
             count += 1
@@ -52,11 +57,31 @@ def check_batches(batches: object) -> None:
         )
 
 
-def _uncompiled() -> AbstractContextManager[Any]:
-    """A compiled model would not run hooks that were added since."""
-    if not compiler_is_loaded():
-        return nullcontext()
-    return torch.compiler.set_stance("force_eager")
+@contextmanager
+def state_kept(model: nn.Module) -> Iterator[None]:
+    """Let the model run on copies of its buffers and tallies, and put the random state back."""
+    with ExitStack() as stack, random_state_kept({p.device for p in model.parameters()}):
+        copies: dict[int, Tensor] = {}
+
+        def copy_buffers(module: nn.Module, *call: Any) -> None:
+            buffers = buffer_slots(module)
+            for name, buffer in list(buffers.items()):
+                if buffer is not None and not nn.parameter.is_lazy(buffer):
+                    stack.callback(buffers.__setitem__, name, buffer)
+                    buffers[name] = copies.setdefault(id(buffer), buffer.detach().clone())
+
+        for module in model.modules():
+            copy_buffers(module)
+            if any(map(nn.parameter.is_lazy, module.buffers(recurse=False))):
+                # The layer's own hook has made them by then.
+                hooks.before(stack, module, partial(copy_buffers, module), once=True)
+            if isinstance(module, SampleGuard):
+                stack.callback(vars(module).update, counts=module.counts, flagged=module.flagged)
+                module.counts = torch.zeros_like(module.counts)
+            if isinstance(module, FilteredNorm):
+                stack.callback(vars(module).update, _tally=module._tally, _warned=module._warned)
+                module._tally = copy.deepcopy(module._tally)
+        yield
 
 
 def _call_on_input(model: nn.Module, batch: Any) -> Any:

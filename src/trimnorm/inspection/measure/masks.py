@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeGuard
 import torch
 from torch import Tensor, nn
 
-from trimnorm.inspection.measure import hooks
+from trimnorm.common import hooks
 
 # Hugging Face's masks mark the real tokens, and torch's the padding.
 _MASK, _DECODER_MASK = "attention_mask", "decoder_attention_mask"

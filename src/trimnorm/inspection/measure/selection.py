@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trimnorm._torch import BatchNorm, NormBase
-from trimnorm.common.layer_patterns import Layers, choose_layers
+from trimnorm.common.layer_patterns import Layers, choose_layers, is_conv1d
 from trimnorm.errors import UserError
 
 # Libraries write their own norms, so go by name: LlamaRMSNorm, FrozenBatchNorm2d, LayerNorm2d.
@@ -48,9 +48,7 @@ def is_norm(module: nn.Module) -> bool:
 
 
 def is_linear(module: nn.Module) -> bool:
-    """Hugging Face's Conv1D is a linear layer with its weight transposed."""
-    named = any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
-    return isinstance(module, nn.Linear) or (named and hasattr(module, "nf"))
+    return isinstance(module, nn.Linear) or is_conv1d(module)
 
 
 def float_tensors(value: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
