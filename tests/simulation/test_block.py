@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.simulation.models import Running, fake, fake_rows, images, net
-from trimnorm import simulate
+from trimnorm import inspect, sensitivity, simulate
 from trimnorm._torch import has_hooks, is_intercepted
 from trimnorm.errors import UserError
 
@@ -136,6 +136,7 @@ def test_blocks_nest_for_different_layers_only():
         ({"block_size": 0}, "block_size"),
         ({"batches": []}, "batches is empty"),
         ({"batches": torch.ones(2, 3, 6, 6)}, r"pass \[x\]"),
+        ({"batches": {"input": torch.ones(2, 3, 6, 6)}}, r"pass \[batches\]"),
         ({"model": nn.ReLU()}, "no linear or convolution layer"),
     ],
 )
@@ -144,3 +145,25 @@ def test_a_mistake_is_named(options, message):
     with pytest.raises(UserError, match=message), simulate(**options):
         pass
     assert_released(options["model"])
+
+
+@pytest.mark.parametrize("look", [sensitivity, inspect])
+def test_a_cache_that_grew_goes_back_together_with_its_length(look):
+    class Positions(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cache(1)
+
+        def cache(self, length):
+            self.length = length
+            self.register_buffer("table", torch.arange(length)[:, None], persistent=False)
+
+        def forward(self, x):
+            if x.shape[1] > self.length:
+                self.cache(x.shape[1])
+            return x + self.table[: x.shape[1]]
+
+    model, x = nn.Sequential(Positions(), nn.Linear(6, 6)), torch.randn(4, 5, 6)
+    expected = copy.deepcopy(model)(x)
+    look(model, [x])
+    assert torch.equal(model(x), expected)

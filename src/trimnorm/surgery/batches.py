@@ -64,11 +64,17 @@ def state_kept(model: nn.Module) -> Iterator[None]:
         copies: dict[int, Tensor] = {}
 
         def copy_buffers(module: nn.Module, *call: Any) -> None:
-            buffers = buffer_slots(module)
+            buffers, attributes = buffer_slots(module), dict(vars(module))
             for name, buffer in list(buffers.items()):
                 if buffer is not None and not nn.parameter.is_lazy(buffer):
-                    stack.callback(buffers.__setitem__, name, buffer)
                     buffers[name] = copies.setdefault(id(buffer), buffer.detach().clone())
+                    stack.callback(put_back, module, name, buffer, attributes)
+
+        def put_back(module: nn.Module, name: str, buffer: Tensor, attributes: dict) -> None:
+            # A module that replaces a buffer, as a rotary cache does, notes its length beside it.
+            if buffer_slots(module).get(name) is not copies[id(buffer)]:
+                vars(module).update(attributes)
+            buffer_slots(module)[name] = buffer
 
         for module in model.modules():
             copy_buffers(module)
@@ -94,6 +100,8 @@ def _call_on_input(model: nn.Module, batch: Any) -> Any:
     if isinstance(x, Tensor):
         return model(moved(x))
     given = type(x).__name__
+    if isinstance(x, str):
+        given += " (if batches is itself one dict, pass [batches])"
     if isinstance(x, Mapping):
         try:
             inspect.signature(model.forward).bind(**x)
