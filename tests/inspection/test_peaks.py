@@ -117,3 +117,20 @@ def test_a_gradient_that_comes_after_the_next_forward_pass_keeps_its_input():
         ((model(first) * weights).sum() + model(second).sum()).backward()
     peak = watcher.result().to_dict()["layers"][0]["tensors"]["gradient"]["peak"]
     assert (peak["value"], peak["index"], peak["position"], peak["channel"]) == (9, 1, [2], 3)
+
+
+def test_a_linear_layers_small_inputs_are_not_called_dead():
+    x = 1e-3 * torch.randn(400, 4)
+    x[:, 0], x[7, 1] = 0.1, 0.02
+    (layer,) = inspect(nn.Linear(4, 4), [x]).to_dict()["layers"]
+    z = (x[7, 1] - x[:, 1].mean()) / x[:, 1].std(correction=0)
+    assert (layer["dead"], layer["max_z"]) == ([0], pytest.approx(z.item(), rel=1e-4))
+
+
+def test_the_largest_value_is_not_told_twice():
+    x = torch.rand(8, 4)
+    x[0, 0] = 3000
+    layer = nn.Linear(4, 4, bias=False)
+    layer.weight.data = 1.0001 * torch.eye(4)
+    found = inspect(layer, [x])
+    assert "Such values reach" not in kinds(found)["massive_values"]["text"]

@@ -27,7 +27,7 @@ def massive_values(record: Record) -> Iterator[Finding]:
         f"{peak_place(peak)}."
     )
     other, other_role, highest = max(found, key=lambda each: abs(each[2]["value"]))
-    if abs(highest["value"]) > abs(peak["value"]):
+    if figure(abs(highest["value"])) != figure(abs(peak["value"])):
         text += (
             f" Such values reach {figure(highest['value'])}, in {tensor_name(other, other_role)}."
         )

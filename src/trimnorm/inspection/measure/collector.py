@@ -28,6 +28,7 @@ THRESHOLDS = (2.0, 3.0, 4.0, 6.0)  # compared for each layer's input, beside the
 MOST_THUMBNAILS = 512  # but those that the report shows are always kept
 MOST_WIDTHS = 8  # of one reused layer
 _DEFAULT_EPS = 1e-5
+_LINEAR_EPS = 1e-12  # it has none, and a transformer's may get live inputs of 1e-3
 
 
 @dataclass
@@ -228,5 +229,5 @@ def _filters(module: nn.Module) -> bool:
 def _eps(module: nn.Module) -> float:
     if isinstance(module, FilteredNorm):
         return module._plain_eps()
-    eps = getattr(module, "eps", None)
+    eps = getattr(module, "eps", _LINEAR_EPS if is_linear(module) else None)
     return float(eps) if isinstance(eps, int | float) else _DEFAULT_EPS
