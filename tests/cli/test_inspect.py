@@ -167,6 +167,7 @@ def batches(): return x.split(48)
 def labelled_batches(): return [(part, torch.zeros(48)) for part in x.split(48)]
 def generator(): yield from x.numpy().reshape(3, 32, 8)
 def tensor(): return x
+def rows(): return list(x)
 def columns(): return x, y
 def nothing(): return None
 def ragged(): return [(torch.zeros(size), 0) for size in (8, 9)]
@@ -181,6 +182,34 @@ class Tagger(nn.Module):
         return self.layers(tokens)
 
 def token_batches(): return [{"tokens": torch.arange(8).view(2, 4)}] * 3
+def token_samples(): return [{"tokens": torch.arange(4)}] * 5
+
+class Stacking(nn.BatchNorm2d):
+    def forward(self, images):
+        return super().forward(torch.stack(list(images)))
+
+def stacking(): return Stacking(3)
+def listed_images():
+    samples = [(torch.randn(3, 4, 4), {"boxes": torch.ones(1, 4)}) for _ in range(12)]
+    return DataLoader(samples, 6, collate_fn=lambda batch: tuple(zip(*batch)))
+
+class Signs(nn.Module):
+    '''Always right about `sides`, in any format. It overwrites its input.'''
+
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(8, 2, bias=False)
+        self.fc.weight.data = torch.eye(8)[:1] * torch.tensor([[1.0], [-1.0]])
+
+    def forward(self, rows, labels=None):
+        return {"logits": self.fc(rows.neg_())}
+
+sides = x.sign()
+shuffled = DataLoader(TensorDataset(sides, y), 8, shuffle=True, generator=torch.Generator())
+def reshuffled(): return shuffled
+def stored_batches(): return list(zip(sides.split(8), y[:, None].split(8)))
+def dicts(): return [{"rows": sides, "labels": y}]
+def no_validation(): return dataset(), TensorDataset(x[:0], y[:0])
 """
 
 
@@ -206,6 +235,7 @@ def suspects(record):
     ("function", "name"),
     [
         *[(f, "row 41") for f in ("dataset", "batches", "labelled_batches", "generator", "tensor")],
+        ("rows", "row 41"),
         *[(f, "patient 41") for f in ("samples", "splits", "loader", "stream")],
         ("numbered", "1041"),
     ],
@@ -242,6 +272,30 @@ def test_tokens_stay_whole_numbers(own):
     np.save("tokens.npy", np.arange(8, dtype=np.uint8).reshape(2, 4))
     assert own("tokens.npy", model="inspected_table:Tagger")["inputs"] == 2
     assert own("inspected_table:token_batches", model="inspected_table:Tagger")["inputs"] == 6
+    assert own("inspected_table:token_samples", model="inspected_table:Tagger")["inputs"] == 5
+
+
+def test_a_limit_shortens_a_list_of_images_and_not_the_images(own):
+    record = own("inspected_table:listed_images", "--limit", 8, model="inspected_table:stacking")
+    assert (record["inputs"], list(record["layers"][0]["tensors"])) == (8, ["output"])
+    assert record["layers"][0]["tensors"]["output"]["values"] == 8 * 3 * 4 * 4
+
+
+@pytest.mark.parametrize("function", ["reshuffled", "stored_batches", "dicts"])
+def test_simulate_compares_each_input_with_itself_and_its_own_label(run, own, function):
+    options = "--data", f"inspected_table:{function}", "--simulate", "int8", "--out", "a.json"
+    said = " ".join(run("inspect", "inspected_table:Signs", *options)[1].split())
+    assert "unrounded 100.0% 100.0% int8, all layers 100.0% 100.0%" in said
+
+
+def test_simulate_says_that_a_suspect_set_its_scales(run, own):
+    options = "--data", "inspected_table:samples", "--simulate", "int8", "--out", "a.json"
+    said = run("inspect", "inspected_table:model", *options)[1]
+    assert "went into the scales and the ranking: patient 41." in said
+
+
+def test_simulate_refuses_an_empty_validation_set(own):
+    assert "no input to compare" in own("inspected_table:no_validation", "--simulate", "int8")
 
 
 @pytest.mark.parametrize(

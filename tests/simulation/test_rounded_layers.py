@@ -104,6 +104,7 @@ def test_a_lazy_layer_is_made_by_calibration():
     [
         lambda self, x: self.fc(input=x),
         lambda self, x: self.fc.forward(x),
+        lambda self, x: F.linear(x, self.fc.weight[:], self.fc.bias),
         lambda self, x: F.linear(input=x, weight=self.fc.weight, bias=self.fc.bias),
     ],
 )
@@ -140,7 +141,7 @@ def test_one_of_two_tied_layers_can_be_skipped():
 def test_all_that_is_not_rounded_is_named():
     class Multiplying(nn.Linear):
         def forward(self, x):
-            return x @ self.weight.T
+            return torch.einsum("ni,oi->no", x, self.weight)
 
     model = Running(
         lambda self, x: self.fc(self.odd(self.lstm(x)[0] @ self.mixer)),
@@ -151,7 +152,7 @@ def test_all_that_is_not_rounded_is_named():
         spare=nn.Linear(6, 6),
     )
     x = torch.randn(4, 6)
-    expected = r"mixer \(Parameter\), lstm \(LSTM\) and odd \(Multiplying\) .* not reach spare:"
+    expected = r"mixer \(Parameter\), lstm \(LSTM\) and odd \(Multiplying\) .* never called spare:"
     with pytest.warns(UserWarning, match=expected), simulate(model, [x], scale="max"):
         late = model.spare(x)
     assert torch.equal(late, linear(x, model.spare))
@@ -251,3 +252,29 @@ def test_a_users_convolution_that_is_named_conv1d_is_no_layer_of_hugging_face():
     x = torch.randn(2, 3, 5)
     with warnings.catch_warnings(action="error"):
         assert torch.equal(run(wrapper, x), run(wrapper[0], x))
+
+
+@pytest.mark.parametrize("surroundings", [torch.enable_grad, torch.inference_mode])
+def test_a_linear_layer_that_multiplies_by_itself_is_rounded(surroundings):
+    class Multiplying(nn.Linear):  # as Falcon's
+        def forward(self, x):
+            return x @ self.weight.T + self.bias
+
+    layer, x = Multiplying(6, 5), torch.randn(3, 4, 6)
+    with simulate(layer, [x], scale="max"), surroundings():
+        found = layer(x)
+    assert_close(found, linear(x, layer))
+
+
+@pytest.mark.parametrize("decode", [lambda h, w: F.linear(h, w.T), lambda h, w: h @ w])
+def test_a_decoder_that_is_tied_by_a_transpose_is_rounded_with_its_own_scale(decode):
+    model = Running(lambda self, x: decode(100 * self.fc(x), self.fc.weight), fc=nn.Linear(6, 6))
+    x = torch.randn(4, 6)
+    hidden = fake(100 * linear(x, model.fc), 100 * model.fc(x).abs().max().detach())
+    assert_close(run(model, x), F.linear(hidden, fake_rows(model.fc.weight.T)))
+
+
+def test_a_product_of_two_weights_is_left_alone():
+    model = Running(lambda self, x: (self.fc(x), self.fc.weight @ self.fc.weight.T))
+    model.fc = nn.Linear(6, 5)
+    assert torch.equal(run(model, torch.randn(4, 6))[1], model.fc.weight @ model.fc.weight.T)

@@ -3,6 +3,7 @@ import json
 import math
 import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -147,3 +148,35 @@ def test_a_mistake_is_named(options, message):
     model, x = chain()
     with pytest.raises(UserError, match=message):
         sensitivity(model, [x], **options)
+
+
+def test_a_layer_that_cannot_be_rounded_is_named_and_not_ranked_as_harmless():
+    class Summing(nn.Linear):
+        def forward(self, x):
+            return (x[:, None] * self.weight).sum(-1)
+
+    class Averaging(nn.MultiheadAttention):
+        def forward(self, x):
+            return self.out_proj(x * self.in_proj_weight.mean())
+
+    model = nn.Sequential(Summing(8, 8), Averaging(8, 2))
+    named = r"0 \(Summing\) and 1.in_proj \(Averaging\) are not rounded"
+    with pytest.warns(UserWarning, match=named) as caught:
+        record = sensitivity(model, [torch.randn(4, 8)]).to_dict()
+    assert caught[0].filename == __file__
+    assert [layer["name"] for layer in record["layers"]] == ["1.out_proj"]
+    assert record["unrounded"] == ["0", "1.in_proj"]
+
+
+def test_a_score_that_never_runs_the_rounded_model_is_pointed_out():
+    model, x = chain()
+    twin, used_up = copy.deepcopy(model), iter([x])
+    for score in lambda _: twin(x).mean(), lambda model: sum(model(x).mean() for x in used_up):
+        with pytest.warns(UserWarning, match="score never ran"):
+            sensitivity(model, [x], score=score, tolerance=np.float32(0.1))
+
+
+def test_the_summary_names_no_scale_where_none_is_used():
+    model, x = chain()
+    assert "Nothing is scaled" in str(sensitivity(model, [x], "float16", None))
+    assert 'Scales: "best"' in str(sensitivity(model, [x], "float16", "int8"))

@@ -45,3 +45,23 @@ def test_a_lora_adapter_trains_from_zero():
             losses[-1].backward()
             optimizer.step()
     assert losses[-1] < losses[0] - 0.01
+
+
+def test_gradient_checkpointing_changes_no_gradient():
+    gradients = []
+    for checkpointing in False, True:
+        model = gpt2().train()
+        if checkpointing:
+            model.gradient_checkpointing_enable()
+        with simulate(model, [TOKENS], "int4", "int4", skip="Embedding"):
+            model(TOKENS, labels=TOKENS, use_cache=False).loss.backward()
+        gradients.append([parameter.grad for parameter in model.parameters()])
+    torch.testing.assert_close(*gradients)
+
+
+def test_falcons_own_linear_layers_are_ranked():
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = transformers.FalconForCausalLM(transformers.FalconConfig(vocab_size=30, **sizes))
+    record = sensitivity(model, [TOKENS], skip="Embedding").to_dict()
+    assert (len(record["layers"]), record["unrounded"]) == (5, [])
+    assert all(layer["harm"] > 0 for layer in record["layers"])

@@ -62,10 +62,11 @@ def inspect(
     from trimnorm.study.training.trained import load_subject
 
     destinations = [checked_destination(path) for path in out or [Path("inspection.html")]]
-    narrow = checked_scheme(simulate, simulate, "max", None).weights
+    scheme = checked_scheme(simulate, simulate, "best", None)
+    narrow = scheme.weights
     subject = load_subject(model, weights, data, Feed(batch_size, limit), device)
     formats = [*USUAL_FORMATS, narrow.name] if narrow and narrow.is_integer else USUAL_FORMATS
     options = {"threshold": threshold, "layers": layers or None, "train": train}
-    report_inspection(subject, destinations, formats=formats, **options)
+    found = report_inspection(subject, destinations, formats=formats, **options)
     if narrow is not None:
-        report_simulation(subject, narrow.name, destinations)
+        report_simulation(subject, scheme, found, destinations)

@@ -62,10 +62,10 @@ def _are_columns(items: Sequence[Any]) -> bool:
 
 
 def _is_batch(item: Any) -> bool:
-    """A sample's label is a single number, or has another length than its input."""
+    """A sample is a vector, or has a label that is one number or not as long as its input."""
     parts = item[:2] if isinstance(item, tuple | list) else [item]
-    lengths = {getattr(part, "shape", ())[:1] for part in tree_leaves(list(map(_plain, parts)))}
-    return len(lengths) == 1 and () not in lengths
+    shapes = [getattr(part, "shape", ()) for part in tree_leaves(list(map(_plain, parts)))]
+    return len({shape[:1] for shape in shapes}) == 1 and max(map(len, shapes)) > 1
 
 
 def _plain(part: Any) -> Any:
@@ -75,6 +75,8 @@ def _plain(part: Any) -> Any:
 def _parts(item: Any) -> list[Any]:
     """(input, label, id), with None for what is missing."""
     first, *rest = item if isinstance(item, tuple | list) else [item]
+    if isinstance(first, Mapping) and not rest:
+        rest = [first.get("labels")]
     return [_plain(first), *rest, None, None][:3]
 
 
@@ -82,20 +84,30 @@ def _named(batches: Iterable[Any], feed: Feed) -> Iterator[Named]:
     seen = 0
     for batch in batches:
         inputs, labels, own = tree_map_only(np.ndarray, _as_tensor, _parts(batch))
-        size = next((len(x) for x in tree_leaves(inputs) if getattr(x, "ndim", 0)), 0)
-        size = len(inputs) if isinstance(inputs, list) else size
+        size = _size(inputs, labels)
         if feed.limit is not None and size > feed.limit - seen:
+            inputs, labels = (_first(feed.limit - seen, size, each) for each in (inputs, labels))
             size = feed.limit - seen
-            cut = partial(_first, size)
-            inputs, labels = (tree_map_only(Tensor, cut, each) for each in (inputs, labels))
         ids = [sample_name(seen + row, None if own is None else own[row]) for row in range(size)]
         yield Named(inputs, labels, ids)
         if (seen := seen + size) == feed.limit:
             return
 
 
-def _first(count: int, tensor: Tensor) -> Tensor:
-    return tensor[:count] if tensor.ndim else tensor
+def _size(inputs: Any, labels: Any) -> int:
+    """A list holds samples, as a detector's does, or else several tensors with a row for each."""
+    rows = next((len(x) for x in tree_leaves(inputs) if getattr(x, "ndim", 0)), 0)
+    if not isinstance(inputs, tuple | list):
+        return rows
+    labelled = isinstance(labels, tuple | list) or getattr(labels, "ndim", 0) > 0
+    return rows if labelled and len(labels) == rows else len(inputs)
+
+
+def _first(count: int, size: int, part: Any) -> Any:
+    """Of a part of a batch of `size` samples."""
+    if isinstance(part, tuple | list) and len(part) == size:
+        return part[:count]
+    return tree_map_only(Tensor, lambda x: x[:count] if x.ndim else x, part)
 
 
 def _as_tensor(array: np.ndarray) -> Any:

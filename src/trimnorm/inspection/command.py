@@ -10,7 +10,7 @@ from trimnorm.inspection.run import inspect
 from trimnorm.models.subject import Subject
 
 
-def report_inspection(subject: Subject, destinations: Sequence[Path], **options: Any) -> None:
+def report_inspection(subject: Subject, destinations: Sequence[Path], **options: Any) -> Inspection:
     """`options` go to `inspect`."""
     batches = subject.batches(subject.examples, "Inspecting")
     found = inspect(subject.model, batches, forward=subject.forward, **options)
@@ -19,3 +19,4 @@ def report_inspection(subject: Subject, destinations: Sequence[Path], **options:
     for path in destinations:
         found.save(path)
         print(f"Wrote {path}")
+    return found

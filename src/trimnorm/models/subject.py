@@ -13,6 +13,8 @@ from trimnorm._torch import tree_leaves, tree_map_only
 from trimnorm.datasets.examples import Examples, Feed, Named
 from trimnorm.errors import UserError
 
+_WRONG_INPUT = RuntimeError, ValueError, TypeError, AssertionError, IndexError, AttributeError
+
 
 @dataclass(frozen=True)
 class Subject:
@@ -34,12 +36,13 @@ class Subject:
         dtype = next(floats, torch.float32)
 
         def moved(x: Tensor) -> Tensor:
-            return x.to(self.device, dtype if x.is_floating_point() else None)
+            # A copy, since a model may overwrite its input, and a batch may be run again.
+            return x.to(self.device, dtype if x.is_floating_point() else None, copy=True)
 
         inputs = tree_map_only(Tensor, moved, batch.inputs)
         try:
             return model(**inputs) if isinstance(inputs, Mapping) else model(inputs)
-        except (RuntimeError, ValueError, TypeError, AssertionError, IndexError) as error:
+        except _WRONG_INPUT as error:
             shapes = [tuple(x.shape) for x in tree_leaves(inputs) if isinstance(x, Tensor)]
             raise UserError(
                 f"{self.title} fails on a batch of shape {', '.join(map(str, shapes[:3]))}: "

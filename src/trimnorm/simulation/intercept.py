@@ -7,7 +7,7 @@ standardised, and no parameter is ever written to.
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.backends import mha
 from torch.overrides import TorchFunctionMode
 
+from trimnorm._torch import base_of_view
 from trimnorm.common.hooks import LeftBehind
 from trimnorm.common.layer_patterns import is_conv1d
 from trimnorm.common.state import uncompiled
@@ -28,6 +29,7 @@ from trimnorm.simulation.layers import Inventory, inside
 
 _PLAIN = F.linear, F.conv1d, F.conv2d, F.conv3d
 _TRANSPOSED = F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d
+_MATRIX_PRODUCTS = torch.addmm, torch.mm, torch.matmul, Tensor.mm, Tensor.matmul, Tensor.__matmul__
 _ATTENTION = inspect.signature(F.multi_head_attention_forward)
 _busy: WeakSet[nn.Module] = WeakSet()
 
@@ -36,7 +38,7 @@ class Site(NamedTuple):
     """One of a layer's products. Most layers have one; every call of the layer shares it."""
 
     layer: str
-    place: int = 0
+    place: Hashable = 0
 
 
 class Handler(Protocol):
@@ -126,27 +128,39 @@ class _Products(TorchFunctionMode):
             return self._product(func, *args, **kwargs)
         if func is F.multi_head_attention_forward:
             return self._attention(func, _ATTENTION.bind(*args, **kwargs).arguments)
-        if func is torch.addmm and len(args) == 3:
-            bias, x, weight = args
-            name = self._layer_using(weight)
-            if name is not None and is_conv1d(self.layers[name]) and (site := self._site(name)):
-                args = bias, self.handler.input(site, x, -1), self.handler.weight(site, weight.T).T
+        if func in _MATRIX_PRODUCTS and len(args) == 2 + (func is torch.addmm):
+            *bias, x, weight = args
+            if self._applies(x, weight) and (site := self._site(weight, turned=True)):
+                args = *bias, self.handler.input(site, x, -1), self.handler.weight(site, weight.T).T
         return func(*args, **kwargs)
 
-    def _layer_using(self, weight: Tensor) -> str | None:
-        name = self.running.calls[-1].name
-        return name if name in self.layers else self.owners.get(weight)
+    def _owner(self, weight: Tensor) -> str | None:
+        """The layer whose weight this is, or is a slice or the transpose of."""
+        return self.owners.get(weight, self.owners.get(base_of_view(weight)))
 
-    def _site(self, name: str | None) -> Site | None:
+    def _applies(self, x: Any, weight: Any) -> bool:
+        """Whether `x @ weight` takes an input through a layer's weight."""
+        if not isinstance(weight, Tensor) or weight.dim() != 2 or self._owner(x) is not None:
+            return False
+        running = self.layers.get(self.running.calls[-1].name)
+        return self._owner(weight) is not None or (running is not None and is_conv1d(running))
+
+    def _site(self, weight: Tensor, *, turned: bool) -> Site | None:
+        """`turned` says that the product takes the weight as (in, out)."""
+        call = self.running.calls[-1]
+        name = call.name if call.name in self.layers else self._owner(weight)
         if name is None or name not in self.handler.active:
             return None
-        call = self.running.calls[-1]
-        call.products += 1
-        return Site(name, call.products - 1 if call.name == name else 0)
+        if name == call.name:
+            call.products += 1
+            return Site(name, call.products - 1)
+        # A tied decoder's inputs are not the encoder's, so each way to use it has its own scale.
+        offset = None if weight in self.owners else weight.storage_offset()
+        return Site(name, (call.name, turned, weight.shape, offset))
 
     def _product(self, func: Any, input: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Any:
         usable = weight.is_floating_point() and weight.dim() > 1 and weight.numel()
-        if usable and (site := self._site(self._layer_using(weight))):
+        if usable and (site := self._site(weight, turned=func in _TRANSPOSED)):
             input = self.handler.input(site, input, 1 - weight.dim())
             if func in _TRANSPOSED:
                 swap = partial(_swap_channels, args[4] if args[4:] else kwargs.get("groups", 1))

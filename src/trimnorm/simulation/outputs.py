@@ -42,7 +42,7 @@ class OutputError:
         if [_shapes(outputs) for outputs in found] != [_shapes(outputs) for outputs in self.wide]:
             raise UserError(
                 "rounding changes the shape of the model's output, so the two cannot be compared; "
-                "pass score=, or a forward= that returns something of a fixed shape"
+                "give trimnorm.sensitivity a score=, or a forward= whose result has a fixed shape"
             )
         errors = []
         for role in dict.fromkeys(itertools.chain(*found)):
@@ -58,7 +58,7 @@ class OutputError:
         if not errors:
             raise UserError(
                 "the model's output holds no finite floating-point value to compare; "
-                "pass score=, or a forward= that returns the output"
+                "give trimnorm.sensitivity a score=, or a forward= that returns the output"
             )
         return math.sqrt(sum(errors) / len(errors))
 

@@ -2,7 +2,9 @@
 
 import inspect
 import math
+import warnings
 from collections.abc import Callable, Iterable
+from numbers import Real
 from typing import Any
 
 import torch
@@ -19,8 +21,8 @@ from trimnorm.simulation.layers import Inventory
 from trimnorm.simulation.outputs import OutputError
 from trimnorm.simulation.record import FORMAT_VERSION, Record
 from trimnorm.simulation.result import Sensitivity
-from trimnorm.simulation.rounder import checked_scheme
-from trimnorm.simulation.run import calibrated
+from trimnorm.simulation.rounder import Scheme, checked_scheme
+from trimnorm.simulation.run import Calibration, calibrated
 from trimnorm.surgery.batches import Forward, check_batches, state_kept
 
 _OUTPUT_TOLERANCE = 0.05  # of the output's deviation
@@ -53,9 +55,35 @@ def sensitivity(
 
     The other arguments are those of `simulate`.
     """
-    scheme, inventory = checked_scheme(activations, weights, scale, block_size), Inventory(model)
+    scheme = checked_scheme(activations, weights, scale, block_size)
     check_batches(batches)
     _check(score, tolerance)
+    record, calibration = rank(
+        model, batches, scheme, forward, skip, score, higher_is_better, tolerance
+    )
+    if calibration.warning:
+        warnings.warn(calibration.warning, stacklevel=2)
+    if record["layers"] and not calibration.rounder.used:
+        warnings.warn(
+            "score never ran the model's layers, so its harms mean nothing; it must call the model "
+            "that it is given, on data that can be read again",
+            stacklevel=2,
+        )
+    return Sensitivity(record)
+
+
+def rank(
+    model: nn.Module,
+    batches: Iterable[Any],
+    scheme: Scheme,
+    forward: Forward | None,
+    skip: Layers = None,
+    score: Callable[[Any], Any] | None = None,
+    higher_is_better: bool = True,
+    tolerance: float | None = None,
+) -> tuple[Record, Calibration]:
+    """What `sensitivity` finds, and the scales that it used."""
+    inventory = Inventory(model)
     skipped = inventory.matching(skip)
     measure = score
     if measure is None:
@@ -80,9 +108,10 @@ def sensitivity(
 
     with Progress(console=Console(stderr=True), redirect_stdout=False) as progress:
         task = progress.add_task("Calibrating", total=None)
-        rounder, unrounded = calibrated(model, inventory, scheme, skipped, batches, forward)
+        calibration = calibrated(model, inventory, scheme, skipped, batches, forward)
+        rounder = calibration.rounder
         names = [name for name in inventory.layers if name in rounder.active]
-        steps = len(names) + 2 * len(names).bit_length()
+        steps = 1 + len(names) + 2 * len(names).bit_length()
         progress.update(task, description="Rounding layer by layer", total=steps)
         wide = scored([])
         if not math.isfinite(wide):
@@ -103,13 +132,14 @@ def sensitivity(
         finite = math.isfinite(value)
         return {"score": value if finite else None, "harm": harm(value) if finite else None}
 
+    formats = scheme.activations, scheme.weights
     record: Record = {
         "format_version": FORMAT_VERSION,
         "model": type(model).__name__,
         "activations": scheme.activations.name if scheme.activations else None,
         "weights": scheme.weights.name if scheme.weights else None,
-        "scale": scale,
-        "block_size": block_size,
+        "scale": scheme.scale if any(map(scheme.is_scaled, formats)) else None,
+        "block_size": scheme.block_size,
         "measure": "output" if score is None else "score",
         "higher_is_better": sign < 0,
         "wide_score": wide,
@@ -121,9 +151,9 @@ def sensitivity(
         "recovery": [{"wide": count} | figures(curve[count]) for count in sorted(curve)],
         "needed": needed,
         "skip": skipped + names[:needed],
-        "unrounded": unrounded,
+        "unrounded": calibration.unrounded,
     }
-    return Sensitivity(record)
+    return record, calibration
 
 
 def _recovery(
@@ -143,7 +173,7 @@ def _recovery(
 
 def _check(score: Any, tolerance: Any) -> None:
     if tolerance is not None and not (
-        isinstance(tolerance, int | float) and 0 <= tolerance < math.inf
+        isinstance(tolerance, Real) and 0 <= float(tolerance) < math.inf
     ):
         raise UserError(f"tolerance must be a number from 0 up, got {tolerance!r}")
     if score is not None:

@@ -27,7 +27,7 @@ class Record(TypedDict):
     model: str
     activations: str | None
     weights: str | None
-    scale: str
+    scale: str | None  # None if blocks take its place, or the formats are too wide to need one
     block_size: int | None
     measure: Literal["output", "score"]
     higher_is_better: bool

@@ -81,6 +81,7 @@ class Rounder:
     def __init__(self, scheme: Scheme, active: set[str], clips: dict[Site, float]) -> None:
         self.scheme, self.active, self.clips = scheme, active, clips
         self.shares: dict[tuple[Site, torch.Size], Tensor] = {}
+        self.used = False
 
     def enter(self, layer: str) -> None:
         pass
@@ -101,6 +102,7 @@ class Rounder:
                 clips = clips * self.shares[key].to(clips)
             return clips.view(-1, *[1] * (weight.dim() - 1))
 
+        self.used = True
         return self._rounded(weight, self.scheme.weights, 1, clip)
 
     def _rounded(

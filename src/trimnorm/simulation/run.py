@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -46,9 +46,17 @@ def simulate(
     """
     scheme, inventory = checked_scheme(activations, weights, scale, block_size), Inventory(model)
     check_batches(batches)
-    rounder, _ = calibrated(model, inventory, scheme, inventory.matching(skip), batches, forward)
-    with intercepted(inventory, rounder):
+    found = calibrated(model, inventory, scheme, inventory.matching(skip), batches, forward)
+    if found.warning:
+        warnings.warn(found.warning, stacklevel=3)
+    with intercepted(inventory, found.rounder):
         yield model
+
+
+class Calibration(NamedTuple):
+    rounder: Rounder  # for all that is not skipped, and can be rounded
+    unrounded: list[str]  # what cannot, or was never called
+    warning: str  # names those
 
 
 def calibrated(
@@ -58,28 +66,26 @@ def calibrated(
     skipped: list[str],
     batches: Iterable[Any],
     forward: Forward | None,
-) -> tuple[Rounder, list[str]]:
-    """A rounder for all that is not skipped, and the names of what it cannot round."""
+) -> Calibration:
     calibrator = Calibrator(scheme, inventory.layers.keys() - set(skipped))
     with intercepted(inventory, calibrator), state_kept(model):
         run_batches(model, batches, forward)
 
-    missed = [name for name in inventory.layers if name in calibrator.active - calibrator.caught]
-    unreached = [name for name in missed if name not in calibrator.called]
+    called = {inventory.modules[name] for name in calibrator.called}
+    uncaught = calibrator.active - calibrator.caught
+    missed = {name: layer for name, layer in inventory.layers.items() if name in uncaught}
+    uncalled = [name for name, layer in missed.items() if layer not in called]
     unrounded = {name: kind for name, kind in inventory.others.items() if name not in skipped}
-    unrounded |= {
-        name: type(inventory.layers[name]).__name__ for name in missed if name in calibrator.called
-    }
-    calibrator.active -= unrounded.keys()
+    unrounded |= {name: type(layer).__name__ for name, layer in missed.items() if layer in called}
+    calibrator.active -= unrounded.keys()  # so that no ranking calls them harmless
     notes = []
     if unrounded:
         names = [f"{name or 'the model'} ({kind})" for name, kind in unrounded.items()]
         notes.append(f"The weights of {listed(names, _MOST_NAMED)} are not rounded.")
-    if unreached:
+    if uncalled:
         notes.append(
-            f"Calibration did not reach {listed(unreached, _MOST_NAMED)}: such a layer is rounded "
-            "only if it is called later, with each input scaled by its own largest value."
+            f"Calibration never called {listed(uncalled, _MOST_NAMED)}: such a layer stays wide "
+            "unless it is called later, and then scales each input by its own largest value."
         )
-    if notes:
-        warnings.warn(" ".join([*notes, "Add them to skip= to silence this."]), stacklevel=4)
-    return calibrator.rounder(), [*unrounded, *unreached]
+    warning = " ".join([*notes, "Add them to skip= to silence this."]) if notes else ""
+    return Calibration(calibrator.rounder(), [*unrounded, *uncalled], warning)

@@ -17,8 +17,9 @@ def title(record: Record) -> str:
 
 
 def method(record: Record) -> str:
-    blocks = record["block_size"]
-    scales = f"Blocks of {blocks} share a scale." if blocks else f'Scales: "{record["scale"]}".'
+    scales = f'Scales: "{record["scale"]}".' if record["scale"] else "Nothing is scaled."
+    if blocks := record["block_size"]:
+        scales = f"Blocks of {blocks} share a scale."
     if record["measure"] == "output":
         return f"Harm is the output's change, as a share of its deviation. {scales}"
     direction = "higher" if record["higher_is_better"] else "lower"
@@ -41,7 +42,7 @@ def verdict(record: Record) -> str:
             text += " Rounding raised the score: if that is a loss, pass higher_is_better=False."
         return text
     if needed == len(record["layers"]):
-        return f"{text}. No fewer than all of them, kept wide, bring it within {limit}."
+        return f"{text}. Only keeping every layer wide brings it within {limit}."
     return (
         f"{text}. Keeping the worst {needed} wide brings it to "
         f"{written(record, points[needed]['harm'])}, within {limit}."
@@ -50,7 +51,7 @@ def verdict(record: Record) -> str:
 
 def left_out(record: Record) -> str:
     names = record["unrounded"]
-    return f"Not rounded, or never reached: {listed(names, 12)}." if names else ""
+    return f"Not rounded, or never called: {listed(names, 12)}." if names else ""
 
 
 def skip_argument(record: Record) -> str:

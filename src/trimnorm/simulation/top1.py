@@ -1,13 +1,14 @@
 """The classes that a model picks, and the right ones as far as the labels tell them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from trimnorm.common.state import in_mode
-from trimnorm.datasets.examples import Examples
+from trimnorm.datasets.examples import Examples, Named
+from trimnorm.errors import UserError
 from trimnorm.models import zoo
 from trimnorm.models.subject import Subject
 
@@ -20,23 +21,40 @@ class Predictions(NamedTuple):
     classes: int
 
 
-def predict(subject: Subject, examples: Examples, doing: str) -> Predictions | None:
-    """None unless the model is a classifier, by its outputs and the labels."""
-    chosen: list[int] = []
+def predict(
+    subject: Subject, examples: Examples, runs: Sequence[Callable[[Named], Any]]
+) -> list[Predictions] | None:
+    """Those of each way to run a batch. None unless outputs and labels are a classifier's.
+
+    The data is read once, since a loader may shuffle or augment it anew each time.
+    """
+    chosen: list[list[int]] = [[] for _ in runs]
     labels: list[Any] = []
     with in_mode(subject.model, train=False), torch.no_grad():
-        for batch in subject.batches(examples, doing):
-            output = subject.forward(subject.model, batch)
-            scores = getattr(output, "logits", output)
-            given = [None] * len(batch.ids) if batch.labels is None else batch.labels
-            given = given.tolist() if isinstance(given, Tensor) else given
-            if not isinstance(scores, Tensor) or scores.dim() != 2 or scores.shape[1] < 2:
+        for batch in subject.batches(examples, "Comparing"):
+            size = len(batch.ids)
+            given = [None] * size if batch.labels is None else list(map(_label, batch.labels))
+            if len(given) != size or not all(isinstance(x, int | str | None) for x in given):
                 return None
-            if not all(isinstance(label, int | str | None) for label in given):
-                return None
-            chosen += scores.argmax(1).masked_fill(scores.isnan().any(1), -1).tolist()
-            labels += given[: len(scores)]
-    return Predictions(chosen, labels, scores.shape[1])
+            labels += given
+            for run, picks in zip(runs, chosen, strict=True):
+                output = run(batch)
+                scores: Any = output.get("logits") if isinstance(output, Mapping) else output
+                scores = getattr(scores, "logits", scores)
+                shape = scores.shape if isinstance(scores, Tensor) else ()
+                if len(shape) != 2 or shape[0] != size or shape[1] < 2:
+                    return None
+                picks += scores.argmax(1).masked_fill(scores.isnan().any(1), -1).tolist()
+    if not labels:
+        raise UserError(
+            "--data gave no input to compare on; its function must return data that is not empty, "
+            "and make a generator anew at each call"
+        )
+    return [Predictions(picks, labels, scores.shape[1]) for picks in chosen]
+
+
+def _label(given: Any) -> Any:
+    return given.item() if getattr(given, "shape", None) in ((), (1,)) else given
 
 
 def agreement(chosen: Sequence[int], other: Sequence[int]) -> float:
