@@ -307,6 +307,7 @@ def test_simulate_refuses_an_empty_validation_set(own):
         ("inspected_table:ragged", "do not stack"),
         ("objects.npy", "cannot read"),
         ("cut.npy", "cannot read"),
+        ("garbled.npy", "cannot read"),
         ("several.npz", "numpy.save"),
         ("words.npy", "expected real numbers"),
         ("empty.npy", "expected real numbers"),
@@ -324,6 +325,7 @@ def test_data_that_cannot_be_used_is_refused_with_the_cause(own, tmp_path, data,
         np.save(name, array)
     np.savez("several", np.zeros((4, 8)))
     (tmp_path / "cut.npy").write_bytes((tmp_path / "narrow.npy").read_bytes()[:-8])
+    (tmp_path / "garbled.npy").write_bytes((tmp_path / "cut.npy").read_bytes().replace(b"}", b" "))
     assert message in own(data)
 
 

@@ -4,6 +4,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,7 +55,7 @@ def from_path(path: Path) -> Examples:
         return Examples(partial(_image_batches, files), len(files), classes)
     try:
         array = np.lib.format.open_memmap(path, "r")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, TokenError) as error:
         raise UserError(
             f"cannot read {path} as an array of numbers ({error}); "
             "give a .npy file that numpy.save wrote, a folder of images, or module:function"
