@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -167,3 +168,13 @@ def test_a_cache_that_grew_goes_back_together_with_its_length(look):
     expected = copy.deepcopy(model)(x)
     look(model, [x])
     assert torch.equal(model(x), expected)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_training_that_outgrows_a_scale_is_pointed_out():
+    model, x = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6)), torch.randn(4, 6)
+    with simulate(model, [x]):
+        model(x).sum().backward()
+        model(9 * x)
+    with pytest.warns(UserWarning, match="inputs of 1 grew"), simulate(model, [x]):
+        functional_call(model, {"0.weight": 9 * model[0].weight}, x).sum().backward()

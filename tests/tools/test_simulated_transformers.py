@@ -32,19 +32,28 @@ def test_sensitivity_reads_a_model_output():
     assert all(0 < layer["harm"] < 0.05 for layer in layers)
 
 
-def test_a_lora_adapter_trains_from_zero():
+def lora_losses(blocks):
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(target_modules=["c_attn"], fan_in_fan_out=True)
     model = peft.get_peft_model(gpt2(), config)
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     losses = []
-    with simulate(model, [TOKENS], skip="Embedding"):
-        for _ in range(10):
-            optimizer.zero_grad()
-            losses.append(model(TOKENS, labels=TOKENS).loss)
-            losses[-1].backward()
-            optimizer.step()
+    for steps in blocks:
+        with simulate(model, [TOKENS], skip="Embedding"):
+            for _ in range(steps):
+                optimizer.zero_grad()
+                losses.append(model(TOKENS, labels=TOKENS).loss)
+                losses[-1].backward()
+                optimizer.step()
+    return losses
+
+
+def test_a_lora_adapter_trains_from_zero():
+    with pytest.warns(UserWarning, match="attn.c_proj.* grew"):
+        stale = lora_losses(blocks=[10])
+    losses = lora_losses(blocks=[2] * 5)
     assert losses[-1] < losses[0] - 0.01
+    assert losses[-1] < stale[-1] < stale[0]
 
 
 def test_gradient_checkpointing_changes_no_gradient():

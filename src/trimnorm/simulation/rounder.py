@@ -8,10 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trimnorm._torch import under_func_or_forward_mode
 from trimnorm.errors import UserError
 from trimnorm.formats import Format, get_format, round_to
 from trimnorm.simulation.intercept import Site
 from trimnorm.simulation.scales import Sizes, best_shares, finite_sizes, round_scaled
+
+MOST_GROWTH = 2
 
 
 @dataclass(frozen=True)
@@ -72,14 +75,17 @@ class Calibrator:
             for site, sizes in self.sizes.items()
             if sizes.peak
         }
-        return Rounder(self.scheme, self.active, clips)
+        return Rounder(self.scheme, self.active, clips, {x: self.sizes[x].peak for x in clips})
 
 
 class Rounder:
     """Rounds afresh at each call, so it holds no copy of a weight, and follows one that trains."""
 
-    def __init__(self, scheme: Scheme, active: set[str], clips: dict[Site, float]) -> None:
-        self.scheme, self.active, self.clips = scheme, active, clips
+    def __init__(
+        self, scheme: Scheme, active: set[str], clips: dict[Site, float], peaks: dict[Site, float]
+    ) -> None:
+        self.scheme, self.active, self.clips, self.peaks = scheme, active, clips, peaks
+        self.trained_peaks: dict[Site, Tensor] = {}  # of the last input that got a gradient
         self.shares: dict[tuple[Site, torch.Size], Tensor] = {}
         self.used = False
 
@@ -90,7 +96,17 @@ class Rounder:
         def clip(x: Tensor, format: Format) -> Tensor:
             return x.new_full((), self.clips[site]) if site in self.clips else finite_sizes(x).max()
 
-        return self._rounded(x, self.scheme.activations, channels, clip)
+        rounded = self._rounded(x, self.scheme.activations, channels, clip)
+        trains = rounded.requires_grad and x.numel() and not under_func_or_forward_mode()
+        if trains and site in self.clips:
+            peak = finite_sizes(x.detach()).max()
+            rounded.register_hook(lambda _: self.trained_peaks.update({site: peak}))
+        return rounded
+
+    def outgrown(self) -> list[str]:
+        """The layers whose inputs training has taken far past those of calibration."""
+        peaks = self.trained_peaks
+        return sorted({x.layer for x in peaks if peaks[x].item() > MOST_GROWTH * self.peaks[x]})
 
     def weight(self, site: Site, weight: Tensor) -> Tensor:
         def clip(weight: Tensor, format: Format) -> Tensor:

@@ -12,7 +12,7 @@ from trimnorm.common.words import listed
 from trimnorm.formats import Format
 from trimnorm.simulation.intercept import intercepted
 from trimnorm.simulation.layers import Inventory
-from trimnorm.simulation.rounder import Calibrator, Rounder, Scheme, checked_scheme
+from trimnorm.simulation.rounder import MOST_GROWTH, Calibrator, Rounder, Scheme, checked_scheme
 from trimnorm.surgery.batches import Forward, check_batches, run_batches, state_kept
 
 _MOST_NAMED = 40
@@ -51,6 +51,13 @@ def simulate(
         warnings.warn(found.warning, stacklevel=3)
     with intercepted(inventory, found.rounder):
         yield model
+    if outgrown := found.rounder.outgrown():
+        warnings.warn(
+            f"In training, the inputs of {listed(outgrown, _MOST_NAMED)} grew to over "
+            f"{MOST_GROWTH} times their calibrated size, and were clipped. Enter simulate anew "
+            "now and then, such as for each epoch, to set the scales again.",
+            stacklevel=3,
+        )
 
 
 class Calibration(NamedTuple):
