@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -178,3 +180,15 @@ def test_training_that_outgrows_a_scale_is_pointed_out():
         model(9 * x)
     with pytest.warns(UserWarning, match="inputs of 1 grew"), simulate(model, [x]):
         functional_call(model, {"0.weight": 9 * model[0].weight}, x).sum().backward()
+
+
+@pytest.mark.slow
+def test_a_model_that_is_first_compiled_in_the_block_is_rounded():
+    program = """
+import torch, trimnorm
+model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 4))
+x = torch.randn(32, 8)
+with trimnorm.simulate(model, [x], "int4", "int4"):
+    assert torch.equal(model(x), torch.compile(model, backend="eager")(x))
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -2,14 +2,11 @@
 
 import random
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from contextlib import ExitStack, contextmanager
 
 import numpy as np
 import torch
 from torch import nn
-
-from trimnorm._torch import compiler_is_loaded
 
 
 @contextmanager
@@ -37,13 +34,6 @@ def random_state_kept(devices: Iterable[torch.device] = ()) -> Iterator[None]:
                 backend = torch.get_device_module(device)
                 stack.callback(backend.set_rng_state, backend.get_rng_state(device), device)
         yield
-
-
-def uncompiled() -> AbstractContextManager[Any]:
-    """A compiled model would not run hooks that were added since."""
-    if not compiler_is_loaded():
-        return nullcontext()
-    return torch.compiler.set_stance("force_eager")
 
 
 def seed_generators(seed: int) -> None:

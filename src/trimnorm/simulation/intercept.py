@@ -23,7 +23,6 @@ from torch.overrides import TorchFunctionMode
 from trimnorm._torch import base_of_view
 from trimnorm.common.hooks import LeftBehind
 from trimnorm.common.layer_patterns import is_conv1d
-from trimnorm.common.state import uncompiled
 from trimnorm.errors import UserError
 from trimnorm.simulation.layers import Inventory, inside
 
@@ -68,7 +67,8 @@ def intercepted(inventory: Inventory, handler: Handler) -> Iterator[None]:
     with ExitStack() as stack:
         _busy.update(layers.values())
         stack.callback(_busy.difference_update, layers.values())
-        stack.enter_context(uncompiled())
+        # Even if that loads the compiler: it would trace the mode wrongly, if first used in here.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)  # it is one fused call, with nothing to catch
         stack.callback(mode.unwind, 0)  # no hook runs after a KeyboardInterrupt

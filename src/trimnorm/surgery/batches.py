@@ -4,16 +4,16 @@ import copy
 import inspect
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trimnorm._torch import buffer_slots, tree_map_only
+from trimnorm._torch import buffer_slots, compiler_is_loaded, tree_map_only
 from trimnorm.common import hooks
-from trimnorm.common.state import in_mode, random_state_kept, uncompiled
+from trimnorm.common.state import in_mode, random_state_kept
 from trimnorm.errors import UserError
 from trimnorm.layers import SampleGuard
 from trimnorm.layers.base import FilteredNorm
@@ -36,7 +36,7 @@ def run_batches(
     """
     check_batches(batches)
     count = 0
-    with in_mode(model, train=train), torch.no_grad(), uncompiled():
+    with in_mode(model, train=train), torch.no_grad(), _uncompiled():
         for batch in batches:
             (forward or _call_on_input)(model, batch)
             count += 1
@@ -88,6 +88,13 @@ def state_kept(model: nn.Module) -> Iterator[None]:
                 stack.callback(vars(module).update, _tally=module._tally, _warned=module._warned)
                 module._tally = copy.deepcopy(module._tally)
         yield
+
+
+def _uncompiled() -> AbstractContextManager[Any]:
+    """A compiled model would not run hooks that were added since."""
+    if not compiler_is_loaded():
+        return nullcontext()
+    return torch.compiler.set_stance("force_eager")
 
 
 def _call_on_input(model: nn.Module, batch: Any) -> Any:
