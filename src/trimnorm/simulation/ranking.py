@@ -25,7 +25,7 @@ from trimnorm.simulation.rounder import Scheme, checked_scheme
 from trimnorm.simulation.run import Calibration, calibrated
 from trimnorm.surgery.batches import Forward, check_batches, state_kept
 
-_OUTPUT_TOLERANCE = 0.05  # of the output's deviation
+_OUTPUT_TOLERANCE = 0.1  # of the output's deviation; docs/simulation.md has the evidence
 _SCORE_TOLERANCE = 0.01  # of the wide model's score
 
 
@@ -51,7 +51,7 @@ def sensitivity(
         score: `score(model)` gives a number, such as the accuracy on a few batches. It is called
             in eval mode without gradients: once for each layer, and a few times for the curve.
         higher_is_better: pass False if `score` is a loss.
-        tolerance: the harm to accept. By default 1% of the wide model's score, or 0.05 without one.
+        tolerance: the harm to accept. By default 1% of the wide model's score, or 0.1 without one.
 
     The other arguments are those of `simulate`.
     """
