@@ -120,7 +120,11 @@ def test_sweeps_from_two_threads_give_the_bits_of_one(study):
     assert found == [trials(study)] * 2
 
 
-def test_ctrl_c_saves_and_then_interrupts_the_caller(tmp_path, study):
+def test_ctrl_c_saves_and_then_interrupts_the_caller(request, tmp_path, study):
+    # As in a terminal: a shell's background job starts with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     def loss(outputs, targets):
         if torch.is_grad_enabled() and os.environ.pop("INTERRUPT", None):
             signal.raise_signal(signal.SIGINT)
