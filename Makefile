@@ -25,8 +25,9 @@ test-tools: .venv/.installed-dev  ## converted models in other libraries, with p
 # the ml_dtypes that fits that NumPy lacks the unsigned float8.
 test-lowest:  ## the fast tests on the lowest versions that pyproject.toml allows, in build/lowest
 	$(PYTHON) -m venv build/lowest
-	build/lowest/bin/pip install --quiet --editable . pytest hypothesis ml_dtypes onnxscript \
-		onnxruntime kubernetes-validate $$(sed '/^dev =/q' pyproject.toml | grep -o '[a-z][a-z0-9-]*>=[0-9.]*' \
+	build/lowest/bin/pip install --quiet --editable '.[ray]' pytest hypothesis ml_dtypes onnxscript \
+		onnxruntime lightning kubernetes-validate markdown-it-py \
+		$$(sed '/^dev =/q' pyproject.toml | grep -o '[a-z][a-z0-9-]*>=[0-9.]*' \
 		| grep -v hatchling | tr '>' =)
 	OMP_NUM_THREADS=1 build/lowest/bin/pytest -q -m "not slow" -k "not unsigned_float8"
 

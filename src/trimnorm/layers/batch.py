@@ -102,7 +102,8 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
                 input, residual, weight=weight, bias=bias, running_mean=mean, running_var=var
             )
         if not self.training and mean is not None:
-            z = F.batch_norm(input, mean, var, weight, bias, False, 0.0, self.eps)
+            eps = self.eps or 1e-37  # a frozen norm may have 0, which torch 2.11 refuses
+            z = F.batch_norm(input, mean, var, weight, bias, False, 0.0, eps)
             return activate(z, residual, settings.activation)
 
         if mean is not None and is_exporting():
