@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
 # Runs the studies behind docs/findings.md, and writes their summaries to results/findings/.
 #
-#     scripts/run_findings.sh CIFAR_FOLDER    # with train/CLASS/ and test/CLASS/ images
+#     scripts/run_findings.sh CIFAR_FOLDER [FASHION_FOLDER]
 #
+# The first holds train/CLASS/ and test/CLASS/ images, the second Fashion-MNIST's four idx files.
 # It uses one core. Start it once for each core: the copies share the trials.
 set -euo pipefail
 cifar=(data.name= "data.path=$(realpath "$1")" data.train_limit=5000 data.val_limit=1000)
+fashion=${2:+$(realpath "$2")}
 cd "$(dirname "$0")/.."
 
 study() {  # NAME PRESET KEY=VALUE...
@@ -63,3 +65,12 @@ study filter-fashion-pool-long filter "${long_filter[@]}"
 study filter-cifar-pool-long filter "${long_filter[@]}" "${cifar[@]}"
 study filter-fashion-resnet-long filter "${long_filter[@]}" "${resnet[@]}"
 study filter-cifar-resnet-long filter "${long_filter[@]}" "${cifar[@]}" "${resnet[@]}"
+
+# Clean data, on all of Fashion-MNIST.
+[[ $fashion ]] || exit 0
+full=(data.name=fashion-mnist "data.path=$fashion" data.corrupt_fraction=0
+    arms.filtered.variance_floor=0 arms.clipped= arms.group=)
+
+study filter-fashion-full filter "${full[@]}" train.epochs=5 "seeds=[$(seq -s, 21)]"
+study filter-fashion-full-batch4 filter "${full[@]}" train.epochs=3 train.batch_size=4 \
+    train.lr=0.03 "seeds=[$(seq -s, 14)]"
