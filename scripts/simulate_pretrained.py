@@ -152,7 +152,6 @@ def onnx_runtime(case):
 
 
 def measurements(case, results):
-    wide_scores(case)  # before anything is rounded
     yield "wide", lambda: figures(case, wide_scores(case))
     for format in FORMATS:
         for scale in ("max", "best"):
