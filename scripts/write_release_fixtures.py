@@ -1,13 +1,14 @@
-"""Write tests/release/v1/, the files of the first release that every later one must open.
+"""Write tests/release/v1-extended/, the files of commit 3876164 that later releases must open.
 
-    git worktree add --detach ../release 0bb2c4b
-    PYTHONPATH=../release/src python -m scripts.write_release_fixtures
+    git worktree add --detach ../release 3876164
+    PYTHONPATH=../release/src:../release python scripts/write_release_fixtures.py
 
-Its one input is the study.toml in that folder.
+It runs on that commit's source and test helpers. Its inputs are the study.toml and own.py in the
+fixtures' folder. This script as of 3876164 wrote tests/release/v1/, with commit 0bb2c4b.
 """
 
 import copy
-import json
+import os
 import platform
 import shutil
 import subprocess
@@ -19,29 +20,14 @@ from contextlib import nullcontext
 from pathlib import Path
 
 import torch
+import torchvision
+from torch import nn
 
 import trimnorm
-from tests.release import command, interface, models
-from tests.release.stored import V1
+from tests.release import command, models
 
-RELEASE = "0bb2c4bd31222058555aee11dc672ca468b3bdec"
-# The second trial's third step: neither at an epoch's end nor at an evaluation.
-INTERRUPTED_AT_STEP = 8 + 3
-DOCUMENTED = [
-    "trimnorm.functional.filtered_batch_norm",
-    "trimnorm.formats.analysis.best_std",
-    "trimnorm.formats.analysis.fit_gaussian",
-    "trimnorm.inspection.inspect",
-    "trimnorm.inspection.watch",
-    "trimnorm.inspection.Inspection.load",
-    "trimnorm.inspection.Inspection.save",
-    "trimnorm.inspection.Inspection.to_dict",
-    "trimnorm.inspection.Watcher.label",
-    "trimnorm.inspection.Watcher.result",
-    "trimnorm.FilteredBatchNorm2d.forward",
-    "trimnorm.SyncFilteredBatchNorm.forward",
-    "trimnorm.FilteredGroupNorm.forward",
-]
+RELEASE = "3876164"
+FIXTURES = Path(__file__).resolve().parents[1] / "tests" / "release" / "v1-extended"
 
 
 def require_release():
@@ -50,18 +36,14 @@ def require_release():
     def git(*arguments):
         return subprocess.run(["git", "-C", source, *arguments], capture_output=True, text=True)
 
-    if git("rev-parse", "HEAD").stdout.strip() != RELEASE or git("status", "-s", ".").stdout:
-        sys.exit(f"{source} is not commit {RELEASE[:7]}, unchanged. Run it so:\n\n{__doc__}")
-
-
-def write_json(name, content):
-    (V1 / name).write_text(f"{json.dumps(content, indent=1)}\n")
+    if not git("rev-parse", "HEAD").stdout.startswith(RELEASE) or git("status", "-s", ".").stdout:
+        sys.exit(f"{source} is not commit {RELEASE}, unchanged. Run it so:\n\n{__doc__}")
 
 
 def pack(folder):
     """Archive the folder, as if it had been written on another machine and moved here."""
     neutral = {str(folder.parent): "/elsewhere", platform.platform(): "Linux"}
-    with tarfile.open(V1 / f"{folder.name}.tar.xz", "w:xz") as archive:
+    with tarfile.open(FIXTURES / f"{folder.name}.tar.xz", "w:xz") as archive:
         for path in sorted(filter(Path.is_file, folder.rglob("*"))):
             content = path.read_bytes()
             for own, other in neutral.items():
@@ -80,9 +62,21 @@ def batch():
     return x
 
 
+def stem():
+    """torchvision's ResNet, of which only the stem is left."""
+    model = torchvision.models.resnet18()
+    model.conv1, model.bn1, model.fc = models.conv(), nn.BatchNorm2d(4), nn.Linear(4, 2)
+    model.layer1 = model.layer2 = model.layer3 = model.layer4 = nn.Identity()
+    return model
+
+
 def write_models(folder):
     folder.mkdir()
-    for name, case in models.CASES.items():
+    cases = models.CASES | {
+        "torchvision-stem": models.Case(stem, models.FUSE),
+        "few-channels-group": models.Case(models.chain, {"groups": 32}),
+    }
+    for name, case in cases.items():
         torch.manual_seed(0)
         model, x = case.build(), batch()
         with trimnorm.watch(model) if name == "saved-while-watched" else nullcontext():
@@ -94,84 +88,109 @@ def write_models(folder):
         converted = case.convert(copy.deepcopy(reverted))
         expected = {
             "input": x,
-            "activations": models.activations(model),
+            "activations": models.activations(model, x),
             "status": [vars(record) for record in trimnorm.status(model)],
             "eval": models.evaluate(model, x),
             "step": models.train_step(model, x),
-            "reverted activations": models.activations(reverted),
+            "reverted activations": models.activations(reverted, x),
             "reverted eval": models.evaluate(reverted, x),
-            "converted activations": models.activations(converted),
+            "converted activations": models.activations(converted, x),
             "converted step": models.train_step(converted, x),
         }
         torch.save(expected, folder / f"{name}.expected.pt")
     pack(folder)
 
 
-def write_inspections():
+def write_guards(folder):
+    """Guarded models, with what they made of a sound batch and of one with two bad samples."""
+    folder.mkdir()
+    cases = {
+        "images": (
+            lambda: [trimnorm.SampleGuard(), trimnorm.convert(models.chain(), fuse=True)],
+            lambda: torch.randn(16, 4, 4, 4) + 0.5,
+        ),
+        "table": (
+            lambda: [trimnorm.SampleGuard(channels=3), nn.BatchNorm1d(3), nn.Linear(3, 2)],
+            lambda: torch.randn(32, 3) * torch.tensor([0.1, 1, 50]) + torch.tensor([0, 5, 300]),
+        ),
+        "traces": (
+            lambda: [trimnorm.SampleGuard(8, channel_dim=-1), nn.Linear(2, 2)],
+            lambda: torch.randn(16, 10, 2),
+        ),
+        "untaught": (
+            lambda: [trimnorm.SampleGuard(), nn.Linear(3, 2)],
+            lambda: torch.randn(8, 3),
+        ),
+    }
+    for name, (layers, sound) in cases.items():
+        torch.manual_seed(0)
+        model = nn.Sequential(*layers())
+        for _ in range(0 if name == "untaught" else 5):
+            model(sound())
+        x = sound()
+        bad = x.clone()
+        bad[1] *= 1000
+        bad[2].view(-1)[0] = torch.nan
+        repaired = model.eval()[0](bad)
+        flagged = model[0].flagged
+        model.train()
+        torch.save(model, folder / f"{name}.whole.pt")
+        torch.save(model.state_dict(), folder / f"{name}.state.pt")
+        expected = {
+            "status": [vars(record) for record in trimnorm.status(model).guards],
+            "input": x,
+            "eval": models.evaluate(model, x),
+            "bad input": bad,
+            "repaired": repaired,
+            "flagged": flagged,
+        }
+        torch.save(expected, folder / f"{name}.expected.pt")
+    pack(folder)
+
+
+def write_results(folder):
+    """An inspection, a watcher's and a sensitivity, each as JSON and as it printed."""
+    folder.mkdir()
     torch.manual_seed(0)
-    nn = torch.nn
-    model = nn.Sequential(nn.Conv2d(3, 2, 1), nn.BatchNorm2d(2), nn.ReLU())
+    model = nn.Sequential(
+        nn.Conv2d(3, 2, 1), nn.BatchNorm2d(2), nn.ReLU(), nn.Flatten(), nn.Linear(72, 4)
+    )
     batches = [(torch.randn(4, 3, 6, 6), torch.arange(4) % 2) for _ in range(10)]
+    results = {"sensitivity": trimnorm.sensitivity(model, batches, activations="int4")}
     batches[8][0][1, :, 2, 3] = 200
-    trimnorm.inspect(model, batches).save(V1 / "inspection.json")
+    batches[9][0][2] /= 1000
+    results["inspection"] = trimnorm.inspect(model, batches)
     with trimnorm.watch(model, every=4) as watcher:
         for x, labels in batches:
             watcher.label(labels)
             models.train_step(model, x)
-    assert [spike.step for spike in watcher.spikes] == [8]
-    watcher.result().save(V1 / "watcher.json")
+    assert watcher.spikes
+    results["watcher"] = watcher.result()
+    for name, result in results.items():
+        result.save(folder / f"{name}.json")
+        (folder / f"{name}.txt").write_text(str(result), encoding="utf-8")
+    assert results["inspection"].to_dict()["suspects"]
+    results["inspection"].save(folder / "suspects.csv")
+    pack(folder)
 
 
 def write_studies(scratch):
-    study = shutil.copy(V1 / "study.toml", scratch)
+    study = shutil.copy(FIXTURES / "study.toml", scratch)
+    shutil.copy(FIXTURES / "own.py", scratch)
     assert command.sweep(study, scratch / "finished").exit_code == 0
-    stopped = command.sweep(study, scratch / "interrupted", ctrl_c_at_step=INTERRUPTED_AT_STEP)
-    assert stopped.exit_code == 130
     pack(scratch / "finished")
-    pack(scratch / "interrupted")
-
-
-def write_presets():
-    # The release's own internals, since its command names a trial's folder only by running it.
-    # isort: off
-    from trimnorm.study.identity import assign_folders
-    from trimnorm.study.plan import plan_study
-    from trimnorm.study.presets import preset_names, preset_text
-    from trimnorm.study.source import read_source
-    # isort: on
-
-    def folders(name):
-        if "fashion-mnist-small" not in preset_text(name):
-            return None  # its folders are named after data that is not here
-        return [trial.folder for trial in assign_folders(plan_study(read_source(name))).trials]
-
-    write_json("presets.json", {name: folders(name) for name in preset_names()})
-    (V1 / "quickstart.toml").write_text(preset_text("quickstart"), encoding="utf-8")
-
-
-def write_interface():
-    modules = trimnorm, trimnorm.formats, trimnorm.inspection
-    functions = [
-        f"{module.__name__}.{name}"
-        for module in modules[:2]
-        for name in module.__all__
-        if callable(getattr(module, name))
-    ]
-    content = {
-        "exported": {module.__name__: module.__all__ for module in modules},
-        "signatures": {name: interface.parameters(name) for name in functions + DOCUMENTED},
-        "attributes": interface.attributes(),
-        "commands": interface.commands(),
-    }
-    write_json("interface.json", content)
+    # A trial has 8 steps. These stop one of each of three arms between its evaluations.
+    for name, trial in {"interrupted": 1, "interrupted-guard": 2, "interrupted-own": 3}.items():
+        assert command.sweep(study, scratch / name, ctrl_c_at_step=8 * trial + 3).exit_code == 130
+        pack(scratch / name)
 
 
 if __name__ == "__main__":
     require_release()
     warnings.filterwarnings("ignore", models.ADVICE)
     with tempfile.TemporaryDirectory() as scratch:
+        os.chdir(scratch)
         write_models(Path(scratch, "models"))
+        write_guards(Path(scratch, "guards"))
+        write_results(Path(scratch, "results"))
         write_studies(Path(scratch))
-    write_inspections()
-    write_presets()
-    write_interface()

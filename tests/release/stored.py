@@ -1,4 +1,4 @@
-"""What the first release stored, as `scripts/write_release_fixtures.py` wrote it into v1/.
+"""What each release stored, as `scripts/write_release_fixtures.py` wrote it.
 
 These files stand for users' own. If a test here fails, mend the code; never write them again.
 """
@@ -7,15 +7,16 @@ import json
 import shutil
 from pathlib import Path
 
-V1 = Path(__file__).parent / "v1"
+V1 = Path(__file__).parent / "v1"  # commit 0bb2c4b
+V1_EXTENDED = Path(__file__).parent / "v1-extended"  # commit 3876164
 
 
 def read_json(path):
     return json.loads(path.read_text(encoding="utf-8"))
 
 
-def unpack(name, folder):
-    shutil.unpack_archive(V1 / f"{name}.tar.xz", folder, filter="data")
+def unpack(name, folder, release=V1):
+    shutil.unpack_archive(release / f"{name}.tar.xz", folder, filter="data")
     return folder
 
 
