@@ -1,5 +1,6 @@
 """The `trimnorm` command. Each subcommand imports what it needs only when it runs."""
 
+import io
 import sys
 
 import typer
@@ -8,7 +9,8 @@ from trimnorm.cli import bench, doctor, formats, inspect, presets, report, sweep
 from trimnorm.errors import UserError
 
 app = typer.Typer(
-    help="Filtered and scaled batch norm: run studies, inspect models, time the kernels.",
+    help="Train PyTorch models in less memory and through bad data, and ship them in narrow "
+    "formats. Each takes a line or two of Python; these commands supply the evidence.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
@@ -20,6 +22,8 @@ for command in (*_STUDIES, inspect.inspect, formats.formats, bench.bench, doctor
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # as stderr does, whatever the encoding
     try:
         app(prog_name="trimnorm")
     except UserError as error:
