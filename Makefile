@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Two workers, each taking whole files in the order that tests/conftest.py gives them.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: help demo test test-fast test-tools test-lowest lint bench gpu figures
+.PHONY: help demo test test-fast test-lowest lint bench gpu figures
 
 help:  ## list these tasks
 	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' Makefile
@@ -16,10 +16,6 @@ test: .venv/.installed-dev lint  ## everything that CI runs
 
 test-fast: .venv/.installed-dev lint  ## the same without the slow tests: other processes, compilers, Triton
 	$(PYTEST) -m "not slow"
-
-test-tools: .venv/.installed-dev  ## converted models in other libraries, with peft and torchao, which CI leaves out
-	$(BIN)/python -m pip install --quiet --editable '.[tools]'
-	$(PYTEST) tests/tools
 
 # Each ">=" above the dev extra becomes "==". The tests' own tools come in whatever version fits;
 # the ml_dtypes that fits that NumPy lacks the unsigned float8.
