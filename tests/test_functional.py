@@ -55,3 +55,22 @@ def test_bad_argument_is_named_and_changes_nothing(changed, message):
     with pytest.raises(ValueError, match=message):
         filtered_batch_norm(**{**arguments, "training": True, **changed})
     assert not mean.any()
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x, **options: filtered_batch_norm(x, None, None, training=True, **options),
+        lambda x, **options: trimnorm.FilteredBatchNorm1d(1, **options)(x),
+        lambda x, **options: trimnorm.SyncFilteredBatchNorm(1, **options)(x),
+        lambda x, **options: trimnorm.FilteredGroupNorm(1, 1, **options)(x),
+        lambda x, **options: trimnorm.convert(torch.nn.BatchNorm1d(1), **options)(x),
+    ],
+)
+def test_floor_is_on_by_default_and_changes_nothing_without_a_threshold(norm):
+    x = torch.tensor([[[0.01, -0.01] * 49 + [0.01, 300]]], requires_grad=True)
+    assert norm(x).max().item() == pytest.approx(100.5, rel=1e-3)
+    assert norm(x, variance_floor=0).max().item() == pytest.approx(28_600, rel=1e-3)
+    outputs = norm(x, threshold=None), F.batch_norm(x, None, None, training=True)
+    grad = torch.randn_like(x)
+    torch.testing.assert_close(*((y, torch.autograd.grad(y, x, grad)) for y in outputs))

@@ -25,7 +25,7 @@ def filtered_batch_norm(
     threshold: float | None = 4.0,
     target_mean: float = 0.0,
     target_std: float = 1.0,
-    variance_floor: float = 0.0,
+    variance_floor: float = 0.01,
     activation: str | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:

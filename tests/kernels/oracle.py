@@ -36,7 +36,7 @@ def formula(
     eps=1e-5,
     target_mean=0.0,
     target_std=1.0,
-    variance_floor=0.0,
+    variance_floor=0.01,
     activation=None,
 ):
     inputs = _leaves({"x": x, "weight": weight, "bias": bias, "residual": residual})

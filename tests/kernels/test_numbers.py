@@ -10,6 +10,7 @@ from tests.kernels.harness import DENSE, assert_close, with_tails
 
 pytestmark = pytest.mark.parametrize("layout", DENSE)
 PLACES = [(0, 0, 0), (3, 2, 5), (-1, -1, -1)]  # a kernel may take its shift from the first value
+NO_FLOOR = {"variance_floor": 0.0}  # beside a huge outlier the floor would hide the kept variance
 
 
 def two_channels(values):
@@ -27,7 +28,7 @@ def test_large_mean_with_small_spread(on, layout, centre, spread):
 def test_huge_outlier_leaves_the_other_outputs_alone(on, layout, outlier, place):
     x = torch.randn(8, 2, 8, 8)
     x[place[0], 1, place[1], place[2]] = outlier
-    on.check(x, layout=layout)
+    on.check(x, layout=layout, **NO_FLOOR)
 
 
 @pytest.mark.parametrize("settings", [{"threshold": None}, {"variance_floor": 0.5}], ids=str)
@@ -44,13 +45,13 @@ def test_gradients_where_one_over_the_variance_underflows(on, layout, settings):
 def test_huge_values_that_cancel_in_the_mean(on, layout):
     x = torch.randn(8, 2, 8, 8)
     x[2, :, 1, 1], x[2, :, 1, 2] = 1e25, -1e25
-    on.check(x, layout=layout)
+    on.check(x, layout=layout, **NO_FLOOR)
 
 
 def test_kept_values_that_start_with_a_hidden_outlier(on, layout):
     x = torch.randn(16, 2, 32, 32)
     x[0, :, 0, 0], x[5, :, 1, 1] = 3e3, 1e8
-    on.check(x, layout=layout)
+    on.check(x, layout=layout, **NO_FLOOR)
 
 
 @pytest.mark.parametrize("threshold", [4.0, None])
@@ -121,16 +122,17 @@ def test_kept_values_without_spread_fall_back_to_all(on, layout, base, dtype, fl
     on.check(x, layout=layout, variance_floor=floor)
 
 
-@pytest.mark.parametrize(("floor", "largest"), [(0.0, 28_600), (0.01, 100.5)])
+@pytest.mark.parametrize(("floor", "largest"), [(NO_FLOOR, 28_600), ({}, 100.5)], ids=str)
 def test_floor_caps_the_output_of_a_nearly_constant_channel(on, layout, floor, largest):
     x = two_channels([0.01, -0.01] * 49 + [0.01, 300])
-    got = on.run(x, layout=layout, variance_floor=floor)
+    got = on.run(x, layout=layout, **floor)
     assert got.y.max() == pytest.approx(largest, rel=1e-3)
-    on.check(x, layout=layout, variance_floor=floor)
+    on.check(x, layout=layout, **floor)
 
 
 def test_outlier_does_not_move_the_running_statistics(on, layout):
-    layer = on.run(two_channels([*range(1, 20), 1000]), layout=layout, momentum=1.0).layer
+    x = two_channels([*range(1, 20), 1000])
+    layer = on.run(x, layout=layout, momentum=1.0, **NO_FLOOR).layer
     assert layer.running_mean.tolist() == pytest.approx([10, 10])
     assert layer.running_var.tolist() == pytest.approx([95 / 3, 95 / 3])
 

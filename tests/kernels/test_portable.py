@@ -40,7 +40,8 @@ def test_extreme_values_cost_the_others_no_precision(in_pieces, layout):
     x[:, 0], x[:, 2] = 1e4 + 0.01 * x[:, 0], 1e18
     x[0, 0, 0, 0] = 1e8
     x[-1, 1, -1, -1] = -1e30  # its square overflows float32
-    assert_close(in_pieces.run(x, layout=layout).y, oracle.formula(x).y, 2e-5)
+    got = in_pieces.run(x, layout=layout, variance_floor=0.0)  # the floor would hide an error
+    assert_close(got.y, oracle.formula(x, variance_floor=0.0).y, 2e-5)
 
 
 @pytest.mark.parametrize("as_operator", [False, True])

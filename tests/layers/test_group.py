@@ -113,7 +113,7 @@ def test_far_mean_and_huge_outlier_cost_no_accuracy(on, layout):
     check(on, 1e4 + 1e-2 * torch.randn(2, 6, 9, 9), 2, layout=layout)
     x = torch.randn(2, 6, 9, 9)
     x[0, 1, 2, 3] = 1e8
-    check(on, x, 2, layout=layout)
+    check(on, x, 2, layout=layout, variance_floor=0.0)
 
 
 @pytest.mark.parametrize("layout", DENSE)

@@ -13,6 +13,7 @@ import trimnorm
 from tests.surgery.models import fused
 
 ADVICE = "the model is trained|eval outputs change"  # what `convert` says of trained models
+NO_FLOOR = {"variance_floor": 0}  # the releases' default, which a state dict does not hold
 
 
 def conv():
@@ -29,11 +30,11 @@ def chain():
 
 def by_hand():
     return nn.Sequential(
-        trimnorm.FilteredBatchNorm2d(4, threshold=2, target_std=0.5, activation="silu"),
+        trimnorm.FilteredBatchNorm2d(4, threshold=2, target_std=0.5, activation="silu", **NO_FLOOR),
         conv(),
         trimnorm.SyncFilteredBatchNorm(4, threshold=None, activation="relu"),
         conv(),
-        trimnorm.FilteredGroupNorm(2, 4, threshold=3, activation="silu"),
+        trimnorm.FilteredGroupNorm(2, 4, threshold=3, activation="silu", **NO_FLOOR),
     )
 
 
@@ -55,7 +56,7 @@ class Case(NamedTuple):
         return self.layers() if self.conversion is None else self.convert(self.layers())
 
     def convert(self, model):
-        return trimnorm.convert(model, **{"threshold": 2} | (self.conversion or {}))
+        return trimnorm.convert(model, **{"threshold": 2} | NO_FLOOR | (self.conversion or {}))
 
 
 FUSE = {"fuse": True}

@@ -75,3 +75,8 @@ def test_pickle_still_notices_that_its_layers_are_replaced(model, expected):
     nn.SyncBatchNorm.convert_sync_batchnorm(model)
     with pytest.raises(ValueError, match="has been replaced"):
         models.evaluate(model, expected["input"])
+
+
+@pytest.mark.parametrize(("name", "floor"), [("plain", 0), ("by-hand", 0), ("scaled", 0.5)])
+def test_pickle_keeps_its_variance_floor(model, floor):
+    assert {m.variance_floor for m in model.modules() if hasattr(m, "threshold")} == {floor}

@@ -42,7 +42,7 @@ def test_collapsed_variance_asks_for_the_floor_until_it_is_set(floor, collapsed)
 
 def test_printout_has_a_row_for_every_norm():
     model = nn.Sequential(nn.BatchNorm1d(1), nn.BatchNorm1d(1), nn.BatchNorm1d(1))
-    convert(convert(model, layers="0"), layers="1", threshold=None)
+    convert(convert(model, layers="0", variance_floor=0), layers="1", threshold=None)
     with backend("reference"):
         model(torch.tensor([*range(1, 20), 1000.0])[:, None])
     assert str(status(model)).splitlines() == [

@@ -27,7 +27,7 @@ class Settings(NamedTuple):
     eps: float  # as the user gave it, not folded
     target_mean: float = 0.0
     target_std: float = 1.0
-    variance_floor: float = 0.0
+    variance_floor: float = 0.01
     activation: str | None = None
 
 

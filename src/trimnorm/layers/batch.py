@@ -63,7 +63,7 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
         threshold: float | None = 4.0,
         target_mean: float = 0.0,
         target_std: float = 1.0,
-        variance_floor: float = 0.0,
+        variance_floor: float = 0.01,
         activation: str | None = None,
     ) -> None:
         settings = checks.checked_settings(

@@ -26,7 +26,7 @@ def convert(
     threshold: float | None = 4.0,
     target_mean: float = 0.0,
     target_std: float = 1.0,
-    variance_floor: float = 0.0,
+    variance_floor: float = 0.01,
     sync: bool = False,
     fuse: bool = False,
     groups: int | None = None,

@@ -50,14 +50,15 @@ def test_extreme_values_cost_the_others_no_precision(on, path):
     x[:, 0] = 1e4 + 0.01 * x[:, 0]
     x[0, 0, 0, 0] = 1e8
     x[-1, 1, -1, -1] = -1e30  # its square overflows float32
-    assert_close(on.run(x, layout=path.arrange).y, oracle.formula(x).y, 2e-5)
+    got = on.run(x, layout=path.arrange, variance_floor=0.0)  # the floor would hide an error
+    assert_close(got.y, oracle.formula(x, variance_floor=0.0).y, 2e-5)
 
 
 def test_first_tiles_may_hold_nothing_but_outliers(on, path):
     x = 1e4 + 0.01 * torch.randn(path.shape)
     x[:2] = 1e8
-    got = on.run(x, layout=path.arrange, threshold=1.1)
-    assert_close(got.y, oracle.formula(x, threshold=1.1).y, 2e-5)
+    got = on.run(x, layout=path.arrange, threshold=1.1, variance_floor=0.0)
+    assert_close(got.y, oracle.formula(x, threshold=1.1, variance_floor=0.0).y, 2e-5)
 
 
 def test_infinity_spoils_only_its_own_channel(on, path):
