@@ -1,5 +1,6 @@
 """What all filtered layers share: their settings, and how those meet a checkpoint."""
 
+import copy
 import itertools
 import math
 from collections.abc import Callable
@@ -56,6 +57,10 @@ class FilteredNorm(nn.Module):
     def _normalise(self, input: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
         """activation(norm(input) + residual)."""
         raise NotImplementedError
+
+    def scratch_attributes(self) -> dict[str, object]:
+        """Return stand-ins for the counters, so that a trial run leaves `status` as it was."""
+        return {"_tally": copy.deepcopy(self._tally), "_warned": self._warned}
 
     def __delattr__(self, name: str) -> None:
         if name != "activation":  # captum's LRP takes that for a note of its own, and deletes it
