@@ -94,8 +94,14 @@ def has_hooks(module: nn.Module) -> bool:
 
 
 def is_intercepted(x: Any) -> bool:
-    """Whether a tracer, a tensor subclass or a function mode would see the calls made on `x`."""
+    """Whether a tracer, a tensor subclass or a function mode needs to see each call made on `x`.
+
+    The mode that sets a default device does not, nor does one whose `allows_fusion` is true.
+    """
     if type(x) is not Tensor or torch.jit.is_tracing() or is_exporting():
         return True
     modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
-    return any(type(mode) is not _device.DeviceContext for mode in modes)  # a default device
+    return not all(
+        type(mode) is _device.DeviceContext or getattr(mode, "allows_fusion", False)
+        for mode in modes
+    )

@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn.modules import module as every_module
 
 from tests.surgery.models import ZOO, assert_close, fused, images, stock_and_fused
+from trimnorm.common.operations import watch_operations
 from trimnorm.surgery import convert
 
 ACTIVATIONS = nn.ReLU, nn.SiLU
@@ -102,3 +103,15 @@ def test_compiling_is_not_taken_for_exporting(monkeypatch):
     monkeypatch.setattr(torch.compiler, "is_exporting", lambda: True)  # as torch 2.11 compiles
     monkeypatch.setattr(F, "batch_norm", None)  # an exported training graph gets one
     assert fused(convert(ZOO["chain"](), fuse=True)) == {"1": "relu", "4": "silu"}
+
+
+def test_trimnorms_own_function_mode_keeps_the_fusion():
+    model, seen = convert(ZOO["torchvision-basic"](), fuse=True), []
+
+    def record(function, args, kwargs):
+        seen.append(function)
+        return function(*args, **kwargs)
+
+    with watch_operations(model, {F.relu: record, F.conv2d: record}, block="test"):
+        model(images())
+    assert set(seen) == {F.conv2d}

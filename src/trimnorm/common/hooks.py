@@ -1,9 +1,8 @@
-"""Hooks that only look, and that go away with the `ExitStack` they were put on."""
+"""Read-only module hooks, which are removed when their `ExitStack` closes."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from functools import partial
-from typing import Any
 
 import torch
 from torch import nn
@@ -11,37 +10,40 @@ from torch import nn
 from trimnorm._torch import compiler_is_loaded
 
 
-def before(
-    stack: ExitStack, module: nn.Module, look: Callable[[tuple, dict], None], *, once: bool = False
-) -> None:
-    """Call `look(args, kwargs)` ahead of the module, which may then overwrite its input."""
+class TransientHook(partial):
+    """A hook that is inert in a pickle or a deep copy of its model."""
 
-    def hook(called: nn.Module, args: tuple, kwargs: dict) -> None:
-        if called is module:  # not a shallow copy
-            look(args, kwargs)
-            if once:
-                handle.remove()
-
-    handle = stack.enter_context(module.register_forward_pre_hook(_wrapped(hook), with_kwargs=True))
-
-
-def after(stack: ExitStack, module: nn.Module, look: Callable[[tuple, Any], None]) -> None:
-    """Call `look(args, output)` before any later layer can overwrite the output."""
-
-    def hook(called: nn.Module, args: tuple, output: Any) -> None:
-        if called is module:
-            look(args, output)
-
-    stack.enter_context(module.register_forward_hook(_wrapped(hook)))
-
-
-class LeftBehind(partial):
-    """A hook that a saved or deep-copied model does not take along."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[Callable, tuple]:
         # A stand-in that takes any arguments, does nothing, and loads without trimnorm.
         return getattr, (nullcontext(), "__exit__")
 
 
-def _wrapped(hook: Callable[..., None]) -> Callable[..., None]:
-    return LeftBehind(torch.compiler.disable(hook) if compiler_is_loaded() else hook)
+LeftBehind = TransientHook
+
+
+def before(
+    stack: ExitStack, module: nn.Module, look: Callable[[tuple, dict], None], *, once: bool = False
+) -> None:
+    """Call `look(args, kwargs)` before each call of the module, or only before the next one."""
+
+    def hook(called: nn.Module, args: tuple, kwargs: dict) -> None:
+        if called is module:  # a shallow copy shares the module's hooks
+            look(args, kwargs)
+            if once:
+                handle.remove()
+
+    handle = stack.enter_context(module.register_forward_pre_hook(_eager(hook), with_kwargs=True))
+
+
+def after(stack: ExitStack, module: nn.Module, look: Callable[[tuple, object], None]) -> None:
+    """Call `look(args, output)` after each call, before a later layer can overwrite the output."""
+
+    def hook(called: nn.Module, args: tuple, output: object) -> None:
+        if called is module:
+            look(args, output)
+
+    stack.enter_context(module.register_forward_hook(_eager(hook)))
+
+
+def _eager(hook: Callable[..., None]) -> TransientHook:
+    return TransientHook(torch.compiler.disable(hook) if compiler_is_loaded() else hook)

@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from trimnorm._torch import has_hooks, is_intercepted
+from trimnorm.common.operations import has_replaced_forward
 from trimnorm.kernels.activations import ACTIVATIONS, name_of
 from trimnorm.layers.base import FilteredNorm
 
@@ -67,6 +68,6 @@ def _is_untouched(module: nn.Module) -> bool:
     """Whether a call would run a forward that we know, and nothing else."""
     return (
         type(module).forward in _KNOWN_FORWARDS
-        and "forward" not in module.__dict__
+        and not has_replaced_forward(module)
         and not has_hooks(module)
     )
