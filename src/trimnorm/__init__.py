@@ -1,9 +1,10 @@
-"""Filtered and scaled batch norm for PyTorch, and a guard against broken samples."""
+"""Train PyTorch models in less memory and through bad data, and ship them in narrow formats."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 from trimnorm import formats, functional
+from trimnorm.guards.steps import StepGuard
 from trimnorm.kernels.dispatch import backend
 from trimnorm.layers import (
     FilteredBatchNorm1d,
@@ -26,6 +27,7 @@ __all__ = [
     "FilteredBatchNorm3d",
     "FilteredGroupNorm",
     "SampleGuard",
+    "StepGuard",
     "SyncFilteredBatchNorm",
     "backend",
     "calibrate",
