@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trimnorm.common.hooks import LeftBehind
+from trimnorm.common.hooks import TransientHook
 from trimnorm.errors import DivergenceError, UserError
 from trimnorm.guards.steps_diagnosis import Diagnosis
 from trimnorm.guards.steps_statistics import StatisticsBackup, running_buffers
@@ -92,7 +92,7 @@ class StepGuard:
         self._hooks = ExitStack()
         self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
         for norm in filter(running_buffers, model.modules()):
-            hook = LeftBehind(self._statistics.save)
+            hook = TransientHook(self._statistics.save)
             self._hooks.enter_context(norm.register_load_state_dict_post_hook(hook))
         # Backward reaches the first parameter last, so a NaN anywhere shows in its gradient.
         first = next((p for p in self._parameters() if p.requires_grad), None)
