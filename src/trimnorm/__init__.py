@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from trimnorm import formats, functional
+from trimnorm.compression import compress
 from trimnorm.guards.steps import StepGuard
 from trimnorm.kernels.dispatch import backend
 from trimnorm.layers import (
@@ -31,6 +32,7 @@ __all__ = [
     "SyncFilteredBatchNorm",
     "backend",
     "calibrate",
+    "compress",
     "convert",
     "formats",
     "functional",

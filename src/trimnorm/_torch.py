@@ -23,6 +23,8 @@ has_storage = torch._C._has_storage
 is_lazy_zero = Tensor._is_zerotensor
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 base_of_view = attrgetter("_base")
+version_of = attrgetter("_version")  # counts a tensor's changes in place
+without_function_modes = torch._C.DisableTorchFunction
 buffer_slots, parameter_slots = attrgetter("_buffers"), attrgetter("_parameters")  # as child_slots
 
 
@@ -42,6 +44,20 @@ def under_fake_or_proxy_mode() -> bool:
 
 def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
+
+
+def can_set_saved_tensor_hooks() -> bool:
+    """Whether they are allowed here, and none are set, such as checkpointing's."""
+    hooks = torch._C._autograd
+    return (
+        hooks._saved_tensors_hooks_is_enabled()
+        and hooks._top_saved_tensors_default_hooks(False) is None
+    )
+
+
+def count_holders(storage: torch.UntypedStorage) -> int:
+    """The number of tensors that use this memory, plus one for the storage object itself."""
+    return torch._C._storage_Use_Count(storage._cdata)
 
 
 def compiler_is_loaded() -> bool:

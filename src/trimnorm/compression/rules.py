@@ -1,0 +1,208 @@
+"""What each operation's backward needs of the tensors that it saves.
+
+An operation is listed only if a small error in a saved value makes a small error in the gradient.
+All others keep their tensors exact: an exponential, a quotient or a softmax would amplify the
+error, and so would a sigmoid or a tanh near saturation.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trimnorm._torch import base_of_view
+from trimnorm.kernels.packing import Window
+
+
+class Values(NamedTuple):
+    """The values, to within a small share of their channel's range."""
+
+    channel_dim: int
+
+
+class Interval(NamedTuple):
+    """Only whether low < x < high. Backward gets `on` where that holds, and `off` elsewhere."""
+
+    low: float
+    high: float  # NaN for no bound
+    off: float
+    on: float
+
+
+class Shape(NamedTuple):
+    """Only the shape and the strides."""
+
+
+class Exact(NamedTuple):
+    """Every bit."""
+
+    reason: str
+
+
+Need = Values | Interval | Window | Shape | Exact
+SIGNS = Interval(0.0, math.nan, 0.0, 1.0)
+PACKED_TYPES = torch.float32, torch.float16, torch.bfloat16
+
+
+class Call(NamedTuple):
+    """One call of a torch function."""
+
+    function: Callable
+    args: tuple
+    kwargs: dict
+    channel_dim: int  # of the last convolution, linear layer or norm: 1 or -1
+
+    def argument(self, position: int, name: str, default: object = None) -> Any:
+        return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
+
+
+def need_of(saved: Tensor, call: Call) -> Need:
+    """Return what the backward of `call` needs of `saved`, one of the tensors that it saves."""
+    if saved.dtype is torch.bool:  # a mask loses nothing as bits, whoever saves it
+        return SIGNS
+    rule = _RULES.get(call.function)
+    need = rule(saved, call) if rule else None
+    if need is None:
+        return Exact(f"saved by {getattr(call.function, '__name__', call.function)}")
+    if isinstance(need, Values | Interval) and saved.dtype not in PACKED_TYPES:
+        return Exact(str(saved.dtype).removeprefix("torch."))
+    return need
+
+
+def is_parameter(x: object) -> bool:
+    """Whether `x` is a parameter or a view of one."""
+    return isinstance(x, nn.Parameter) or (
+        isinstance(x, Tensor) and isinstance(base_of_view(x), nn.Parameter)
+    )
+
+
+def _convolution(saved: Tensor, call: Call) -> Need:
+    x, weight = call.argument(0, "input"), call.argument(1, "weight")
+    if not _is_copy_of(saved, x):
+        return _WEIGHTS_OR_INPUT
+    # Only the weight's gradient reads the input.
+    return Values(saved.dim() - 1 - (weight.dim() - 2)) if weight.requires_grad else Shape()
+
+
+def _linear(saved: Tensor, call: Call) -> Need:
+    return Values(-1) if _is_copy_of(saved, call.argument(0, "input")) else _WEIGHTS_OR_INPUT
+
+
+def _matrix_product(saved: Tensor, call: Call) -> Need | None:
+    """A linear layer written as `x @ weight`, as in GPT-2."""
+    if len(call.args) < 2 or not is_parameter(call.args[-1]):
+        return None
+    return Values(-1) if _is_copy_of(saved, call.args[-2]) else _WEIGHTS_OR_INPUT
+
+
+def _norm(saved: Tensor, call: Call) -> Need | None:
+    """The input, but not the statistics."""
+    is_input = saved.numel() == call.argument(0, "input").numel()
+    return Values(CHANNEL_DIMS[call.function]) if is_input else None
+
+
+def _activation(saved: Tensor, call: Call) -> Need:
+    return Values(call.channel_dim if saved.dim() > 1 else 0)
+
+
+def _clamping(saved: Tensor, call: Call) -> Need | None:
+    """An activation whose slope is constant between two bounds, and zero beyond them."""
+    if call.function is F.hardsigmoid:
+        low, high = -3.0, 3.0
+    elif call.function is F.relu6:
+        low, high = 0.0, 6.0
+    else:
+        low, high = call.argument(1, "min_val", -1.0), call.argument(2, "max_val", 1.0)
+    middle = (low + high) / 2
+    return Interval(low, high, -math.inf, middle) if math.isfinite(middle) else None
+
+
+def _gate(saved: Tensor, call: Call) -> Need | None:
+    """A product with an activation's output or a parameter, as in squeeze-excite or SwiGLU."""
+    for factor in call.args:
+        node = getattr(factor, "grad_fn", None)
+        while node is not None and node.name().startswith(_RESHAPING_NODES):
+            node = node.next_functions[0][0]
+        if is_parameter(factor) or (node is not None and node.name().startswith(_GATE_NODES)):
+            return _activation(saved, call)
+    return None
+
+
+def _dropout(saved: Tensor, call: Call) -> Need | None:
+    """The CPU saves its mask as floats that are 0 or 1 / (1 − p)."""
+    if saved.requires_grad:
+        return None
+    kept = torch.ones(1, dtype=saved.dtype, device="cpu").div_(1 - call.argument(1, "p", 0.5))
+    return SIGNS._replace(on=kept.item())
+
+
+def _max_pool(saved: Tensor, call: Call) -> Need | None:
+    if saved.is_floating_point():
+        # Elsewhere, as on Apple's GPUs, backward may look for the maximum in the input again.
+        return Shape() if saved.is_cpu or saved.is_cuda else None
+    dims = _MAX_POOLS[call.function]
+    kernel = call.argument(1, "kernel_size")
+    given = (
+        kernel,
+        call.argument(2, "stride") or kernel,
+        call.argument(3, "padding", 0),
+        call.argument(4, "dilation", 1),
+    )
+    per_dim = (torch.tensor(each, device="cpu").expand(dims).tolist() for each in given)
+    window = Window(tuple(call.argument(0, "input").shape[-dims:]), *map(tuple, per_dim))
+    is_dense = saved.is_contiguous() or saved.movedim(1, -1).is_contiguous()
+    return window if is_dense and math.prod(window.kernel_size) <= 256 else None
+
+
+def _is_copy_of(saved: Tensor, x: Tensor) -> bool:
+    """Whether `saved` is `x`, or what an operation made of it by casting, padding or reshaping."""
+    if saved.untyped_storage() is x.untyped_storage():
+        return True
+    node = saved.grad_fn
+    while node is not None and node is not x.grad_fn and node.name().startswith(_RESHAPING_NODES):
+        node = node.next_functions[0][0]
+    return node is not None and node is x.grad_fn
+
+
+def _named(*names: str) -> list[Callable]:
+    """Return each way to call these operations: in `F`, in `torch`, as a method, and in place."""
+    spellings = [spelling for name in names for spelling in (name, f"{name}_")]
+    homes = F, torch, Tensor
+    return [getattr(home, name) for home in homes for name in spellings if hasattr(home, name)]
+
+
+_WEIGHTS_OR_INPUT = Exact("a cast of weights or of the input")
+_RESHAPING_NODES = (
+    *("ToCopy", "Clone", "ConstantPadNd", "View", "UnsafeView", "Reshape", "Expand"),
+    *("Squeeze", "Unsqueeze", "TBackward", "Transpose", "Permute"),
+)
+_GATE_NODES = "Sigmoid", "Hardsigmoid", "Tanh", "Relu", "Silu", "Gelu"
+_CONVOLUTIONS = _named(*(f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3)))
+_CHANNEL_NORMS = F.batch_norm, F.group_norm, F.instance_norm
+_TOKEN_NORMS = F.layer_norm, F.rms_norm
+_MAX_POOLS = {F.max_pool1d: 1, F.max_pool2d: 2, F.max_pool3d: 3}
+_MAX_POOLS |= {torch.max_pool1d: 1, torch.max_pool2d: 2, torch.max_pool3d: 3}
+_AVERAGE_POOLS = _named(*(f"{kind}avg_pool{n}d" for kind in ("", "adaptive_") for n in (1, 2, 3)))
+_SMOOTH = _named("gelu", "silu", "mish", "hardswish", "elu", "selu", "celu", "softplus", "prelu")
+
+# An activation has no channel dimension of its own, so it takes that of the last of these.
+CHANNEL_DIMS = {
+    **dict.fromkeys([*_CONVOLUTIONS, *_CHANNEL_NORMS], 1),
+    **dict.fromkeys([F.linear, torch.addmm, *_TOKEN_NORMS], -1),
+}
+_RULES: dict[Callable, Callable[[Tensor, Call], Need | None]] = {
+    **dict.fromkeys(_CONVOLUTIONS, _convolution),
+    F.linear: _linear,
+    **dict.fromkeys([*_named("matmul", "mm", "addmm"), Tensor.__matmul__], _matrix_product),
+    **dict.fromkeys([*_CHANNEL_NORMS, *_TOKEN_NORMS], _norm),
+    **dict.fromkeys(_named("relu", "leaky_relu"), lambda saved, call: SIGNS),
+    **dict.fromkeys(_named("relu6", "hardtanh", "hardsigmoid"), _clamping),
+    **dict.fromkeys([*_SMOOTH, F.glu], _activation),
+    **dict.fromkeys(_named("mul"), _gate),
+    **dict.fromkeys(_named("dropout"), _dropout),
+    **dict.fromkeys(_MAX_POOLS, _max_pool),
+    **dict.fromkeys([*_AVERAGE_POOLS, F.pad], lambda saved, call: Shape()),
+}

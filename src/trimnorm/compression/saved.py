@@ -1,0 +1,167 @@
+"""Saved tensors, from the operation that saves them until backward reads them.
+
+A tensor is packed late: once nothing but its savers holds its memory. Packing earlier would free
+nothing, and a later operation might still save it, or need it exact. So weights, the model's input
+and output, and whatever checkpointing or a custom autograd function holds are never packed.
+"""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from trimnorm._torch import count_holders, version_of
+from trimnorm.compression.report import Entry
+from trimnorm.compression.rules import SIGNS, Exact, Interval, Need, Shape, Values
+from trimnorm.kernels.packing import Codes, Mask, Positions, Window
+
+SMALLEST = 4096  # values; packing fewer takes time and saves next to nothing
+
+
+class SavedTensor:
+    """What autograd holds in place of one tensor that an operation saved."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        # An output would hold its own graph node, in a cycle. A parameter is held itself, since
+        # sharding tools swap its data between forward and backward.
+        self.tensor: Tensor | None = tensor if isinstance(tensor, nn.Parameter) else tensor.detach()
+        self.version = version_of(tensor)
+        self.storage: SavedStorage | None = None  # which lives as long as its tensors do
+        self.restore: Callable[[], Tensor] | None = None
+
+    def is_unchanged(self) -> bool:
+        return self.tensor is not None and version_of(self.tensor) == self.version
+
+    def unpack(self) -> Tensor:
+        if self.restore is not None:
+            return self.restore()
+        if self.tensor is None or not self.is_unchanged():
+            # Saved-tensor hooks switch off autograd's own check, which has these words.
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an "
+                "inplace operation. Hint: torch.autograd.set_detect_anomaly(True) shows the "
+                "operation that saved it."
+            )
+        return self.tensor
+
+
+class SavedStorage:
+    """One allocation, with the saved tensors that are views of it.
+
+    Args:
+        tensor: Any view of it.
+        entry: Its row in the report, which this keeps up to date.
+    """
+
+    def __init__(self, tensor: Tensor, entry: Entry) -> None:
+        self.storage: torch.UntypedStorage | None = tensor.untyped_storage()
+        self.entry = entry
+        self.views: list[tuple[weakref.ref[SavedTensor], Need]] = []
+        self.norm_output: tuple[SavedTensor, Callable[[], Tensor]] | None = None
+        self.is_exact = False
+
+    def add(self, saved: SavedTensor, need: Need) -> None:
+        saved.storage = self
+        self.entry.exact = self.entry.before
+        if isinstance(need, Exact) and not self.is_exact:  # one exact holder keeps it all alive
+            self.is_exact, self.entry.reason, self.norm_output = True, need.reason, None
+        self.views.append((weakref.ref(saved), need))
+
+    def is_in_use(self) -> bool:
+        """Whether anything holds the memory besides this object and its saved tensors."""
+        own = sum(saved() is not None for saved, _ in self.views) + (self.norm_output is not None)
+        return count_holders(self.storage) > 1 + own
+
+    def pack(self, bits: int, last_read: "LastRead") -> None:
+        """Replace the saved tensors by their packed forms, and let go of the memory."""
+        views = [(saved, need) for ref, need in self.views if (saved := ref()) is not None]
+        # Views of the same values share one packed form, such as a ReLU's output and its reshape
+        # that the next layer saves. Codes come first, since they hold the signs too.
+        shared: dict[tuple, Shared] = {}
+        if self.norm_output and self.norm_output[0].is_unchanged():
+            y, rebuild = self.norm_output
+            shared[_region(y.tensor), Values] = Shared(rebuild, 0, last_read)
+        restorers = {}
+        for saved, need in sorted(views, key=lambda view: not isinstance(view[1], Values)):
+            if (x := saved.tensor) is None or not saved.is_unchanged():
+                continue
+            if isinstance(need, Shape):
+                strides = torch.empty_like(x, device="meta").stride()
+                restorers[saved] = partial(
+                    torch.empty_strided, x.shape, strides, dtype=x.dtype, device=x.device
+                )
+                continue
+            region = _region(x)
+            is_coded = isinstance(need, Values) or (need == SIGNS and (region, Values) in shared)
+            key = region, Values if is_coded else need
+            x = x if _is_dense(x) else x.clone()
+            if key not in shared:
+                shared[key] = Shared(*_packed(x, need, bits), last_read)
+            shared[key].readers += 1
+            restorers[saved] = partial(shared[key].read, x.shape, x.stride())
+
+        nbytes = sum(each.nbytes for each in shared.values())
+        if nbytes < self.entry.before:
+            self.entry.exact, self.entry.packed = 0, self.entry.packed + nbytes
+            for saved, _ in views:
+                saved.tensor, saved.restore, saved.storage = None, restorers.get(saved), None
+        else:
+            self.entry.reason = "no smaller if packed"
+        self.storage, self.norm_output = None, None
+
+
+class LastRead:
+    """The one unpacked tensor that a block keeps, while more of its savers are yet to read it."""
+
+    shared: "weakref.ref[Shared] | None" = None
+
+
+class Shared:
+    """A packed form, and the count of the saved tensors that read it.
+
+    Its readers mostly follow one another in backward, as a convolution and the ReLU before it do.
+    So the unpacked tensor is kept until the last has read it, or until another form is unpacked.
+    """
+
+    def __init__(self, unpack: Callable[[], Tensor], nbytes: int, last_read: LastRead) -> None:
+        self.unpack, self.nbytes, self.last_read = unpack, nbytes, last_read
+        self.readers = self.reads = 0
+        self.unpacked: Tensor | None = None
+
+    def read(self, shape: torch.Size, strides: tuple[int, ...]) -> Tensor:
+        if (unpacked := self.unpacked) is None:
+            if self.last_read.shared and (previous := self.last_read.shared()):
+                previous.unpacked = None
+            self.last_read.shared = weakref.ref(self)
+            unpacked = self.unpack()
+        self.reads += 1
+        self.unpacked = unpacked if self.reads % self.readers else None
+        return unpacked.as_strided(shape, strides)
+
+
+def _packed(x: Tensor, need: Need, bits: int) -> tuple[Callable[[], Tensor], int]:
+    """Pack dense `x`. Return the function that unpacks it, and the bytes that it holds."""
+    match need:
+        case Values(channel_dim) if x.numel() >= SMALLEST:
+            codes = Codes(x, bits, channel_dim)
+            return codes.unpack, codes.nbytes
+        case Interval(low, high, off, on):
+            mask = Mask(x, low, high)
+            return partial(mask.unpack, off, on), mask.nbytes
+        case Window():
+            positions = Positions(x, need)
+            return positions.unpack, positions.nbytes
+    return x.clone().detach, x.nbytes  # a small part of a large tensor, such as its first token
+
+
+def _is_dense(x: Tensor) -> bool:
+    """Whether the values fill one run of memory, in any order of the dimensions."""
+    return x.is_contiguous() or x.permute(x.dim_order()).is_contiguous()
+
+
+def _region(x: Tensor) -> tuple:
+    """Return a key that is equal for views of the same values in one storage."""
+    extent = x.numel() if _is_dense(x) else (x.shape, x.stride())
+    return x.dtype, x.storage_offset(), extent
