@@ -10,6 +10,7 @@ from trimnorm.formats.analysis import best_std, fit_gaussian
 
 pytestmark = pytest.mark.filterwarnings("error")
 
+FLOATS = [name for name, format in FORMATS.items() if not format.is_integer]
 GAUSSIANS = [(0, 1), (0, 0.03), (0, 3), (0.7, 1.5), (-5, 0.2), (0, 300)]
 DRAWS = np.random.default_rng(0).standard_normal(400_000)
 
@@ -27,7 +28,7 @@ def sampled(name, mean, std):
     return -(shares * np.log2(shares)).sum(), 10 * math.log10(std**2 / noise)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", FLOATS)
 def test_entropy_and_noise_match_sampling(name):
     for mean, std in GAUSSIANS:
         entropy, snr = sampled(name, mean, std)
@@ -37,7 +38,7 @@ def test_entropy_and_noise_match_sampling(name):
         assert fit.snr == pytest.approx(snr, abs=0.1)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", FLOATS)
 def test_the_count_matches_a_walk_over_all_codes(name):
     dtype = numpy_type(name)
     codes = np.arange(2 ** FORMATS[name].bits, dtype=f"u{dtype.itemsize}").view(dtype)

@@ -8,7 +8,8 @@ import torch
 from trimnorm.errors import UserError
 from trimnorm.formats import FORMATS, get_format, round_to
 
-every_format = pytest.mark.parametrize("name", FORMATS)
+FLOATS = [name for name, format in FORMATS.items() if not format.is_integer]
+every_format = pytest.mark.parametrize("name", FLOATS)
 EVERY_FLOAT16 = np.arange(2**16, dtype=np.uint16).view(np.float16)
 
 
@@ -170,3 +171,17 @@ def test_blocks_of_int8_are_mxint8():
     scale = 2 ** x.abs().amax(1, keepdim=True).log2().floor()
     expected = (x / scale * 64).round().clamp(-127, 127) / 64 * scale
     assert torch.equal(round_to(x, "int8", block_size=4), expected)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_blocks_need_no_float64_and_give_the_same_values(name):
+    class WithoutFloat64(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            result = func(*args, **kwargs or {})
+            assert getattr(result, "dtype", None) != torch.float64
+            return result
+
+    x = torch.randn(280, 32) * 2.0 ** torch.arange(-155, 125)[:, None]
+    with WithoutFloat64():
+        found = round_to(x, name, block_size=32)
+    assert torch.equal(found, round_to(x.double(), name, block_size=32).float())

@@ -22,21 +22,51 @@ _LIMIT = 1e100
 
 @dataclass(frozen=True)
 class GaussianFit:
-    values: int  # of the format, within mean ± 3σ
-    entropy: float  # of the rounded value, in bits
-    snr: float  # the variance over the mean squared rounding error, in dB
+    """How well a format holds one Gaussian.
+
+    Attributes:
+        values: How many of the format's values lie within mean ± 3σ.
+        entropy: The bits that the rounded value carries.
+        snr: The variance over the mean squared rounding error, in dB.
+    """
+
+    values: int
+    entropy: float
+    snr: float
 
 
 @dataclass(frozen=True)
 class BestStd:
+    """The deviation at which a format holds a Gaussian best.
+
+    Attributes:
+        std: That deviation.
+        snr: The signal-to-noise ratio there, in dB.
+        low: The least deviation that comes within 1 dB of it.
+        high: The greatest that does.
+    """
+
     std: float
     snr: float
-    low: float  # the least and the greatest σ that come within 1 dB
+    low: float
     high: float
 
 
 def fit_gaussian(format: str | Format, mean: float = 0.0, std: float = 1.0) -> GaussianFit:
-    """For N(mean, std²) rounded to nearest, saturating."""
+    """Compute how a Gaussian fares when it is rounded to the nearest value, saturating.
+
+    Args:
+        format: A name that `get_format` knows.
+        mean: The Gaussian's mean, which counts as no signal.
+        std: Its standard deviation.
+
+    Returns:
+        The values in use, the entropy, and the signal-to-noise ratio.
+
+    Example:
+        >>> fit_gaussian("float4_e2m1fn", mean=0, std=2).values
+        15
+    """
     if not abs(mean) <= _LIMIT:
         raise UserError(f"the mean must be between -{_LIMIT:g} and {_LIMIT:g}, got {mean}")
     if not 1 / _LIMIT <= std <= _LIMIT:
@@ -62,7 +92,19 @@ def fit_gaussian(format: str | Format, mean: float = 0.0, std: float = 1.0) -> G
 
 
 def best_std(format: str | Format, mean: float = 0.0) -> BestStd:
-    """The σ with the highest signal-to-noise ratio, to 1%. Of equal ones, the nearest to 1."""
+    """Find the deviation, from 2⁻²⁴ to 2²⁴, at which a format holds a Gaussian best.
+
+    Args:
+        format: A name that `get_format` knows.
+        mean: The Gaussian's mean.
+
+    Returns:
+        The deviation with the highest signal-to-noise ratio, to 1%; of equals, the nearest to 1.
+
+    Example:
+        >>> round(best_std("int8").std)
+        32
+    """
 
     def best_of(exponents: np.ndarray) -> tuple[float, np.ndarray]:
         snrs = np.array([fit_gaussian(format, mean, 2.0**exponent).snr for exponent in exponents])

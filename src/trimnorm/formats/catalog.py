@@ -14,15 +14,21 @@ from trimnorm.errors import UserError
 class Format:
     """A binary floating-point format with subnormals.
 
-    `specials` says which codes are not numbers:
-
-        "ieee"   the top exponent holds the infinities and NaNs
-        "fn"     no infinity; the top code is NaN
-        "fnuz"   no infinity; the code of negative zero is NaN
-        "none"   every code is a number
-        "int"    as "none", but with one zero
-
     With one exponent bit all values are evenly spaced, so a symmetric integer format is one too.
+
+    Args:
+        name: What reports call it.
+        exponent_bits: The width of the exponent.
+        mantissa_bits: The width of the mantissa, without its hidden bit.
+        bias: What is subtracted from the stored exponent.
+        specials: Which codes are not numbers. With "ieee", the top exponent holds inf and NaN.
+            With "fn", only the top code is NaN; with "fnuz", only the code of negative zero. With
+            "none" every code is a number, and "int" is the same with a single zero.
+        signed: Whether there is a sign bit.
+
+    Example:
+        >>> Format("mine", exponent_bits=4, mantissa_bits=2, bias=7).largest
+        224.0
     """
 
     name: str
@@ -34,10 +40,12 @@ class Format:
 
     @property
     def bits(self) -> int:
+        """The width of one value."""
         return self.signed + self.exponent_bits + self.mantissa_bits
 
     @property
     def is_integer(self) -> bool:
+        """Whether the values are whole numbers."""
         return self.specials == "int"
 
     @property
@@ -47,19 +55,23 @@ class Format:
 
     @property
     def max_exponent(self) -> int:
+        """The exponent of the largest number."""
         return 2**self.exponent_bits - 1 - self.bias - (self.specials == "ieee")
 
     @property
     def largest(self) -> float:
+        """The largest finite value."""
         steps_below_two = 2 if self.specials == "fn" else 1
         return math.ldexp(2 - steps_below_two * 2.0**-self.mantissa_bits, self.max_exponent)
 
     @property
     def smallest_normal(self) -> float:
+        """The smallest positive value that has the full precision."""
         return math.ldexp(1, self.min_exponent)
 
     @property
     def smallest_subnormal(self) -> float:
+        """The smallest positive value."""
         return math.ldexp(1, self.min_exponent - self.mantissa_bits)
 
     @property
@@ -86,13 +98,12 @@ FORMATS: Mapping[str, Format] = MappingProxyType(
             Format("float6_e2m3fn", 2, 3, 1, "none"),
             Format("float6_e3m2fn", 3, 2, 3, "none"),
             Format("float4_e2m1fn", 2, 1, 1, "none"),
+            Format("int8", 1, 6, -5, "int"),  # −127 to 127
+            Format("int4", 1, 2, -1, "int"),  # −7 to 7
         )
     }
 )
-# Apart from FORMATS, whose names programs look up in ml_dtypes. −127 to 127, and −7 to 7.
-INTEGER_FORMATS: Mapping[str, Format] = MappingProxyType(
-    {f"int{bits}": Format(f"int{bits}", 1, bits - 2, 3 - bits, "int") for bits in (8, 4)}
-)
+INTEGER_FORMATS = {name: each for name, each in FORMATS.items() if each.is_integer}
 # What the inspector and `trimnorm formats` try, unless they are given others.
 USUAL_FORMATS = (
     "float16",
@@ -103,20 +114,33 @@ USUAL_FORMATS = (
     "float6_e3m2fn",
     "float4_e2m1fn",
 )
-# Made for scales. It has no sign, so it is not among the formats to try on activations.
-_UNSIGNED = Format("float8_e5m3fnu", 5, 3, 15, "fn", signed=False)
-_WIDE = Format("float32", 8, 23, 127), Format("float64", 11, 52, 1023)
+# Known by name, but no candidates for a model's values: one is made for scales, and has no sign.
+_OTHERS = (
+    Format("float8_e5m3fnu", 5, 3, 15, "fn", signed=False),
+    Format("float32", 8, 23, 127),
+    Format("float64", 11, 52, 1023),
+)
 
 
 def get_format(name: str | Format) -> Format:
-    """The format named as in ml_dtypes, "int8", "int4", or IEEE-style widths such as "e5m4"."""
+    """Look up a number format by name.
+
+    Args:
+        name: A float's name as in ml_dtypes, such as "float8_e4m3fn"; "int8" or "int4"; or the
+            exponent and mantissa widths of an IEEE-style format, such as "e5m4".
+
+    Returns:
+        The format, which knows its limits.
+
+    Example:
+        >>> trimnorm.formats.get_format("float8_e4m3fn").largest
+        448.0
+    """
     if isinstance(name, Format):
         return name
-    if isinstance(name, str) and name in FORMATS:
-        return FORMATS[name]
-    for other in (*INTEGER_FORMATS.values(), _UNSIGNED, *_WIDE):
-        if name == other.name:
-            return other
+    for known in (*FORMATS.values(), *_OTHERS):
+        if name == known.name:
+            return known
     if name == "float8_e8m0fnu":
         raise UserError(
             "float8_e8m0fnu holds block scales only, with no sign and no zero; "
@@ -125,7 +149,7 @@ def get_format(name: str | Format) -> Format:
     widths = re.fullmatch(r"e(\d{1,3})m(\d{1,3})", str(name))
     if widths is None:
         raise UserError(
-            f"unknown format {name!r}; use one of {', '.join([*INTEGER_FORMATS, *FORMATS])}, "
+            f"unknown format {name!r}; use one of {', '.join(FORMATS)}, "
             "or exponent and mantissa widths such as 'e5m4'"
         )
     exponent_bits, mantissa_bits = map(int, widths.groups())

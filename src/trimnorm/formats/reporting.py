@@ -11,7 +11,7 @@ from rich.console import Console
 from trimnorm.common.tables import Cell, Table, numeric, print_table
 from trimnorm.errors import UserError
 from trimnorm.formats.analysis import RANGE, SEARCHED, GaussianFit, best_std, fit_gaussian
-from trimnorm.formats.catalog import INTEGER_FORMATS, USUAL_FORMATS
+from trimnorm.formats.catalog import USUAL_FORMATS
 from trimnorm.report import charts
 from trimnorm.report.charts import Line
 from trimnorm.report.page import Figure, render_page, save_text
@@ -47,7 +47,7 @@ def report_formats(formats: Sequence[str], mean: float, stds: Sequence[float], o
     """Print the tables and write the page. Without formats or deviations, take the usual ones."""
     if out.suffix.lower() not in (".html", ".htm"):
         raise UserError(f"--out must name an .html file, got {out}")
-    formats = list(dict.fromkeys(formats or ["float32", *USUAL_FORMATS, *INTEGER_FORMATS]))
+    formats = list(dict.fromkeys(formats or ["float32", *USUAL_FORMATS, "int8", "int4"]))
     stds = stds or _USUAL_STDS
     tables, console = _tables(formats, mean, stds), Console(highlight=False)
     console.print(f"Mean {mean:g}. {NOTE}\n")

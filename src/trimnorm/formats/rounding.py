@@ -5,7 +5,7 @@ whose overflow differs between releases.
 """
 
 import math
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -29,12 +29,29 @@ def round_to(
     block_size: int | None = None,
     dim: int = -1,
 ) -> Tensor:
-    """Round `x` to the nearest value of `format`, ties to even; same dtype and device out.
+    """Round each value to the nearest that a format holds, with ties to even.
 
-    Overflow follows ml_dtypes: infinity if the format has one, else NaN if it has one, else the
-    largest value. With `saturate`, it is always the largest value. With `block_size`, each run of
-    that many values along `dim` shares a power-of-two scale and saturates, as in the MX formats.
-    "int8" and "int4" hold the integers up to ±127 and ±7. The gradient passes straight through.
+    The gradient passes straight through, also where a value overflows.
+
+    Args:
+        x: A floating-point tensor.
+        format: A name that `get_format` knows. "int8" and "int4" hold the integers up to ±127
+            and ±7; they always saturate, and keep a NaN.
+        saturate: Turn overflow and inf into the largest value. Otherwise overflow gives what it
+            does in ml_dtypes: inf if the format has it, else NaN if it has that, else the largest
+            value. The float6 and float4 formats turn a NaN into zero.
+        block_size: Let this many neighbours share a scale, as in the MX formats, which use 32. It
+            is the power of two, from 2⁻¹²⁷ to 2¹²⁷, that moves their largest |x| to the format's
+            top exponent. They saturate, and an inf or NaN makes its whole block NaN. The last
+            block may be shorter.
+        dim: The dimension along which blocks run.
+
+    Returns:
+        The rounded values, in the dtype and on the device of `x`.
+
+    Example:
+        >>> round_to(torch.tensor([0.3, 100.0, 500.0]), "float8_e4m3fn", saturate=True)
+        tensor([  0.3125,  96.0000, 448.0000])
     """
     target = get_format(format)
     if not isinstance(x, Tensor) or not x.is_floating_point():
@@ -49,35 +66,57 @@ def round_to(
         )
     if block_size is not None and dim not in range(-max(x.dim(), 1), max(x.dim(), 1)):
         raise UserError(f"dim must be a dimension of shape {tuple(x.shape)}, got {dim!r}")
-    return _StraightThrough.apply(x, target, saturate, block_size, dim)
+
+    def rounded(x: Tensor) -> Tensor:
+        fits_float32 = (
+            target.min_exponent >= -126
+            and target.max_exponent <= 127
+            and target.mantissa_bits <= 23
+        )
+        # Apple's GPUs have no float64.
+        values = x.float() if fits_float32 and x.dtype != torch.float64 else x.double()
+        if block_size is not None:
+            values = map_blocks(lambda blocks: _round_mx(blocks, target), values, block_size, dim)
+        else:
+            values = _round(_saturated(values, target, x.dtype) if saturate else values, target)
+        return values.to(x.dtype)
+
+    return straight_through(rounded, x)
+
+
+def straight_through(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Return `function(x)`, with the gradient of the identity."""
+    return _StraightThrough.apply(x, function) if x.requires_grad else function(x)
+
+
+def map_blocks(function: Callable[[Tensor], Tensor], x: Tensor, size: int, dim: int) -> Tensor:
+    """Cut `dim` into blocks, the last padded with zeros, and apply `function` to (..., size)."""
+    if x.numel() == 0:
+        return x.clone()
+    rows = torch.atleast_1d(x).movedim(dim, -1)
+    length = rows.shape[-1]
+    size = min(size, length)
+    if length % size:
+        rows = F.pad(rows, (0, -length % size))
+    mapped = function(rows.unflatten(-1, (-1, size)))
+    return mapped.flatten(-2)[..., :length].movedim(-1, dim).reshape(x.shape)
 
 
 class _StraightThrough(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(
-        x: Tensor, target: Format, saturate: bool, block_size: int | None, dim: int
-    ) -> Tensor:
-        fits_float32 = (
-            target.min_exponent >= -126
-            and target.max_exponent <= 127
-            and target.mantissa_bits <= 23
-        )
-        if block_size is not None:
-            return _round_blocks(x.double(), target, block_size, dim).to(x.dtype)
-        wide = x.float() if fits_float32 and x.dtype != torch.float64 else x.double()
-        if saturate:
-            wide = _saturated(wide, target, x.dtype)
-        return _round(wide, target).to(x.dtype)
+    def forward(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        # Autograd forbids changing in place an output that is a view of something made in here.
+        return function(x).detach()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: object, inputs: object, output: object) -> None:
         pass
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return gradient, None, None, None, None
+    def backward(ctx: object, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
 
 
 def _binade(x: Tensor) -> Tensor:
@@ -117,17 +156,11 @@ def _round(x: Tensor, target: Format) -> Tensor:
     return rounded.masked_fill(overflowed, beyond).copysign(x)
 
 
-def _round_blocks(x: Tensor, target: Format, block_size: int, dim: int) -> Tensor:
-    """Scale each block so that its largest value lands in the format's top binade."""
-    if x.numel() == 0:
-        return x.clone()
-    rows = torch.atleast_1d(x).movedim(dim, -1)
-    length = rows.shape[-1]
-    block_size = min(block_size, length)
-    blocks = F.pad(rows, (0, -length % block_size)).unflatten(-1, (-1, block_size))
+def _round_mx(blocks: Tensor, target: Format) -> Tensor:
+    """Scale each row so that its largest value lands in the format's top binade."""
     peak = blocks.abs().amax(-1, keepdim=True)
-    scale = _binade(peak) / 2.0**target.max_exponent
-    scale = scale.clamp(1 / _LARGEST_BLOCK_SCALE, _LARGEST_BLOCK_SCALE)
-    scale = scale.masked_fill(~peak.isfinite(), math.nan)
-    rounded = _round(_saturated(blocks / scale, target, x.dtype), target) * scale
-    return rounded.flatten(-2)[..., :length].movedim(-1, dim).reshape(x.shape)
+    # The scale's inverse, since the least scale is subnormal in float32 and a GPU may flush it.
+    factor = torch.full_like(peak, 2.0**target.max_exponent) / _binade(peak)
+    factor = factor.clamp(1 / _LARGEST_BLOCK_SCALE, _LARGEST_BLOCK_SCALE)
+    factor = factor.masked_fill(~peak.isfinite(), math.nan)
+    return _round(_saturated(blocks * factor, target, blocks.dtype), target) / factor
