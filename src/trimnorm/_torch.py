@@ -22,6 +22,8 @@ assert_in_graph = torch._assert_async
 has_storage = torch._C._has_storage
 is_lazy_zero = Tensor._is_zerotensor
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
+innermost_function_mode = torch.overrides._get_current_function_mode
+REPLICATE_METHOD = "_replicate_for_data_parallel"  # of a module; `nn.DataParallel` calls it
 base_of_view = attrgetter("_base")
 version_of = attrgetter("_version")  # counts a tensor's changes in place
 without_function_modes = torch._C.DisableTorchFunction
@@ -63,6 +65,13 @@ def count_holders(storage: torch.UntypedStorage) -> int:
 def compiler_is_loaded() -> bool:
     """It takes seconds to load, and until it is loaded nothing is compiled."""
     return "torch._dynamo" in sys.modules
+
+
+def count_graph_breaks(reason: str) -> int:
+    """How often the compiler has broken a graph with this text in its reason."""
+    from torch._dynamo.utils import counters
+
+    return sum(count for text, count in counters["graph_break"].items() if reason in text)
 
 
 def process_group_named(name: Any) -> "dist.ProcessGroup | None":

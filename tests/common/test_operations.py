@@ -130,6 +130,14 @@ def test_checkpointings_second_pass_is_watched():
     assert not model.body[0].weight.grad.any()
 
 
+def test_a_call_that_is_turned_down_runs_without_the_mode():
+    model, seen = nn.Sequential(nn.Linear(4, 4), nn.Identity(), nn.Linear(4, 4)), []
+    model[1].forward = lambda x: seen.append(torch.overrides.has_torch_function((x,))) or x + 1
+    with zeroed(model, when=lambda module, args, kwargs: module is not model[1]):
+        assert not model(X).any()
+    assert seen == [False]
+
+
 def test_a_second_block_of_the_same_kind_is_refused():
     with zeroed(model := Net()):
         with pytest.raises(UserError, match=r"already inside trimnorm\.simulate"):
@@ -137,7 +145,7 @@ def test_a_second_block_of_the_same_kind_is_refused():
         assert not model(X).any()
 
 
-@pytest.mark.parametrize("way", ["module", "function", "in place", "forward"])
+@pytest.mark.parametrize("way", ["module", "stock module", "function", "in place", "forward"])
 def test_only_the_watched_model_runs_eagerly(way):
     torch.compiler.reset()
     runs = []

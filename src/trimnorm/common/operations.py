@@ -21,12 +21,13 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from trimnorm._torch import REPLICATE_METHOD, count_graph_breaks, innermost_function_mode
 from trimnorm.errors import UserError
 
 Handler = Callable[[Callable, tuple, dict], object]  # (operation, args, kwargs) to its result
 
-_REPLICATE = "_replicate_for_data_parallel"
-_WRAPPED_METHODS = "forward", "__getstate__", _REPLICATE
+_EAGER_REASON = "trimnorm runs this model eagerly within its block; compile without fullgraph=True"
+_WRAPPED_METHODS = "forward", "__getstate__", REPLICATE_METHOD
 _watched: dict[str, WeakSet[nn.Module]] = defaultdict(WeakSet)
 
 
@@ -70,6 +71,7 @@ def watch_operations(
             "or use a copy of the model"
         )
     mode = _Mode(handlers, otherwise, around, outermost, when)
+    graph_breaks = count_graph_breaks(_EAGER_REASON)
     _watched[block].update(modules.values())
     try:
         for name, module in modules.items():
@@ -80,6 +82,8 @@ def watch_operations(
         _watched[block].difference_update(modules.values())
         for module in modules.values():
             _unwrap(vars(module), only_closed=True)
+        if count_graph_breaks(_EAGER_REASON) > graph_breaks:
+            torch.compiler.reset()  # a compiled caller would keep the break for good
 
 
 def has_replaced_forward(module: nn.Module) -> bool:
@@ -114,7 +118,16 @@ class _Mode(TorchFunctionMode):
         """Call a module's forward. The outermost call in a thread turns the mode on."""
         thread = threading.get_ident()
         if self.when and not self.when(module, args, kwargs):
-            return forward(*args, **kwargs)
+            if innermost_function_mode() is not self:
+                return forward(*args, **kwargs)
+            # Torch's transformer layers leave their fast path under any mode.
+            self.threads.discard(thread)
+            self.__exit__(None, None, None)
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                self.__enter__()
+                self.threads.add(thread)
         if thread in self.threads:
             with self.around(name) if self.around else nullcontext():
                 return forward(*args, **kwargs)
@@ -183,8 +196,10 @@ def _wrap(module: nn.Module, name: str, mode: _Mode) -> None:
         return _unwrap(dict(state)) if isinstance(state, dict) else state
 
     def replicate(self: nn.Module) -> nn.Module:
-        replica = original(self, _REPLICATE)()
-        if vars(replica).get(_REPLICATE) is vars(self)[_REPLICATE]:  # else another block did this
+        replica = original(self, REPLICATE_METHOD)()
+        if (
+            vars(replica).get(REPLICATE_METHOD) is vars(self)[REPLICATE_METHOD]
+        ):  # else another block did this
             _unwrap(vars(replica))
         _wrap(replica, name, mode)
         return replica
@@ -193,8 +208,7 @@ def _wrap(module: nn.Module, name: str, mode: _Mode) -> None:
     signed = getattr(module.forward, "__func__", type(module).forward)
     functools.update_wrapper(forward, signed, updated=())
     forward.__name__ = "forward"
-    reason = "trimnorm runs this model eagerly within its block; compile without fullgraph=True"
-    functions = torch.compiler.disable(forward, reason=reason), getstate, replicate
+    functions = torch.compiler.disable(forward, reason=_EAGER_REASON), getstate, replicate
     for key, function in zip(_WRAPPED_METHODS, functions, strict=True):
         vars(function)["trimnorm_wrapper"] = _Wrapper(mode, function, replaced[key])
         vars(module)[key] = MethodType(function, module)
