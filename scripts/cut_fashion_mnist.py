@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from trimnorm.datasets import DataConfig
 from trimnorm.datasets.idx import IdxFolder
 from trimnorm.datasets.loading import EMBEDDED_FOLDER
 
@@ -29,7 +30,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=EMBEDDED_FOLDER)
     arguments = parser.parse_args()
     for split, size in SIZES.items():
-        pixels, labels = IdxFolder(arguments.source).read(split).limited(size)
+        pixels, labels = IdxFolder(arguments.source, DataConfig()).read(split).limited(size)
         write_idx(arguments.out / f"{split}-images-idx3-ubyte.gz", pixels[:, 0])
         write_idx(arguments.out / f"{split}-labels-idx1-ubyte.gz", labels)
 

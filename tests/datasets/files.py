@@ -91,5 +91,5 @@ def edit_json(path, change):
 
 def joined(batches):
     """All inputs and all targets, as two tensors."""
-    inputs, targets = zip(*batches, strict=True)
+    inputs, targets, _ = zip(*batches, strict=True)
     return torch.cat(inputs), torch.cat(targets)

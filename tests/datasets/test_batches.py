@@ -7,6 +7,7 @@ import torch
 
 from tests.datasets.files import joined, write_image_folders
 from trimnorm.datasets import DataConfig, load_data
+from trimnorm.datasets.workers import workers_kept
 from trimnorm.errors import UserError
 
 USER_DATA = """
@@ -82,6 +83,17 @@ def test_the_ranks_together_hold_the_batch_of_one_process(load):
 
 def test_workers_do_not_change_the_batches(load):
     assert torch.equal(epoch(load(workers=2)), epoch(load(workers=0)))
+
+
+def test_kept_workers_let_an_epoch_go_on_after_another_has_been_read(load):
+    data = load(workers=1)
+    expected = epoch(load())
+    with workers_kept():
+        batches = data.train_batches(6, seed=1, epoch=2)
+        first = next(batches)
+        assert torch.equal(epoch(data), expected)
+        assert torch.equal(joined([first, *batches])[0], expected)
+        assert torch.equal(epoch(data), expected)
 
 
 @pytest.mark.parametrize("world_size", [2, 4, 12])

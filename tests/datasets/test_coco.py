@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +9,7 @@ from torchvision.ops import masks_to_boxes
 
 from tests.datasets.files import edit_json, exif_with, noise, write_coco
 from trimnorm.datasets import DataConfig, DataInfo, data_task, find_source, load_data
-from trimnorm.datasets.coco_masks import _unpack
+from trimnorm.datasets.coco_objects import _unpack
 from trimnorm.errors import UserError
 
 HERE = DataConfig(path=".", workers=0)
@@ -41,7 +43,7 @@ def test_boxes_and_masks_follow_the_image_when_it_flips(root):
     on_the_right = set()
     for epoch in range(3):
         (batch,) = data.train_batches(4, seed=0, epoch=epoch)
-        for image, target in zip(*batch, strict=True):
+        for image, target in zip(batch.inputs, batch.targets, strict=True):
             assert torch.equal(target["masks"].float(), image[:1])
             outline = masks_to_boxes(target["masks"]) + torch.tensor([0, 0, 1, 1])
             assert torch.equal(target["boxes"], outline)
@@ -83,12 +85,18 @@ def test_two_training_files_need_a_choice(root):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda file: file.pop("categories"), "'categories' is missing"),
-        (lambda file: file["annotations"][1].update(bbox=[1, 2]), r"annotations\[1\]: the bbox"),
+        (lambda file: file.pop("categories"), "categories is missing"),
+        (
+            lambda file: file["annotations"][1].update(bbox=[1, 2]),
+            r"annotations\[1\]: bbox\[2\] is missing",
+        ),
         (lambda file: file["annotations"][1].update(image_id=3), "no image has the id 3"),
         (lambda file: file["annotations"][1].update(category_id=3), "no category has the id 3"),
         (lambda file: file["images"][1].update(file_name="gone.png"), r'"gone\.png", which is not'),
-        (lambda file: file["images"][2].update(width=float("inf")), r"images\[2\]: .*infinity"),
+        (
+            lambda file: file["images"][2].update(width=float("inf")),
+            r"images\[2\].width should .*inf",
+        ),
         (lambda file: file["categories"][0].update(name="other"), "number the categories alike"),
         (lambda file: [item.pop("segmentation") for item in file["annotations"]], "needs masks"),
     ],
@@ -105,8 +113,8 @@ def test_an_image_resized_after_annotation_is_named(root):
         val_boxes(root)
 
 
-def masks_lie_on_the_objects(root):
-    (batch,) = load_data(HERE, root).val_batches(8)
+def masks_lie_on_the_objects(root, **keys):
+    (batch,) = load_data(replace(HERE, **keys), root).val_batches(8)
     annotated = zip(batch.inputs[:4], batch.targets[:4], strict=True)
     return all(torch.equal(target["masks"].float(), image[:1]) for image, target in annotated)
 
@@ -118,24 +126,24 @@ def tag(file, orientation, stored_as=None):
 
 
 @pytest.mark.parametrize("orientation", [2, 3, 4])
-def test_a_turn_that_keeps_the_size_leaves_the_masks_on_the_stored_pixels(root, orientation):
+def test_a_turn_that_keeps_the_size_needs_the_orientation_named(root, orientation):
     tag(root / "val2017/0.png", orientation)
-    with pytest.warns(UserWarning, match=r"0\.png has a tag.*as stored"):
-        assert masks_lie_on_the_objects(root)
+    with pytest.raises(UserError, match=r"0\.png has a tag.*data\.orientation"):
+        masks_lie_on_the_objects(root)
+    assert masks_lie_on_the_objects(root, orientation="stored")
+    assert not masks_lie_on_the_objects(root, orientation="upright")
 
 
-@pytest.mark.filterwarnings("error:.*has a tag")
+def test_a_photo_that_may_be_either_way_round_is_refused_before_training(root):
+    Image.new("RGB", (64, 48)).save(root / "train2017/1.png", "JPEG", exif=exif_with(3))
+    with pytest.raises(UserError, match=r"1\.png has a tag"):
+        load_data(HERE, root)
+
+
 @pytest.mark.parametrize("orientation", [5, 6, 7, 8])
-def test_a_sideways_photo_annotated_as_stored_shows_that_the_others_are(root, orientation):
-    tag(root / "val2017/0.png", 3)
+def test_a_sideways_photo_is_read_the_way_round_that_has_its_annotated_size(root, orientation):
+    tag(root / "val2017/0.png", 6, Image.Transpose.ROTATE_90)
     tag(root / "val2017/1.png", orientation)
-    assert masks_lie_on_the_objects(root)
-
-
-@pytest.mark.filterwarnings("error:.*has a tag")
-def test_a_sideways_photo_annotated_upright_shows_that_the_others_are(root):
-    tag(root / "val2017/0.png", 3, Image.Transpose.ROTATE_180)
-    tag(root / "train2017/1.png", 6, Image.Transpose.ROTATE_90)
     assert masks_lie_on_the_objects(root)
 
 
@@ -177,9 +185,9 @@ def runs(counts, size=(48, 64)):
         ([[4 / 64, 6 / 48, 24 / 64, 6 / 48, 4 / 64, 18 / 48]], "in pixels"),
         ([[40, 30, 50, 30, 50, 40]], "spans x 40 to 50"),
         ([[4, 6, 24, 6, 4, 1e9]], "far outside"),
-        ([[4, 6, 24, 6, 4, None]], "nan"),
+        ([[4, 6, 24, 6, 4, None]], "valid number, got None"),
         ([[4, 6, 24, 6, 4, 18, 5]], "7 numbers"),
-        ([runs([3072])], "dict"),
+        ([runs([3072])], "valid list"),
     ],
 )
 def test_a_mask_that_cannot_be_right_is_named(root, segmentation, message):

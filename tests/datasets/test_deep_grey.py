@@ -10,6 +10,7 @@ from tests.datasets.files import joined, write_coco
 from trimnorm.datasets import DataConfig, Preprocessing, load_data, read_image
 from trimnorm.datasets.deep_grey import measure_levels
 from trimnorm.datasets.examples import Feed, from_path
+from trimnorm.errors import UserError
 
 KINDS = [
     (".png", np.uint16, 255),
@@ -82,10 +83,10 @@ def test_values_that_are_not_finite_do_not_set_the_scale(tmp_path):
     assert shades(tmp_path / "holes.tif").tolist() == [0, 0, 64, 255, 255]
 
 
-def test_a_file_that_blanks_the_others_is_named(tmp_path):
+def test_a_file_that_blanks_the_others_is_refused(tmp_path):
     files = [write_ramp(tmp_path / f"{number}.tif", np.float32, 1) for number in range(3)]
     files.append(write_ramp(tmp_path / "gap.tif", np.float32, 1, bottom=-9999))
-    with pytest.warns(UserWarning, match=r"nearly blank.*gap\.tif has values from -9999"):
+    with pytest.raises(UserError, match=r"under 8 shades.*gap\.tif has values from -9999"):
         measure_levels(files)
 
 
@@ -99,10 +100,9 @@ def write_deep_colour(path, value):
     return path
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_deep_colour_that_would_read_as_black_is_named(tmp_path):
+def test_deep_colour_that_would_read_as_black_is_refused(tmp_path):
     dim, bright = (write_deep_colour(tmp_path / f"{top}.png", top) for top in (4095, 65535))
     assert measure_levels([dim, bright]) is None
     assert shades(bright).tolist() == [255]
-    with pytest.warns(UserWarning, match=r"4095\.png use at most 12"):
+    with pytest.raises(UserError, match=r"4095\.png, use at most 12"):
         measure_levels([dim])

@@ -59,8 +59,7 @@ def test_stray_files_and_folders_change_nothing(tmp_path):
     shutil.copy(tmp_path / "train/ant/0.png", tmp_path / "train/cover.png")
     (tmp_path / "train/ant/0.png").rename(tmp_path / "train/ant/0.PNG")
     (tmp_path / "train/bee/._0.png").touch()
-    with pytest.warns(UserWarning, match=r"1 file .*a notes folder/notes\.txt"):
-        found = joined(load_data(HERE, tmp_path).train_batches(8, seed=0, epoch=0))
+    found = joined(load_data(HERE, tmp_path).train_batches(8, seed=0, epoch=0))
     assert all(map(torch.equal, found, expected))
 
 
@@ -121,7 +120,7 @@ def test_pictures_of_an_unread_kind_are_named_and_no_class_vanishes(tmp_path):
         load_data(HERE, tmp_path)
     (tmp_path / "train/dog").mkdir()
     (tmp_path / "train/dog/IMG_2.HEIC").touch()
-    with pytest.raises(UserError, match=r"dog has 1 file .*IMG_2\.HEIC"):
+    with pytest.raises(UserError, match=r"dog would be a class.*IMG_2\.HEIC"):
         find_source(HERE, tmp_path)
 
 

@@ -31,7 +31,10 @@ def test_the_script_cuts_the_embedded_slice(tmp_path):
     script = Path(__file__).parents[2] / "scripts" / "cut_fashion_mnist.py"
     subprocess.run([sys.executable, script, "--out", tmp_path], check=True)
     for split in ["train", "t10k"]:
-        cut, shipped = IdxFolder(tmp_path).read(split), IdxFolder(EMBEDDED_FOLDER).read(split)
+        cut, shipped = (
+            IdxFolder(tmp_path, DataConfig()).read(split),
+            IdxFolder(EMBEDDED_FOLDER).read(split),
+        )
         assert all(map(np.array_equal, cut, shipped))
 
 
@@ -86,4 +89,4 @@ def test_a_file_is_unpacked_by_its_content_not_its_name(tmp_path):
     images, labels = tmp_path / "train-images-idx3-ubyte", tmp_path / "train-labels-idx1-ubyte"
     images.write_bytes(gzip.compress(images.read_bytes()))
     labels.rename(f"{labels}.gz")
-    assert np.array_equal(IdxFolder(tmp_path).read("train").pixels[:, 0], pixels)
+    assert np.array_equal(IdxFolder(tmp_path, DataConfig()).read("train").pixels[:, 0], pixels)

@@ -86,10 +86,7 @@ def test_listing_finds_images_at_any_depth_and_nothing_else(tmp_path):
         Image.new("L", (9, 9)).save(tmp_path / name)
     (tmp_path / "a" / "Thumbs.db").touch()
     (tmp_path / "a" / "circle").symlink_to(tmp_path)
-    files = list_images(tmp_path)
-    found = [(file.name, file.label) for file in files]
-    assert found == [("a/1.JPEG", "a"), ("b/c/é 2.jpeg", "c"), ("top.PNG", None)]
-    assert Preprocessing(8, 8)(read_image(files[2].path)).shape == (3, 8, 8)
+    assert list_images(tmp_path) == ["a/1.JPEG", "b/c/é 2.jpeg", "top.PNG"]
 
 
 def test_a_folder_without_images_is_refused(tmp_path):
@@ -104,7 +101,7 @@ def test_listing_names_the_pictures_that_it_cannot_read(tmp_path):
     for name in "b.jpg", "b.nef":
         (tmp_path / name).touch()
     with pytest.warns(UserWarning, match=r"1 file .*\(a\.HEIC\)"):
-        assert [file.name for file in list_images(tmp_path)] == ["b.jpg"]
+        assert list_images(tmp_path) == ["b.jpg"]
 
 
 def test_the_default_preprocessing_is_torchvisions_for_imagenet():

@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 from torchvision import datasets
 
-from tests.datasets.files import joined, noise, write_coco, write_idx_folder, write_image_folders
-from trimnorm.datasets import DataConfig, DataInfo, find_source, load_data
+from tests.datasets.files import joined, noise, write_idx_folder, write_image_folders
+from trimnorm.datasets import DataConfig, DataInfo, find_source, fingerprint_data, load_data
 from trimnorm.errors import UserError
 
 SLICE = "fashion-mnist-small"
@@ -25,10 +25,7 @@ SLICE = "fashion-mnist-small"
         ({"name": SLICE, "path": "photos"}, "data.path does not apply"),
         ({"path": "photos", "download": True}, "data.download does not apply"),
         ({"name": "mine:make", "image_size": 32}, "data.image_size does not apply"),
-        ({"name": SLICE, "corrupt_fraction": 5}, "between 0 and 1, got 5"),
-        ({"name": SLICE, "corrupt_fraction": float("nan")}, "between 0 and 1"),
-        ({"name": SLICE, "corrupt_scale": float("inf")}, "must be finite"),
-        ({"name": SLICE, "train_limit": 1}, "at least 2"),
+        ({"name": SLICE, "orientation": "stored"}, "data.orientation does not apply"),
     ],
 )
 def test_a_wrong_table_is_refused_with_the_remedy(tmp_path, keys, message):
@@ -41,25 +38,6 @@ def test_a_wrong_table_is_refused_with_the_remedy(tmp_path, keys, message):
 def test_enlarging_a_resident_set_past_the_memory_limit_is_refused(tmp_path):
     with pytest.raises(UserError, match="over the limit"):
         load_data(DataConfig(SLICE, image_size=4000), tmp_path)
-
-
-@pytest.mark.parametrize(
-    ("write", "file"),
-    [
-        (write_idx_folder, "t10k-images-idx3-ubyte"),
-        (lambda root: write_image_folders(root, 8), "train/bee/3.png"),
-        (write_coco, "annotations/instances_val2017.json"),
-        (write_coco, "train2017/0.png"),
-    ],
-)
-def test_the_fingerprint_survives_a_copy_and_notices_one_changed_byte(tmp_path, write, file):
-    write(tmp_path / "old")
-    shutil.copytree(tmp_path / "old", tmp_path / "new", copy_function=shutil.copyfile)
-    original = find_source(DataConfig(path="old"), tmp_path).fingerprint()
-    assert find_source(DataConfig(path="new"), tmp_path).fingerprint() == original
-    changed = tmp_path / "new" / file
-    changed.write_bytes(changed.read_bytes()[:-1] + b"?")
-    assert find_source(DataConfig(path="new"), tmp_path).fingerprint() != original
 
 
 def test_loading_again_reuses_the_samples_until_the_files_change(tmp_path):
@@ -94,9 +72,7 @@ def test_fashion_mnist_comes_from_its_mirror_and_keeps_its_fingerprint(tmp_path,
     asked = DataConfig("fashion-mnist", "sets", download=True)
     assert load_data(asked, tmp_path).info == DataInfo("classification", 3, (1, 28, 28), 24, 7)
     offline = DataConfig("fashion-mnist", "sets")
-    assert (
-        find_source(offline, tmp_path).fingerprint() == find_source(asked, tmp_path).fingerprint()
-    )
+    assert fingerprint_data(offline, tmp_path) == fingerprint_data(asked, tmp_path)
 
 
 @pytest.mark.parametrize("path", [".", "FashionMNIST", "FashionMNIST/raw"])

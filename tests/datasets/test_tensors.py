@@ -4,7 +4,7 @@ import torch
 from torch.utils.data import Subset, TensorDataset
 
 from trimnorm.datasets.streamed import StreamedSplit
-from trimnorm.datasets.tensors import tensor_split
+from trimnorm.datasets.user_data import TensorSplit, UserSamples
 
 CPU = torch.device("cpu")
 
@@ -14,8 +14,10 @@ def test_batches_have_the_bits_and_strides_of_streamed_ones(shape):
     inputs = torch.randn(shape, dtype=torch.float64).movedim(0, -1).contiguous().movedim(-1, 0)
     dataset = Subset(TensorDataset(inputs, torch.arange(6)), [4, -1, 0, 2])
     plan = [np.array([3, 1, 0]), np.array([2])]
-    quick = tensor_split(dataset, np.arange(4), CPU).batches(plan, None)
-    for ours, theirs in zip(quick, StreamedSplit(dataset, CPU, 0).batches(plan, None), strict=True):
+    samples = UserSamples(dataset, np.arange(4))
+    assert isinstance(samples.as_split(CPU, 0), TensorSplit)
+    quick = samples.as_split(CPU, 0).batches(plan, None)
+    for ours, theirs in zip(quick, StreamedSplit(samples, CPU, 0).batches(plan, None), strict=True):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_stride=True)
 
 
@@ -24,4 +26,5 @@ def test_a_dataset_that_changes_its_samples_is_left_to_do_so():
         def __getitem__(self, index):
             return 2 * self.tensors[0][index], 0
 
-    assert tensor_split(Doubled(torch.ones(2), torch.ones(2)), np.arange(2), CPU) is None
+    samples = UserSamples(Doubled(torch.ones(2), torch.ones(2)), np.arange(2))
+    assert isinstance(samples.as_split(CPU, 0), StreamedSplit)

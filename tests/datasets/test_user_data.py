@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from trimnorm.datasets import DataConfig, DataInfo, find_source, load_data
+from trimnorm.datasets import DataConfig, DataInfo, find_source, fingerprint_data, load_data
 from trimnorm.errors import UserError
 
 
@@ -17,9 +17,9 @@ def test_a_function_gets_its_args_and_its_path(tmp_path, reference):
     (tmp_path / "labels.txt").write_text("01410")
     config = DataConfig(reference, "labels.txt", args={"width": 7})
     assert load_data(config, tmp_path).info == DataInfo("classification", 5, (7,), 5, 2)
-    before = find_source(config, tmp_path).fingerprint()
+    before = fingerprint_data(config, tmp_path)
     (tmp_path / "labels.txt").write_text("01411")
-    assert find_source(config, tmp_path).fingerprint() != before
+    assert fingerprint_data(config, tmp_path) != before
 
 
 def test_inputs_may_be_dicts_and_targets_floats(tmp_path):
@@ -42,7 +42,7 @@ def test_inputs_may_be_dicts_and_targets_floats(tmp_path):
 def test_samples_may_carry_an_id(tmp_path, rows):
     write_maker(tmp_path / "mine.py", f"[{rows}] * 2")
     data = load_data(DataConfig("mine:make", workers=0), tmp_path)
-    ((inputs, targets),) = data.val_batches(5)
+    ((inputs, targets, _),) = data.val_batches(5)
     assert (inputs[:, 0].tolist(), targets.tolist()) == ([0, 1, 2, 3, 4], [0, 1, 0, 1, 0])
     assert data.info.classes == 2
 
@@ -53,12 +53,9 @@ def test_two_studies_may_give_their_modules_the_same_name(tmp_path):
         assert load_data(DataConfig("mine:make"), tmp_path / str(count)).info.train_size == count
 
 
-def test_checking_and_fingerprinting_run_no_user_code(tmp_path):
-    file = tmp_path / "mine.py"
-    file.write_text("raise SystemExit\ndef make(): ...")
-    before = find_source(DataConfig("mine:make"), tmp_path).fingerprint()
-    file.write_text("raise SystemExit\ndef make(): 1")
-    assert find_source(DataConfig("mine:make"), tmp_path).fingerprint() != before
+def test_checking_runs_no_user_code(tmp_path):
+    (tmp_path / "mine.py").write_text("raise SystemExit\ndef make(): ...")
+    assert find_source(DataConfig("mine:make"), tmp_path).function.name == "make"
 
 
 @pytest.mark.parametrize(
@@ -91,7 +88,7 @@ def test_a_module_hidden_by_one_already_imported_is_refused(tmp_path):
         ("[], []", {}, "empty or cannot be indexed"),
         ("[[torch.ones(3)] * 2] * 2", {}, r"must be \(input, target\)"),
         ("[[(object(), 1)] * 2] * 2", {}, "do not stack"),
-        ("[[(1, 1)] * 2] * 2", {"corrupt_fraction": 0.5}, "spoils float tensors"),
+        ("[[(1, 1)] * 2] * 2", {"corrupt_fraction": 0.5}, "inputs that are float tensors"),
     ],
 )
 def test_unusable_data_is_refused_with_the_cause(tmp_path, returned, keys, message):

@@ -14,8 +14,10 @@ def images(shape, classes=7):
     return DataInfo("classification", classes, shape, 8, 8)
 
 
-def task(config, info, base, own_targets=None):
-    return build_task(config, Data(info, None, None, DataConfig(), own_targets=own_targets), base)
+def task(config, info, base, targets=None):
+    return build_task(
+        config, Data(info, None, None, DataConfig(), example=Batch(None, targets)), base
+    )
 
 
 def norms(model):
@@ -96,7 +98,6 @@ def test_a_training_step_of_the_slim_detector_reaches_every_norm(tmp_path):
         ({"name": "timm/efficientnet_b00"}, None, 'did you mean "timm/efficientnet_b0"'),
         ({"name": "lenet5", "width": 2}, None, "model.width does not apply"),
         ({"name": "resnet18", "head": "pool"}, None, "model.head does not apply"),
-        ({"width": 0}, None, "must be above 0"),
         ({"name": "mask-rcnn"}, "classification", "needs COCO data"),
         ({"name": "resnet18"}, "detection", 'needs "mask-rcnn"'),
         ({"name": "mask-rcnn", "args": {"minsize": 1}}, None, 'did you mean "min_size"'),
@@ -133,7 +134,6 @@ def test_regression_needs_and_takes_a_loss_of_its_own(tmp_path, loss):
     regression = task(ModelConfig(loss=loss), info, tmp_path, batch.targets)
     assert isinstance(regression, Regression)
     assert regression.loss(nn.Identity(), batch) == 3
-    assert regression.scores(*batch) == {}
     with pytest.raises(UserError, match=r"name your own as model\.loss"):
         task(ModelConfig(), info, tmp_path, batch.targets).loss(nn.Identity(), batch)
 

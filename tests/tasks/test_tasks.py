@@ -17,7 +17,7 @@ CPU = Replica(torch.device("cpu"))
 
 def own_task(targets, loss):
     info = DataInfo("classification", None, (2,), 3, 3)
-    data = Data(info, None, None, DataConfig(), own_targets=targets)
+    data = Data(info, None, None, DataConfig(), example=Batch(None, targets))
     return build_task(ModelConfig(loss=loss), data, Path())
 
 
@@ -51,6 +51,12 @@ def test_mae_and_r2_are_those_of_all_ranks_samples_even_far_from_zero(shape):
     r2 = 1 - errors.square().sum() / (targets - targets.mean(0)).square().sum()
     expected = {MAE: errors.abs().mean().item(), R2: 100 * r2.item()}
     assert ranks[2].metrics(together) == pytest.approx(expected)
+
+
+def test_the_loss_leaves_out_the_rows_that_a_filter_drops():
+    batch = Batch(torch.zeros(3), torch.tensor([1, torch.nan, 3]))
+    task = own_task(batch.targets, "torch.nn:L1Loss")
+    assert task.loss(nn.Identity(), batch, lambda o, t: (o[t.isfinite()], t[t.isfinite()])) == 2
 
 
 def test_outputs_of_another_shape_than_the_targets_get_only_their_loss():

@@ -1,7 +1,8 @@
-"""Images, or a user's own samples, from disk to batches."""
+"""From files on disk, or a user's Datasets, to batches."""
 
-from trimnorm.datasets.batches import Batch, Data, DataInfo, Labelling
+from trimnorm.common.batches import Batch
 from trimnorm.datasets.config import DataConfig
-from trimnorm.datasets.images import ImageFile, list_images, read_image
-from trimnorm.datasets.loading import data_task, find_source, load_data
+from trimnorm.datasets.data import Data, DataInfo, TaskKind
+from trimnorm.datasets.images import list_images, read_image
+from trimnorm.datasets.loading import data_task, find_source, fingerprint_data, load_data
 from trimnorm.datasets.transforms import Preprocessing

@@ -1,28 +1,31 @@
 """COCO images with their boxes and masks, in the form that torchvision's detectors take."""
 
 import importlib.util
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from PIL import Image
+from PIL.Image import Transpose
 
-from trimnorm.common.fingerprints import combine, digest_file, digest_files
+from trimnorm.common.batches import Batch
 from trimnorm.common.names import as_on_disk
-from trimnorm.datasets.batches import Batch, Data, DataInfo
-from trimnorm.datasets.coco_file import CocoFile, CocoImage, is_target, read_coco
-from trimnorm.datasets.coco_masks import decode_mask
-from trimnorm.datasets.coco_pictures import CocoPictures
+from trimnorm.datasets.coco_objects import CocoImage, decode_mask, is_target
 from trimnorm.datasets.config import DataConfig
-from trimnorm.datasets.deep_grey import measure_levels
+from trimnorm.datasets.data import Data, DataInfo, Source
+from trimnorm.datasets.deep_grey import Levels, measure_levels
 from trimnorm.datasets.folders import VAL_NAMES
-from trimnorm.datasets.images import walk_images
-from trimnorm.datasets.streamed import Sample, StreamedSplit
+from trimnorm.datasets.images import find_turn, read_with_turn, walk_images
+from trimnorm.datasets.streamed import StreamedSplit
 from trimnorm.datasets.subsets import scattered
 from trimnorm.errors import UserError
 
+# Every other turn undoes itself.
+_UNDO = {Transpose.ROTATE_90: Transpose.ROTATE_270, Transpose.ROTATE_270: Transpose.ROTATE_90}
 _BESIDE_IMAGES = "_annotations.coco.json"
 
 
@@ -34,15 +37,16 @@ class CocoSamples:
     images: list[CocoImage]
     label_of: dict[int, int]
     flip: bool
-    pictures: CocoPictures
+    levels: Levels | None
+    orientation: str | None
 
     def __len__(self) -> int:
         return len(self.images)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, dict[str, Tensor]]:
+    def __getitem__(self, index: int) -> Batch:
         entry = self.images[index]
         width, height = entry.width, entry.height
-        picture = self.pictures.read(self.folder, entry)
+        picture = self.picture(entry)
         image = torch.from_numpy(np.array(picture)).permute(2, 0, 1).contiguous() / 255
         objects = [item for item in entry.objects if is_target(item, width, height)]
         boxes = torch.tensor([item["bbox"] for item in objects]).reshape(-1, 4)
@@ -55,13 +59,40 @@ class CocoSamples:
             image, masks = image.flip(2), masks.flip(2)
             boxes[:, [0, 2]] = width - boxes[:, [2, 0]]
         labels = torch.tensor([self.label_of[item["category_id"]] for item in objects]).long()
-        image_id = torch.tensor(index)
-        return image, {"boxes": boxes, "labels": labels, "masks": masks, "image_id": image_id}
+        target = {"boxes": boxes, "labels": labels, "masks": masks, "image_id": torch.tensor(index)}
+        return Batch(image, target)
 
-    def ground_truth(self) -> dict[str, Any]:
-        """These images as a COCO file, with the image ids and the labels that the samples have."""
+    def picture(self, entry: CocoImage) -> Image.Image:
+        """Read an image the way round that it was annotated.
+
+        Some labelling tools show a photo upright, by its orientation tag, and others as its pixels
+        are stored. Where the annotated size fits both, only `data.orientation` can tell.
+        """
+        path = self.folder / entry.file_name
+        upright, turn = read_with_turn(path, self.levels)
+        views = {"upright": upright}
+        if turn is not None:
+            views["stored"] = upright.transpose(_UNDO.get(turn, turn))
+        fitting = [view for view in views.values() if view.size == (entry.width, entry.height)]
+        if not fitting:
+            raise UserError(
+                f"{path} is {upright.width} × {upright.height}, but was annotated at "
+                f"{entry.width} × {entry.height}; use the original image"
+            )
+        if len(fitting) == 1:
+            return fitting[0]
+        if self.orientation is None:
+            raise UserError(
+                f"{path} has a tag that turns or mirrors it, and its annotations may lie on either "
+                'view; set data.orientation = "upright" if your labelling tool showed it as a '
+                'photo viewer does, or "stored" if it ignored the tag'
+            )
+        return views[self.orientation]
+
+    def ground_truth(self) -> dict[str, object]:
+        """Return these images as a COCO file, with the image ids and labels of the samples."""
         annotations = [
-            item | {"image_id": index, "category_id": self.label_of[item["category_id"]]}
+            {**item, "image_id": index, "category_id": self.label_of[item["category_id"]]}
             for index, entry in enumerate(self.images)
             for item in entry.objects
         ]
@@ -77,12 +108,12 @@ class CocoSamples:
         }
 
 
-def _as_lists(samples: list[Sample]) -> Batch:
-    return Batch([image for image, _ in samples], [target for _, target in samples])
+def _as_lists(samples: Sequence[Batch]) -> Batch:
+    return Batch([sample.inputs for sample in samples], [sample.targets for sample in samples])
 
 
 def find_annotations(root: Path, split: str) -> list[Path]:
-    """In COCO's own layout, or in the one that labelling tools export."""
+    """Return a split's files, in COCO's own layout, or in the one that labelling tools export."""
     own_layout = sorted(root.glob(f"annotations/instances_{split}*.[jJ][sS][oO][nN]"))
     return own_layout or list(root.glob(f"{split}/{_BESIDE_IMAGES}"))
 
@@ -102,62 +133,66 @@ def _with_images(annotations: Path) -> _SplitFiles:
     raise UserError(f"the images of {annotations} should be in {root / split}, which is missing")
 
 
-class CocoFolder:
-    def __init__(self, train_annotations: Path, validate_on_train: bool) -> None:
+class CocoFolder(Source):
+    """A training and a validation instances file, each with its folder of images."""
+
+    def __init__(self, annotations: Path, config: DataConfig) -> None:
         if importlib.util.find_spec("pycocotools") is None:
             raise UserError("COCO data needs pycocotools; install trimnorm[detection]")
-        self.train = self.val = _with_images(train_annotations)
-        if not validate_on_train:
-            self.val = _with_images(_val_annotations(train_annotations))
+        self.config = config
+        self.train = self.val = _with_images(annotations)
+        if not config.validate_on_train:
+            root, year = annotations.parent.parent, annotations.stem.partition("train")[2]
+            found = [file for name in VAL_NAMES for file in find_annotations(root, name + year)]
+            if not found:
+                raise UserError(
+                    f"{root} has training annotations, but no annotations/instances_val{year}.json"
+                )
+            self.val = _with_images(found[0])
 
-    def fingerprint(self) -> str:
-        splits = (self.train, self.val)
-        images = [digest_files(split.images, list(walk_images(split.images))) for split in splits]
-        return combine(*images, *(digest_file(split.annotations) for split in splits))
+    def files(self) -> list[tuple[Path, list[str]]]:
+        splits = self.train, self.val
+        images = [(split.images, list(walk_images(split.images))) for split in splits]
+        return images + [(split.annotations.parent, [split.annotations.name]) for split in splits]
 
-    def load(self, config: DataConfig, device: torch.device) -> Data:
-        train_file = read_coco(self.train.annotations)
-        label_of = {key: label for label, key in enumerate(sorted(train_file.categories), 1)}
-        annotated = [entry for entry in train_file.images if entry.has_targets]
-        train = _limited(annotated, config.train_limit, self.train)
-        val_images = train if config.validate_on_train else self._read_val(train_file).images
-        val = _limited(val_images, config.val_limit, self.val)
-        used = (self.train.images, train), (self.val.images, val)
-        levels = measure_levels(folder / each.file_name for folder, part in used for each in part)
-        listed = (self.train.images, train_file.images), (self.val.images, val_images)
-        pictures = CocoPictures(listed, levels)
+    def load(self, device: torch.device) -> Data:
+        from trimnorm.datasets.coco_file import read_coco  # on use, since it loads pydantic
 
-        def streamed(files: _SplitFiles, images: list[CocoImage], flip: bool) -> StreamedSplit:
-            samples = CocoSamples(files.images, images, label_of, flip, pictures)
-            return StreamedSplit(samples, device, config.workers, _as_lists)
-
-        shape = (3, config.image_size, config.image_size) if config.image_size else None
-        return Data(
-            DataInfo("detection", len(label_of) + 1, shape, len(train), len(val)),
-            streamed(self.train, train, config.augment),
-            streamed(self.val, val, flip=False),
-            config,
-            name_of=lambda index: train[index].file_name,
+        config = self.config
+        images, categories = read_coco(self.train.annotations)
+        train = _limited(
+            [each for each in images if each.has_targets], config.train_limit, self.train
         )
-
-    def _read_val(self, train_file: CocoFile) -> CocoFile:
-        val_file = read_coco(self.val.annotations)
-        for key, name in val_file.categories.items():
-            if train_file.categories.get(key) != name:
+        val, val_categories = (
+            (train, {}) if config.validate_on_train else read_coco(self.val.annotations)
+        )
+        for key, name in val_categories.items():
+            if categories.get(key) != name:
                 raise UserError(
                     f'category {key} is "{name}" in {self.val.annotations}, but not in '
                     f"{self.train.annotations.name}; number the categories alike in both"
                 )
-        return val_file
+        val = _limited(val, config.val_limit, self.val)
+        label_of = {key: label for label, key in enumerate(sorted(categories), 1)}
+        parts = (self.train.images, train, config.augment), (self.val.images, val, False)
+        levels = measure_levels(
+            folder / each.file_name for folder, part, _ in parts for each in part
+        )
 
-
-def _val_annotations(train_annotations: Path) -> Path:
-    root = train_annotations.parent.parent
-    year = train_annotations.stem.partition("train")[2]
-    for name in VAL_NAMES:
-        for found in find_annotations(root, name + year):
-            return found
-    raise UserError(f"{root} has training annotations, but no annotations/instances_val{year}.json")
+        splits = []
+        for folder, part, flip in parts:
+            samples = CocoSamples(folder, part, label_of, flip, levels, config.orientation)
+            # Tagged photos are checked now, and not hours into training. Only headers are read.
+            for entry in part if config.orientation is None else ():
+                turn = None
+                with suppress(Exception), Image.open(folder / entry.file_name) as image:
+                    turn = find_turn(image) if image.format != "PNG" else None
+                if turn is not None:
+                    samples.picture(entry)
+            splits.append(StreamedSplit(samples, device, config.workers, _as_lists))
+        shape = (3, config.image_size, config.image_size) if config.image_size else None
+        info = DataInfo("detection", len(label_of) + 1, shape, len(train), len(val))
+        return Data(info, splits[0], splits[1], config, name_of=lambda i: train[i].file_name)
 
 
 def _limited(images: list[CocoImage], limit: int | None, files: _SplitFiles) -> list[CocoImage]:

@@ -1,118 +1,190 @@
 """A COCO instances file, checked and put into one regular form."""
 
 import json
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Literal, NamedTuple, TypeVar
+
+import numpy as np
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Discriminator,
+    FiniteFloat,
+    PositiveInt,
+    Tag,
+    ValidationError,
+)
 
 from trimnorm.common.names import composed
-from trimnorm.datasets import coco_masks
+from trimnorm.datasets import coco_objects
+from trimnorm.datasets.coco_objects import CocoImage, CocoObject, is_target
 from trimnorm.errors import UserError
 
+_MAX_REACH = 100  # in sides of the image; pycocotools takes memory for every pixel of an outline
+_SLACK = 2  # in pixels, by which a box and its outline may disagree
 
-class CocoImage(NamedTuple):
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def _as_polygons(given: object) -> object:
+    """Points may come in pairs, and one polygon without its outer list."""
+    if not isinstance(given, list) or not given:
+        return given or []
+    if all(not isinstance(item, list | dict) or np.shape(item) == (2,) for item in given):
+        given = [given]
+    return [np.ravel(each).tolist() if isinstance(each, list) else each for each in given]
+
+
+def _mask_form(given: object) -> Literal["runs", "polygons"]:
+    return "runs" if given and isinstance(given, dict) else "polygons"
+
+
+# Exporters write the same image id as 7, 7.0 or "7", and some use names.
+_ImageId = Annotated[str, BeforeValidator(lambda value: str(value).removesuffix(".0"))]
+_Polygons = Annotated[list[list[FiniteFloat]], BeforeValidator(_as_polygons), Tag("polygons")]
+
+
+class _Category(BaseModel):
+    id: int
+    name: str
+
+
+class _Image(BaseModel):
+    id: _ImageId
     file_name: str
-    width: int
-    height: int
-    has_targets: bool
-    # JSON, not objects: a fraction of the memory, and forked workers do not copy it.
-    packed_objects: str
-
-    @property
-    def objects(self) -> list[dict[str, Any]]:
-        """Each has a bbox, a segmentation, an area, iscrowd, and the file's category_id."""
-        return json.loads(self.packed_objects)
+    width: PositiveInt
+    height: PositiveInt
 
 
-@dataclass(frozen=True)
-class CocoFile:
+class _Runs(BaseModel):
+    size: tuple[int, int]
+    counts: str | list[int]
+
+
+class _Annotation(BaseModel):
+    image_id: _ImageId
+    category_id: int
+    bbox: tuple[FiniteFloat, FiniteFloat, FiniteFloat, FiniteFloat]
+    area: float | None = None
+    iscrowd: int | None = None
+    segmentation: Annotated[
+        _Polygons | Annotated[_Runs, Tag("runs")], Discriminator(_mask_form)
+    ] = []
+
+
+class _File(BaseModel):
+    categories: list[_Category]
+    images: list[_Image]
+    annotations: list[object]  # checked one at a time, since COCO's own take gigabytes
+
+
+class CocoFile(NamedTuple):
+    """The images with their objects, and the categories' names by id."""
+
     images: list[CocoImage]
     categories: dict[int, str]
 
 
 def read_coco(path: Path) -> CocoFile:
+    """Read an instances file. A mistake raises a `UserError` that says where it is."""
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UserError(f"cannot read {path} as JSON: {error}") from error
-    with _blaming(f"{path} is not a usable COCO instances file"):
-        return _parse(content)
-
-
-def is_target(annotation: dict[str, Any], width: int, height: int) -> bool:
-    """Crowds are not trained on, nor is a box of which under a pixel lies in the image."""
-    x, y, w, h = annotation["bbox"]
-    visible = min(min(x + w, width) - max(x, 0), min(y + h, height) - max(y, 0))
-    return not annotation["iscrowd"] and visible >= 1
-
-
-@contextmanager
-def _blaming(place: str) -> Iterator[None]:
+    place = ""
     try:
-        yield
-    except KeyError as error:
-        raise UserError(f"{place}: the key {error} is missing") from error
-    except (TypeError, ValueError, AttributeError, OverflowError) as error:
-        raise UserError(f"{place}: {error}") from error
+        file = _validated(_File, content)
+        categories = {each.id: composed(each.name).strip() for each in file.categories}
+        images = {image.id: image for image in file.images}
+        if len(images) != len(file.images):
+            raise ValueError("two of its images have the same id")
+        objects: dict[str, list[CocoObject]] = {key: [] for key in images}
+        has_masks = False
+        for number, given in enumerate(file.annotations):
+            own_id = (
+                f"the id {given['id']!r} at " if isinstance(given, dict) and "id" in given else ""
+            )
+            place = f"{own_id}annotations[{number}]: "
+            annotation = _validated(_Annotation, given)
+            if annotation.image_id not in images:
+                raise ValueError(f"no image has the id {annotation.image_id}")
+            if annotation.category_id not in categories:
+                raise ValueError(f"no category has the id {annotation.category_id}")
+            objects[annotation.image_id].append(_regular(annotation, images[annotation.image_id]))
+            has_masks |= bool(annotation.segmentation)
+        place = ""
+        if not has_masks:
+            raise ValueError("no annotation has a segmentation, and Mask R-CNN needs masks")
+        # Near the origin a sound box repeats its outline's corners too, so one must lie farther.
+        outlined = [x for xs in objects.values() for x in xs if isinstance(x["segmentation"], list)]
+        if any(max(x["bbox"][:2]) > 2 * _SLACK for x in outlined) and all(
+            np.allclose(x["bbox"], coco_objects.bounds(x["segmentation"]), rtol=0, atol=_SLACK)
+            for x in outlined
+        ):
+            raise ValueError("each bbox is [left, top, right, bottom]; write [x, y, width, height]")
+    except ValueError as error:
+        raise UserError(f"{path} is not a usable COCO instances file: {place}{error}") from error
+    packed = [
+        CocoImage(
+            image.file_name.replace("\\", "/"),
+            image.width,
+            image.height,
+            any(is_target(each, image.width, image.height) for each in objects[key]),
+            json.dumps(objects.pop(key)),
+        )
+        for key, image in images.items()
+    ]
+    return CocoFile(packed, categories)
 
 
-def _parse(content: dict[str, Any]) -> CocoFile:
-    categories = {}
-    for number, entry in enumerate(content["categories"]):
-        with _blaming(f"categories[{number}]"):
-            categories[int(entry["id"])] = composed(entry["name"]).strip()
-    images = {}
-    for number, entry in enumerate(content["images"]):
-        with _blaming(f"images[{number}]"):
-            file_name = entry["file_name"].replace("\\", "/")
-            images[_id(entry["id"])] = file_name, int(entry["width"]), int(entry["height"])
-    if len(images) != len(content["images"]):
-        raise ValueError("two of its images have the same id")
-    if not any(entry.get("segmentation") for entry in content["annotations"]):
-        raise ValueError("no annotation has a segmentation, and Mask R-CNN needs masks")
-    objects: dict[str, list[dict[str, Any]]] = {key: [] for key in images}
-    for number, entry in enumerate(content["annotations"]):
-        by_id = f"the id {entry['id']!r} at " if "id" in entry else ""
-        with _blaming(f"{by_id}annotations[{number}]"):
-            if (key := _id(entry["image_id"])) not in images:
-                raise ValueError(f"no image has the id {entry['image_id']!r}")
-            if int(entry["category_id"]) not in categories:
-                raise ValueError(f"no category has the id {entry['category_id']!r}")
-            objects[key].append(_regular_object(entry, *images[key][1:]))
-    if coco_masks.boxes_hold_corners(item for items in objects.values() for item in items):
-        raise ValueError("each bbox is [left, top, right, bottom]; write [x, y, width, height]")
-    return CocoFile([_image(*images[key], objects.pop(key)) for key in images], categories)
+def _validated(model: type[Model], given: object) -> Model:
+    try:
+        return model.model_validate(given)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        path = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in problem["loc"])
+        if problem["type"] == "missing":
+            raise ValueError(f"{path[1:]} is missing") from None
+        expected = "be an object" if problem["type"] == "model_type" else problem["msg"]
+        expected = expected.removeprefix("Input should ")
+        raise ValueError(
+            f"{path[1:] or 'it'} should {expected}, got {problem['input']!r:.60}"
+        ) from None
 
 
-def _id(value: Any) -> str:
-    """Exporters write the same image id as 7, 7.0 or "7", and some use names."""
-    return str(value).removesuffix(".0")
-
-
-def _image(file_name: str, width: int, height: int, objects: list[dict[str, Any]]) -> CocoImage:
-    has_targets = any(is_target(annotation, width, height) for annotation in objects)
-    return CocoImage(file_name, width, height, has_targets, json.dumps(objects))
-
-
-def _regular_object(entry: dict[str, Any], width: int, height: int) -> dict[str, Any]:
-    box = [float(value) for value in entry["bbox"]]
-    if len(box) != 4 or not all(map(math.isfinite, box)):
-        raise ValueError(f"the bbox is {entry['bbox']}, not [x, y, width, height]")
-    if max(box) <= 1 and 0 < box[2] * box[3] < 1:
+def _regular(annotation: _Annotation, image: _Image) -> CocoObject:
+    """With flat polygons or checked run lengths as its mask. Without an outline: its box."""
+    x, y, w, h = box = list(annotation.bbox)
+    if max(box) <= 1 and 0 < w * h < 1:
         raise ValueError(f"the bbox {box} is scaled to 0 to 1; give it in pixels")
-    regular: dict[str, Any] = {
-        "bbox": box,
-        "area": float(entry.get("area") or box[2] * box[3]),
-        "iscrowd": int(entry.get("iscrowd") or 0),
-        "category_id": int(entry["category_id"]),
-    }
-    segmentation = entry.get("segmentation") or []
-    if not isinstance(segmentation, list):
-        return regular | {"segmentation": coco_masks.regular_runs(segmentation, width, height)}
-    polygons = coco_masks.regular_polygons(segmentation, box, max(width, height))
-    if is_target(regular, width, height):
-        coco_masks.check_outline(polygons, box)
-    return regular | {"segmentation": polygons}
+    regular = CocoObject(
+        bbox=box,
+        area=annotation.area or w * h,
+        iscrowd=annotation.iscrowd or 0,
+        category_id=annotation.category_id,
+        segmentation=[],
+    )
+    if isinstance(mask := annotation.segmentation, _Runs):
+        coco_objects.check_runs(mask.counts, mask.size, (image.height, image.width))
+        regular["segmentation"] = mask.model_dump()
+        return regular
+
+    # pycocotools takes a polygon of two points for a box, and fails on a shorter one.
+    polygons = [each for each in mask if len(each) >= 6] or [
+        [x, y, x + w, y, x + w, y + h, x, y + h]
+    ]
+    for polygon in polygons:
+        if len(polygon) % 2:
+            raise ValueError(f"a polygon has {len(polygon)} numbers; give each point an x and a y")
+    left, top, right, bottom = corners = coco_objects.bounds(polygons)
+    if (reach := max(map(abs, corners))) > _MAX_REACH * max(image.width, image.height):
+        raise ValueError(f"it reaches {reach:g}, far outside its image; give it in pixels")
+    apart = max(left - x - w, x - right, top - y - h, y - bottom) > _SLACK
+    scaled = max(right, bottom) < _SLACK and max(w, h) > 2 * _SLACK
+    if (apart or scaled) and is_target(regular, image.width, image.height):
+        raise ValueError(
+            f"the polygon spans x {left:g} to {right:g} and y {top:g} to {bottom:g}, but the bbox "
+            f"is {box}; give both in pixels, the polygon as [[x, y, x, y, ...]]"
+        )
+    regular["segmentation"] = polygons
+    return regular

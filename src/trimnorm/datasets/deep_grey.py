@@ -6,7 +6,6 @@ each image by itself would erase the differences in brightness, which may be the
 
 import math
 import statistics
-import warnings
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -16,93 +15,89 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from trimnorm.common.fingerprints import spread
+from trimnorm.errors import UserError
 
 Levels = tuple[float, float]  # the values that show as black and as white
 
-HIGH_BYTE: Levels = 0, 2**16  # as the first release read every set
-
 _DEEP_SUFFIXES = (".png", ".tif", ".tiff", ".pgm", ".ppm")
-_READERS = 8
-_COLOUR_IMAGES_MEASURED = 32
 _HIGH_BYTE_OF_12_BITS = 16
-_FEWEST_SHADES = 8  # of 256, for an image to count as visible
+_MIN_SHADES = 8  # of 256, that the median image must keep
 
 
-class _Span(NamedTuple):
+class _Range(NamedTuple):
     low: float
     high: float
-    whole: bool  # integers
+    is_integer: bool
 
 
 def is_deep(image: Image.Image) -> bool:
+    """Whether the image is grey, with more than 8 bits."""
     return image.mode.startswith(("I", "F"))
 
 
 def to_bytes(image: Image.Image, levels: Levels | None) -> Image.Image:
-    """Without `levels`, the image is a set of its own. A NaN is black."""
-    black, white = levels or _levels([_span(image)])
+    """Bring a deep image to 8 bits. Without `levels` it is a set of its own. A NaN is black."""
+    black, white = levels or _levels([_range(image)])
     shades = (np.asarray(image, np.float64) - black) * (256 / (white - black))
     return Image.fromarray(np.nan_to_num(shades).clip(0, 255).astype(np.uint8))
 
 
 def measure_levels(paths: Iterable[Path]) -> Levels | None:
-    """Of the deep images among `paths`, if any. A broken file is left for its reader to name."""
-    deep, colour = [], []
+    """Return the scale for the deep images among `paths`, if there are any.
+
+    A set that 8 bits cannot show is refused. A broken file is left for its reader to name.
+    """
+    grey, colour = [], []
     for path in paths:
         if path.suffix.lower() in _DEEP_SUFFIXES:
             with suppress(Exception), Image.open(path) as image:
                 if is_deep(image):
-                    deep.append(path)
+                    grey.append(path)
                 elif ";16" in str(image.tile):
                     colour.append(path)
-    _check_colour(colour)
-    with ThreadPoolExecutor(_READERS) as pool:
-        read = zip(deep, pool.map(_read_span, deep), strict=True)
-        spans = {path: span for path, span in read if span}
-    if not spans:
+    # Of 16-bit colour Pillow gives only the high byte, so no scale can bring the rest back.
+    highest = (found.high if found else math.inf for found in map(_read_range, colour))
+    if colour and all(high < _HIGH_BYTE_OF_12_BITS for high in highest):
+        raise UserError(
+            f"the 16-bit colour images, such as {colour[0]}, use at most 12 of their bits, and "
+            "would read as nearly black; rescale them to 8 bits, or to all 16"
+        )
+
+    with ThreadPoolExecutor(8) as pool:
+        read = zip(grey, pool.map(_read_range, grey), strict=True)
+        ranges = {path: found for path, found in read if found}
+    if not ranges:
         return None
-    black, white = _levels(list(spans.values()))
-    widths = [span.high - span.low for span in spans.values() if span.high > span.low]
-    if widths and 256 * statistics.median(widths) / (white - black) < _FEWEST_SHADES:
-        path, span = max(spans.items(), key=lambda item: max(-item[1].low, item[1].high))
-        warnings.warn(
-            f"most images are nearly blank at the set's one scale, from {black:g} to {white:g}; "
-            f"{path} has values from {span.low:g} to {span.high:g}. If that is a hot pixel or a "
-            "mark for missing data, mend or remove the file; or else rescale the images",
-            stacklevel=2,
+    black, white = _levels(list(ranges.values()))
+    widths = [each.high - each.low for each in ranges.values() if each.high > each.low]
+    if widths and 256 * statistics.median(widths) / (white - black) < _MIN_SHADES:
+        path, extreme = max(ranges.items(), key=lambda item: max(-item[1].low, item[1].high))
+        raise UserError(
+            f"most images would keep under {_MIN_SHADES} shades of grey at the set's one scale, "
+            f"from {black:g} to {white:g}; {path} has values from {extreme.low:g} to "
+            f"{extreme.high:g}. If that is a hot pixel or a mark for missing data, mend or remove "
+            "the file; or else rescale the images, or load them with a module:function of your own"
         )
     return black, white
 
 
-def _check_colour(paths: list[Path]) -> None:
-    """Of 16-bit colour Pillow gives only the high byte, so no scale can bring the rest back."""
-    spans = filter(None, map(_read_span, spread(paths, _COLOUR_IMAGES_MEASURED)))
-    if max((span.high for span in spans), default=255) < _HIGH_BYTE_OF_12_BITS:
-        warnings.warn(
-            f"16-bit colour images such as {paths[0]} use at most 12 of their bits, and read as "
-            "nearly black; rescale them to 8 bits, or to all 16",
-            stacklevel=3,
-        )
-
-
-def _levels(spans: list[_Span]) -> Levels:
+def _levels(ranges: list[_Range]) -> Levels:
     """Rounded up to 8, 10, 12, ... bits, or for floats to a power of two, so like sets agree."""
-    black = min(0, *(span.low for span in spans))
-    bits = math.log2(max(span.high for span in spans) - black or 1)
-    if all(span.whole for span in spans):
+    black = min(0, *(each.low for each in ranges))
+    bits = math.log2(max(each.high for each in ranges) - black or 1)
+    if all(each.is_integer for each in ranges):
         return black, black + 2.0 ** max(8, 2 * math.ceil(bits / 2))
     return black, black + 2.0 ** math.ceil(bits)
 
 
-def _span(image: Image.Image) -> _Span:
+def _range(image: Image.Image) -> _Range:
     values = np.asarray(image)
     finite = values[np.isfinite(values)]
     low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
-    return _Span(float(low), float(high), image.mode != "F")
+    return _Range(float(low), float(high), image.mode != "F")
 
 
-def _read_span(path: Path) -> _Span | None:
+def _read_range(path: Path) -> _Range | None:
     with suppress(Exception), Image.open(path) as image:
-        return _span(image if is_deep(image) else image.convert("RGB"))
+        return _range(image if is_deep(image) else image.convert("RGB"))
     return None

@@ -1,7 +1,7 @@
 """Image folders in the ILSVRC2012 layout: train/CLASS/... beside val/CLASS/... or test/CLASS/..."""
 
+import math
 import os
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -9,13 +9,13 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from trimnorm.common.fingerprints import combine, digest_files, spread
+from trimnorm.common.batches import Batch
 from trimnorm.common.names import composed, nearest
+from trimnorm.common.words import listed
 from trimnorm.datasets import images
-from trimnorm.datasets.batches import Data, DataInfo
 from trimnorm.datasets.config import DataConfig
+from trimnorm.datasets.data import Data, DataInfo, Source
 from trimnorm.datasets.deep_grey import Levels, measure_levels
 from trimnorm.datasets.images import read_image, walk_files, walk_images
 from trimnorm.datasets.resident import LabelledImages, resident_data
@@ -25,13 +25,14 @@ from trimnorm.datasets.transforms import IMAGENET_SIZE, Preprocess, Preprocessin
 from trimnorm.errors import UserError
 
 VAL_NAMES = ("val", "valid", "validation", "test")
-_LARGEST_RESIDENT_SIDE = 64
-_MOST_RESIDENT_BYTES = 2 * 2**30
+_MAX_RESIDENT_SIDE = 64
+_MAX_RESIDENT_BYTES = 2 * 2**30
 _IMAGES_MEASURED = 32
+_NOTES = (".txt", ".md", ".csv", ".json", ".xml", ".db", ".ini")  # surely no pictures
 
 
 def subfolders(folder: Path) -> dict[str, Path]:
-    """By lower-case name."""
+    """Return the folders within `folder`, by their lower-case names."""
     return {entry.name.lower(): entry for entry in sorted(folder.glob("*")) if entry.is_dir()}
 
 
@@ -72,13 +73,16 @@ class _FolderSamples:
     def __len__(self) -> int:
         return len(self.listing.names)
 
-    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+    def __getitem__(self, index: int) -> Batch:
         image = read_image(self.listing.path(index), self.levels)
-        return self.preprocess(image), int(self.listing.labels[index])
+        return Batch(self.preprocess(image), int(self.listing.labels[index]))
 
 
-class ImageFolders:
-    def __init__(self, root: Path, validate_on_train: bool) -> None:
+class ImageFolders(Source):
+    """Small images are loaded whole, and larger ones are streamed."""
+
+    def __init__(self, root: Path, config: DataConfig) -> None:
+        self.config, validate_on_train = config, config.validate_on_train
         present = subfolders(root)
         self.train = _first_with_classes([present["train"]])
         val_folders = [present[name] for name in VAL_NAMES if name in present]
@@ -93,20 +97,24 @@ class ImageFolders:
                     f"{nearest(name, self.classes)}"
                 )
 
-    def fingerprint(self) -> str:
-        folders = (self.train, self.val)
-        return combine(*(digest_files(folder, _labelled_images(folder)) for folder in folders))
+    def files(self) -> list[tuple[Path, list[str]]]:
+        folders = self.train, self.val
+        return [(each, [name for name in walk_images(each) if "/" in name]) for each in folders]
 
-    def load(self, config: DataConfig, device: torch.device) -> Data:
+    def load(self, device: torch.device) -> Data:
+        config = self.config
         train = self._list(self.train).limited(config.train_limit)
         val = train if config.validate_on_train else self._list(self.val)
         val = val.limited(config.val_limit)
         levels = measure_levels(chain(train.paths(), val.paths()))
-        width, height = _median_size(train)
-        small = max(width, height) <= _LARGEST_RESIDENT_SIDE
+        # The median, since among photos of all sizes the commonest may be a stray thumbnail's.
+        measured = range(0, len(train.names), math.ceil(len(train.names) / _IMAGES_MEASURED))
+        shapes = sorted((read_image(train.path(index)).size for index in measured), key=sum)
+        width, height = shapes[len(shapes) // 2]
+        small = max(width, height) <= _MAX_RESIDENT_SIDE
         side = config.image_size or (max(width, height) if small else IMAGENET_SIZE)
         held_bytes = 3 * max(side, width, height) ** 2 * (len(train.names) + len(val.names))
-        if small and held_bytes <= _MOST_RESIDENT_BYTES:
+        if small and held_bytes <= _MAX_RESIDENT_BYTES:
             splits = train.read_all((width, height), levels), val.read_all((width, height), levels)
             data = resident_data(*splits, len(self.classes), config, device, levels)
             return replace(data, name_of=train.name)
@@ -124,34 +132,23 @@ class ImageFolders:
         )
 
     def _list(self, folder: Path) -> _Listing:
-        files = [name for name in walk_files(folder) if "/" in name]
-        names = list(filter(images.is_image, files))
-        with_images = {_class_of(name) for name in names}
-        skipped = images.unread_pictures(files)
-        skipped += [name for name in files if _class_of(name) not in with_images]
-        if skipped:
-            warnings.warn(images.describe_skipped(folder, skipped), stacklevel=2)
+        names = [name for name in images.list_images(folder) if "/" in name]
         label_of = {name: label for label, name in enumerate(self.classes)}
-        labels = np.array([label_of[_class_of(name)] for name in names])
+        labels = np.array([label_of[composed(name.partition("/")[0])] for name in names])
         return _Listing(folder, np.array([os.fsencode(name) for name in names]), labels)
 
 
-def _class_of(name: str) -> str:
-    return composed(name.partition("/")[0])
-
-
-def _labelled_images(folder: Path) -> list[str]:
-    return [name for name in walk_images(folder) if "/" in name]
-
-
 def _class_names(folder: Path) -> list[str]:
-    """The sorted names of the subfolders that hold an image."""
+    """The sorted names of the subfolders that hold an image. None may vanish for its format."""
     names = []
     for path in (Path(entry) for entry in images.visible_entries(folder) if entry.is_dir()):
         if any(walk_images(path)):
             names.append(composed(path.name))
-        elif unread := images.unread_pictures(list(walk_files(path))):
-            raise UserError(f"{images.describe_skipped(path, unread)}, or remove that class")
+        elif others := [name for name in walk_files(path) if not name.lower().endswith(_NOTES)]:
+            raise UserError(
+                f"{path} would be a class, but holds no image that can be read "
+                f"({listed(others, 4)}); convert its pictures to PNG or JPEG, or move it away"
+            )
     return list(dict.fromkeys(names))
 
 
@@ -163,10 +160,3 @@ def _first_with_classes(folders: list[Path]) -> Path:
         f"{folders[0]} has no class folders with images; "
         f"put each image in a folder named after its class, as in {folders[0].name}/cat/1.jpg"
     )
-
-
-def _median_size(listing: _Listing) -> tuple[int, int]:
-    """Not the commonest: among photos of all sizes, that may be a stray thumbnail's."""
-    measured = spread(range(len(listing.names)), _IMAGES_MEASURED)
-    sizes = sorted((read_image(listing.path(index)).size for index in measured), key=sum)
-    return sizes[len(sizes) // 2]

@@ -9,9 +9,8 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from trimnorm.common.fingerprints import combine, digest_file
-from trimnorm.datasets.batches import Data
 from trimnorm.datasets.config import DataConfig
+from trimnorm.datasets.data import Data, Source
 from trimnorm.datasets.resident import LabelledImages, resident_data
 from trimnorm.errors import UserError
 
@@ -22,7 +21,7 @@ _GZIP = b"\x1f\x8b"
 
 
 def read_idx(path: Path, rank: int) -> np.ndarray:
-    """An array of bytes with `rank` axes."""
+    """Read an IDX file, packed or not, as an array of bytes with `rank` axes."""
     try:
         content = path.read_bytes()
         if content.startswith(_GZIP):  # browsers unpack these files and keep the .gz
@@ -45,7 +44,7 @@ def read_idx(path: Path, rank: int) -> np.ndarray:
 
 
 def find_idx_files(folder: Path) -> dict[str, Path]:
-    """By part, such as "train-images". A file may lie there both packed and unpacked."""
+    """Return the files by part, such as "train-images". Each may be packed, unpacked or both."""
     found: dict[str, Path] = {}
     for path in sorted(folder.glob("*")):
         if (match := _FILE_NAME.fullmatch(path.name.lower())) and path.is_file():
@@ -61,29 +60,32 @@ def _set_name(path: Path) -> str:
     return re.split("train|t10k|test", path.name.lower())[0]
 
 
-class IdxFolder:
-    def __init__(self, folder: Path) -> None:
-        self.files = find_idx_files(folder)
+class IdxFolder(Source):
+    """The four files of a training and a test set."""
+
+    def __init__(self, folder: Path, config: DataConfig) -> None:
+        self.paths, self.config = find_idx_files(folder), config
         for part in _PARTS:
-            if part not in self.files:
+            if part not in self.paths:
                 rank = 3 if part.endswith("images") else 1
                 raise UserError(f"{folder} has no {part}-idx{rank}-ubyte (or .gz)")
 
-    def fingerprint(self) -> str:
-        return combine(*(digest_file(self.files[part]) for part in _PARTS))
+    def files(self) -> list[tuple[Path, list[str]]]:
+        return [(self.paths[part].parent, [self.paths[part].name]) for part in _PARTS]
 
-    def load(self, config: DataConfig, device: torch.device) -> Data:
+    def load(self, device: torch.device) -> Data:
         train, val = self.read("train"), self.read("t10k")
         if train.pixels.shape[2:] != val.pixels.shape[2:]:
             raise UserError(
-                f"the images in {self.files['t10k-images']} are {val.pixels.shape[2:]}, "
+                f"the images in {self.paths['t10k-images']} are {val.pixels.shape[2:]}, "
                 f"but the training images are {train.pixels.shape[2:]}"
             )
         classes = int(max(train.labels.max(), val.labels.max())) + 1
-        return resident_data(train, val, classes, config, device)
+        return resident_data(train, val, classes, self.config, device)
 
     def read(self, split: str) -> LabelledImages:
-        images_file, labels_file = self.files[f"{split}-images"], self.files[f"{split}-labels"]
+        """Read the split "train" or "t10k"."""
+        images_file, labels_file = self.paths[f"{split}-images"], self.paths[f"{split}-labels"]
         pixels, labels = read_idx(images_file, 3), read_idx(labels_file, 1)
         if len(pixels) != len(labels):
             raise UserError(

@@ -4,8 +4,7 @@ import os
 import re
 import warnings
 from collections.abc import Iterator, Sequence
-from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from pathlib import Path
 
 from PIL import ExifTags, Image
 from PIL.Image import Transpose
@@ -28,7 +27,7 @@ _UNREAD_SUFFIXES = (
 _LITTER = (".", "__MACOSX", "__pycache__", "@eaDir")
 
 # Models' preprocessing enlarges the shorter side, which takes gigabytes for a thinner strip.
-_MOST_ELONGATED = 1000
+_MAX_ASPECT_RATIO = 1000
 
 # What brings the stored pixels upright, by the value of the orientation tag.
 _TURNS = {
@@ -43,13 +42,8 @@ _TURNS = {
 _ORIENTATION_HOLDERS = ("exif", "Raw profile type exif", "xmp", "XML:com.adobe.xmp")
 
 
-class ImageFile(NamedTuple):
-    path: Path
-    name: str  # relative to the folder that was listed
-    label: str | None  # the name of the folder that holds it; None at the top
-
-
 def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
+    """Return a folder's entries by name, without hidden files and those that tools leave."""
     try:
         entries = [entry for entry in os.scandir(folder) if not entry.name.startswith(_LITTER)]
     except OSError as error:
@@ -58,7 +52,7 @@ def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
 
 
 def walk_files(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[str]:
-    """Sorted relative names of the files below `folder`. Follows links, but not in circles."""
+    """Yield the sorted names of the files below `folder`. Follows links, but not in circles."""
     real = folder.resolve()
     if real in ancestors:
         return
@@ -71,46 +65,41 @@ def walk_files(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[str]:
 
 
 def is_image(name: str) -> bool:
+    """Whether the name ends like that of an image that can be read."""
     return name.lower().endswith(_SUFFIXES)
 
 
 def walk_images(folder: Path) -> Iterator[str]:
+    """Yield the images among `walk_files(folder)`."""
     return filter(is_image, walk_files(folder))
 
 
-def unread_pictures(names: Sequence[str]) -> list[str]:
-    """Less those with a readable twin, as a camera writes a JPEG beside each raw file."""
+def describe_unread(folder: Path, names: Sequence[str]) -> str | None:
+    """Name the pictures that cannot be read, less raw files with a JPEG beside them; or None."""
     unread = [name for name in names if name.lower().endswith(_UNREAD_SUFFIXES)]
-    read = {name.rpartition(".")[0] for name in names if is_image(name)} if unread else ()
-    return [name for name in unread if name.rpartition(".")[0] not in read]
-
-
-def describe_skipped(folder: Path, names: Sequence[str]) -> str:
+    stems = {name.rpartition(".")[0] for name in names if is_image(name)} if unread else ()
+    if not (unread := [name for name in unread if name.rpartition(".")[0] not in stems]):
+        return None
     return (
-        f"{folder} has {count(len(names), 'file')} of a kind that is not read "
-        f"({listed(names, 4)}); convert pictures to PNG or JPEG"
+        f"{folder} has {count(len(unread), 'file')} of a kind that is not read "
+        f"({listed(unread, 4)}); convert pictures to PNG or JPEG"
     )
 
 
-def list_images(folder: str | Path) -> list[ImageFile]:
-    """Every image below `folder`, at any depth, sorted by name."""
-    folder = Path(folder)
+def list_images(folder: Path) -> list[str]:
+    """Return the sorted names of the images below `folder`, and warn of pictures left out."""
     names = list(walk_files(folder))
-    files = [
-        ImageFile(folder / name, name, PurePosixPath(name).parent.name or None)
-        for name in filter(is_image, names)
-    ]
-    if unread := unread_pictures(names):
-        if not files:
-            raise UserError(describe_skipped(folder, unread))
-        warnings.warn(describe_skipped(folder, unread), stacklevel=2)
-    if not files:
-        raise UserError(f"{folder} holds no images; expected files ending in {' '.join(_SUFFIXES)}")
-    return files
+    unread = describe_unread(folder, names)
+    if not any(map(is_image, names)):
+        expected = f"{folder} holds no images; expected files ending in {' '.join(_SUFFIXES)}"
+        raise UserError(unread or expected)
+    if unread:
+        warnings.warn(unread, stacklevel=2)
+    return list(filter(is_image, names))
 
 
 def read_image(path: str | Path, levels: Levels | None = None) -> Image.Image:
-    """The picture as a viewer shows it: upright, in RGB, on white where it is transparent.
+    """Return the picture as a viewer shows it: upright, in RGB, on white where it is transparent.
 
     `levels` are those of the set that it belongs to, for grey of more than 8 bits.
     """
@@ -118,18 +107,18 @@ def read_image(path: str | Path, levels: Levels | None = None) -> Image.Image:
 
 
 def read_with_turn(path: str | Path, levels: Levels | None) -> tuple[Image.Image, Transpose | None]:
-    """`read_image`, and the turn that has brought the picture upright."""
+    """Return what `read_image` does, and the turn that has brought the picture upright."""
     try:
         with Image.open(path) as image:
-            if max(image.size) > _MOST_ELONGATED * min(image.size):
+            if max(image.size) > _MAX_ASPECT_RATIO * min(image.size):
                 raise ValueError(
                     f"it is {image.width} × {image.height}, and one side may be at most "
-                    f"{_MOST_ELONGATED} times the other"
+                    f"{_MAX_ASPECT_RATIO} times the other"
                 )
             # Pillow turns a TIFF as it loads it, and forgets the tag.
-            turned = _find_turn(image) if image.format == "TIFF" else None
+            turned = find_turn(image) if image.format == "TIFF" else None
             image.load()
-            turn, picture = _find_turn(image), _as_rgb(image, levels)
+            turn, picture = find_turn(image), _as_rgb(image, levels)
     except Exception as error:  # Pillow's decoders raise errors of many types
         raise UserError(f"cannot read the image {path} ({error}); replace or remove it") from error
     for key in _ORIENTATION_HOLDERS:  # or a user's preprocessing might turn it again
@@ -137,8 +126,9 @@ def read_with_turn(path: str | Path, levels: Levels | None) -> tuple[Image.Image
     return (picture, turned) if turn is None else (picture.transpose(turn), turn)
 
 
-def _find_turn(image: Image.Image) -> Transpose | None:
-    """Not `ImageOps.exif_transpose`, which writes every tag anew and fails on any odd one."""
+def find_turn(image: Image.Image) -> Transpose | None:
+    """Return the turn that the image's orientation tag asks for, if any."""
+    # Not `ImageOps.exif_transpose`, which writes every tag anew and fails on any odd one.
     try:
         return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # the pixels are sound, and the orientation in the XMP text may be too

@@ -1,6 +1,6 @@
 """Small images that stay on the device, as bytes, and are augmented a batch at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,17 +8,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trimnorm.datasets.batches import Batch, Data, DataInfo, sample_name
+from trimnorm.common.batches import Batch
 from trimnorm.datasets.config import DataConfig
+from trimnorm.datasets.data import Data, DataInfo, Plan, sample_name
 from trimnorm.datasets.deep_grey import Levels
 from trimnorm.datasets.subsets import balanced
 from trimnorm.datasets.transforms import Preprocessing
 from trimnorm.errors import UserError
 
-_MOST_RESIZED_BYTES = 4 * 2**30
+_MAX_RESIZED_BYTES = 4 * 2**30
 
 
 class LabelledImages(NamedTuple):
+    """A whole split in memory."""
+
     pixels: np.ndarray  # uint8, (N, C, H, W)
     labels: np.ndarray
 
@@ -28,11 +31,15 @@ class LabelledImages(NamedTuple):
 
 
 class Augmentation(NamedTuple):
+    """The random changes to a training image."""
+
     shift: int = 0  # the largest move along each axis, in pixels; black fills the gap
     flip: bool = False
 
 
 class ResidentSplit:
+    """Images as bytes on the device, which become floats a batch at a time."""
+
     def __init__(
         self, pixels: Tensor, labels: Tensor, mean: Tensor, std: Tensor, augmentation: Augmentation
     ) -> None:
@@ -45,7 +52,7 @@ class ResidentSplit:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def batches(self, plan: Sequence[np.ndarray], seeds: np.ndarray | None) -> Iterator[Batch]:
+    def batches(self, plan: Plan, seeds: np.ndarray | None) -> Iterator[Batch]:
         if not plan:
             return
         indices = np.concatenate(plan)
@@ -54,18 +61,14 @@ class ResidentSplit:
         top, left, flipped = draws % span, draws // span % span, draws // span**2 % 2
         # One copy to the device for the whole epoch: no step waits for the host.
         table = torch.from_numpy(np.stack([indices, top, left, flipped])).to(self.labels.device)
-        for part in table.split([len(batch) for batch in plan], dim=1):
+        windows = self.padded.unfold(2, self.shape[1], 1).unfold(3, self.shape[2], 1)
+        for rows, tops, lefts, flips in table.split([len(batch) for batch in plan], dim=1):
+            images = windows[rows, :, tops, lefts]
+            if self.augmentation.flip:
+                images = torch.where(flips.bool().view(-1, 1, 1, 1), images.flip(3), images)
             # Not .contiguous(): it would leave grey images with strides that read as channels-last.
-            images = self._crop(*part).to(torch.float32, memory_format=torch.contiguous_format)
-            yield Batch(images.sub_(self.mean).div_(self.std), self.labels[part[0]])
-
-    def _crop(self, indices: Tensor, top: Tensor, left: Tensor, flipped: Tensor) -> Tensor:
-        _, height, width = self.shape
-        windows = self.padded.unfold(2, height, 1).unfold(3, width, 1)
-        images = windows[indices, :, top, left]
-        if self.augmentation.flip:
-            images = torch.where(flipped.bool().view(-1, 1, 1, 1), images.flip(3), images)
-        return images
+            images = images.to(torch.float32, memory_format=torch.contiguous_format)
+            yield Batch(images.sub_(self.mean).div_(self.std), self.labels[rows])
 
 
 def resident_data(
@@ -76,7 +79,7 @@ def resident_data(
     device: torch.device,
     levels: Levels | None = None,
 ) -> Data:
-    """Both splits on `device`, standardised by the training images' channel statistics."""
+    """Put both splits on `device`, standardised by the training images' channel statistics."""
     rows = balanced(train.labels, config.train_limit)
     train = train.limited(config.train_limit)
     val = (train if config.validate_on_train else val).limited(config.val_limit)
@@ -89,19 +92,15 @@ def resident_data(
 
     shape = tuple(train_pixels.shape[1:])
     augmentation = _standard_augmentation(train_pixels) if config.augment else Augmentation()
-    moments = _in_unit_range(mean), _in_unit_range(std)
+    unit_mean, unit_std = (tuple(v / 255 for v in x.flatten().tolist()) for x in (mean, std))
     return Data(
         DataInfo("classification", classes, shape, len(train.labels), len(val.labels)),
         on_device(train_pixels, train.labels, augmentation),
         on_device(val_pixels, val.labels, Augmentation()),
         config,
-        Preprocessing(shape[1], shape[2], *moments, crop=False, levels=levels),
+        Preprocessing(shape[1], shape[2], unit_mean, unit_std, crop=False, levels=levels),
         name_of=lambda index: sample_name(rows[index]),
     )
-
-
-def _in_unit_range(moment: Tensor) -> tuple[float, ...]:
-    return tuple(value / 255 for value in moment.flatten().tolist())
 
 
 def _standard_augmentation(pixels: Tensor) -> Augmentation:
@@ -116,10 +115,10 @@ def _resized(pixels: np.ndarray, size: int | None) -> Tensor:
     if size is None or images.shape[2:] == (size, size):
         return images.contiguous()
     needed = len(images) * images.shape[1] * size**2
-    if needed > _MOST_RESIZED_BYTES:
+    if needed > _MAX_RESIZED_BYTES:
         raise UserError(
             f"data.image_size = {size} would hold {needed / 2**30:.1f} GiB of images in memory, "
-            f"over the limit of {_MOST_RESIZED_BYTES // 2**30}; lower it, or set data.train_limit"
+            f"over the limit of {_MAX_RESIZED_BYTES // 2**30}; lower it, or set data.train_limit"
         )
     return F.interpolate(images, (size, size), mode="bilinear", antialias=True).contiguous()
 

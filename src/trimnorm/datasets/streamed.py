@@ -5,98 +5,84 @@ import multiprocessing
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import Dataset, default_collate
 
-from trimnorm._torch import tree_map_only
+from trimnorm.common.batches import Batch, map_tensors
 from trimnorm.common.state import random_state_kept, seed_generators
 from trimnorm.datasets import workers
-from trimnorm.datasets.batches import Batch
+from trimnorm.datasets.data import Plan
 from trimnorm.errors import UserError
-
-Sample = tuple[Any, Any]
 
 
 class Samples(Protocol):
-    """(input, target) pairs by index. Reading one may draw from the global generators."""
+    """Samples by index. Reading one may draw from the global generators."""
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int, /) -> Sample: ...
+    def __getitem__(self, index: int, /) -> Batch: ...
 
 
-def stack(samples: list[Sample]) -> Batch:
+def stack(samples: Sequence[Batch]) -> Batch:
+    """Stack the samples' inputs and targets, as a DataLoader does."""
     try:
-        inputs, targets = default_collate(samples)
+        batch = Batch(*default_collate([sample[:2] for sample in samples]))
     except (RuntimeError, TypeError) as error:
         raise UserError(
             f"the samples do not stack into a batch ({error}); make them tensors of one shape"
         ) from error
-    return tree_map_only(torch.Tensor, at_most_float32, Batch(inputs, targets))
+    return map_tensors(at_most_float32, batch)
 
 
-def at_most_float32(tensor: torch.Tensor) -> torch.Tensor:
-    """NumPy's arrays and Python's floats stack as float64, which a float32 model refuses."""
+def at_most_float32(tensor: Tensor) -> Tensor:
+    """Narrow float64, as which NumPy's arrays and Python's floats stack, for a float32 model."""
     return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
-@dataclass(eq=False)
-class _BatchReader(Dataset):
-    samples: Samples
-    collate: Callable[[list[Sample]], Batch]
+@dataclass(frozen=True, eq=False)
+class StreamedSplit(Dataset):
+    """A split that is read sample by sample. As a Dataset, it maps a request to a whole batch."""
 
-    def __getitem__(self, request: list[tuple[int, int]]) -> Batch | UserError:
-        try:
-            with random_state_kept():
-                return self.collate([self._read(index, seed) for index, seed in request])
-        except UserError as error:
-            return error  # raised in a worker, its message would be wrapped in a traceback
-
-    def _read(self, index: int, seed: int) -> Sample:
-        seed_generators(seed)
-        return self.samples[index]
-
-
-@dataclass(frozen=True)
-class StreamedSplit:
     samples: Samples
     device: torch.device
-    workers: int | None
-    collate: Callable[[list[Sample]], Batch] = stack
+    workers: int | None  # None: by the number of cores
+    collate: Callable[[Sequence[Batch]], Batch] = stack
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    def batches(self, plan: Sequence[np.ndarray], seeds: np.ndarray | None) -> Iterator[Batch]:
+    def __getitem__(self, request: workers.Request) -> Batch | UserError:
+        samples = []
+        try:
+            with random_state_kept():
+                for index, seed in request:
+                    seed_generators(seed)
+                    samples.append(self.samples[index])
+                return self.collate(samples)
+        except UserError as error:
+            return error  # raised in a worker, its message would be wrapped in a traceback
+
+    def batches(self, plan: Plan, seeds: np.ndarray | None) -> Iterator[Batch]:
         if not plan:
             return
-        draws = np.arange(len(self)) if seeds is None else seeds
-        requests = (list(zip(part.tolist(), draws[part].tolist(), strict=True)) for part in plan)
+        on_gpu = self.device.type == "cuda"
+        count = self.workers
+        if multiprocessing.current_process().daemon:
+            count = 0  # a daemon may have no children
+        elif count is None:
+            # On a CPU the training step itself needs most of the cores.
+            count = min(8, (os.cpu_count() or 1) // (torch.cuda.device_count() if on_gpu else 4))
         # By the whole split and not by this plan, which may be the end of an epoch.
-        count = min(self._worker_count(), math.ceil(len(self) / len(plan[0])))
-        for batch in workers.read(self._reader, requests, count, pin=self.device.type == "cuda"):
+        count = min(count, math.ceil(len(self) / len(plan[0])))
+        requests = (
+            list(zip(part.tolist(), (part if seeds is None else seeds[part]).tolist(), strict=True))
+            for part in plan
+        )
+        for batch in workers.read(self, requests, count, pin_memory=on_gpu):
             if isinstance(batch, UserError):
                 raise batch
-            yield tree_map_only(torch.Tensor, self._to_device, batch)
-
-    @cached_property
-    def _reader(self) -> _BatchReader:
-        """The same in every epoch, since workers are kept for it."""
-        return _BatchReader(self.samples, self.collate)
-
-    def _to_device(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self.device, non_blocking=self.device.type == "cuda")
-
-    def _worker_count(self) -> int:
-        if multiprocessing.current_process().daemon:
-            return 0  # a daemon may have no children
-        if self.workers is not None:
-            return self.workers
-        cores = os.cpu_count() or 1
-        # On a CPU the training step itself needs most of the cores.
-        cores_per_worker = torch.cuda.device_count() if self.device.type == "cuda" else 4
-        return min(8, cores // cores_per_worker)
+            yield map_tensors(lambda x: x.to(self.device, non_blocking=on_gpu), batch)

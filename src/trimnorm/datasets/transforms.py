@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from trimnorm.datasets.deep_grey import HIGH_BYTE, Levels
+from trimnorm.datasets.deep_grey import Levels
 
 IMAGENET_SIZE = 224
 
@@ -28,7 +28,7 @@ class Preprocessing:
 
     @staticmethod
     def from_checkpoint(stored: dict[str, Any]) -> "Preprocessing":
-        return replace(Preprocessing(levels=HIGH_BYTE), **stored)
+        return replace(Preprocessing(levels=(0, 2**16)), **stored)
 
     def __call__(self, image: Image.Image) -> torch.Tensor:
         if not self.crop:
@@ -41,7 +41,13 @@ class Preprocessing:
         enlarged = resize(image, [round(self.height * 8 / 7)])
         return self.standardise(center_crop(enlarged, [self.height, self.width]))
 
+    def to_pixels(self, image: torch.Tensor) -> torch.Tensor:
+        """Undo the standardisation, to values from 0 to 1."""
+        mean, std = image.new_tensor([self.mean, self.std])[:, :, None, None]
+        return image * std + mean
+
     def standardise(self, image: Image.Image) -> torch.Tensor:
+        """Return the picture as a standardised tensor of its own size."""
         pixels = np.atleast_3d(np.array(image.convert("L" if len(self.mean) == 1 else "RGB")))
         channels_first = torch.from_numpy(pixels).permute(2, 0, 1)
         scaled = channels_first.to(torch.float32, memory_format=torch.contiguous_format) / 255

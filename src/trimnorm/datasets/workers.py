@@ -1,137 +1,113 @@
-"""The processes that read streamed data: started once for a trial, and ended only by it."""
+"""DataLoaders whose workers start once for a trial, and are ended only by it."""
 
+import copy
 import io
 import pickle
 import signal
-import sys
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from types import ModuleType
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import TypeVar, cast
 
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from trimnorm._torch import end_data_workers
 from trimnorm.common.processes import children_deaf_to, end_with_parent
 from trimnorm.errors import UserError
 
-_STOPS = signal.SIGINT, signal.SIGTERM
+Request = list[tuple[int, int]]  # the index and the seed of each sample of a batch
+T = TypeVar("T")
+
+_STOP_SIGNALS = signal.SIGINT, signal.SIGTERM
+_loaders: ContextVar[dict[Dataset, DataLoader] | None] = ContextVar("loaders", default=None)
 
 
-class _Requests:
-    """A sampler whose content changes from one epoch to the next."""
+class _EpochSampler(Sampler[Request]):
+    """Holds the requests of the epoch that is under way, if one is."""
 
-    pending: Iterable[Any] = ()
+    requests: Iterable[Request] | None = None
 
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.pending)
-
-
-@dataclass(eq=False)
-class _Kept:
-    """One trial's loaders. An idle one has its workers, and no epoch under way."""
-
-    started: list[DataLoader] = field(default_factory=list)
-    idle: dict[Dataset, list[DataLoader]] = field(default_factory=lambda: defaultdict(list))
-
-
-_trials: list[_Kept] = []
+    def __iter__(self) -> Iterator[Request]:
+        return iter(self.requests or ())
 
 
 @contextmanager
 def workers_kept() -> Iterator[None]:
     """Within this block workers outlast an epoch, since spawning them takes seconds.
 
-    They also outlast Ctrl-C and SIGTERM, which terminals and schedulers send to every process,
-    so that the trial can finish its step and save.
+    They also ignore Ctrl-C and SIGTERM, which terminals and schedulers send to every process, so
+    that the trial can finish its step and save.
     """
-    _trials.append(kept := _Kept())
+    loaders: dict[Dataset, DataLoader] = {}
+    token = _loaders.set(loaders)
     try:
         yield
     finally:
-        _trials.remove(kept)
-        for loader in kept.started:
+        _loaders.reset(token)
+        for loader in loaders.values():
             end_data_workers(loader)
 
 
-def read(dataset: Dataset, requests: Iterable[Any], workers: int, *, pin: bool) -> Iterator[Any]:
-    """`dataset[request]` for each request, in order."""
-    if not (workers and _trials):
-        yield from _started(_loader(dataset, workers, pin, kept=False), requests)
+def read(
+    dataset: Dataset[T], requests: Iterable[Request], workers: int, *, pin_memory: bool
+) -> Iterator[T]:
+    """Yield `dataset[request]` for each request, in order."""
+    kept = _loaders.get()
+    loader = (kept or {}).get(dataset)
+    sampler = _EpochSampler() if loader is None else cast(_EpochSampler, loader.sampler)
+    if not workers or sampler.requests is not None:
+        # A loader serves one epoch at a time, and an evaluation may want training batches too.
+        yield from map(dataset.__getitem__, requests)
         return
-    kept = _trials[-1]
-    idle = kept.idle[dataset]
-    if idle:
-        loader = idle.pop()
-        results = _started(loader, requests)
-    else:
-        kept.started.append(loader := _loader(dataset, workers, pin, kept=True))
-        with children_deaf_to(*_STOPS):
-            results = _started(loader, requests)
+    if loader is None:
+        loader = DataLoader(
+            _ByValue(dataset),
+            batch_size=None,
+            sampler=sampler,
+            num_workers=workers,
+            persistent_workers=kept is not None,
+            worker_init_fn=None if kept is None else _obey_only_the_trial,
+            collate_fn=copy.copy,  # the default would turn the batch's tuples into lists
+            pin_memory=pin_memory,
+            generator=torch.Generator(),  # or the loader would draw from the global one
+        )
+        if kept is not None:
+            kept[dataset] = loader
+    sampler.requests = requests
     try:
-        yield from results
+        with nullcontext() if kept is None else children_deaf_to(*_STOP_SIGNALS):
+            batches = iter(loader)
+        yield from batches
     finally:
-        idle.append(loader)
+        sampler.requests = None
 
 
-def _loader(dataset: Dataset, workers: int, pin: bool, kept: bool) -> DataLoader:
-    return DataLoader(
-        _Portable(dataset),
-        batch_size=None,
-        sampler=_Requests(),
-        num_workers=workers,
-        persistent_workers=kept,
-        worker_init_fn=_serve_parent_alone if kept else None,
-        collate_fn=_unchanged,
-        pin_memory=pin,
-        generator=torch.Generator(),  # or the loader would draw from the global one
-    )
-
-
-def _started(loader: DataLoader, requests: Iterable[Any]) -> Iterator[Any]:
-    assert isinstance(loader.sampler, _Requests)
-    loader.sampler.pending = requests
-    # A worker that is not forked would run the caller's script again, and with it any sweep that
-    # has no `__main__` guard. It needs nothing from there, since the data travels by value.
-    script = sys.modules["__main__"]
-    try:
-        if loader.num_workers:
-            sys.modules["__main__"] = ModuleType("__main__")
-        return iter(loader)
-    finally:
-        sys.modules["__main__"] = script
-
-
-def _serve_parent_alone(_worker: int) -> None:
-    signal.pthread_sigmask(signal.SIG_BLOCK, _STOPS)  # a fork server passes on its own mask
+def _obey_only_the_trial(worker: int) -> None:
+    signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)  # a fork server passes on its own mask
     end_with_parent()
 
 
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
 @dataclass
-class _Portable(Dataset):
-    """Reaches a worker that is not forked even if it holds a lambda or a local class."""
+class _ByValue(Dataset[T]):
+    """A Dataset that reaches a spawned worker even if it holds a lambda or a notebook's class."""
 
-    dataset: Dataset
+    dataset: Dataset[T]
 
-    def __getitem__(self, request: Any) -> Any:
+    def __getitem__(self, request: Request) -> T:
         return self.dataset[request]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __getstate__(self) -> tuple[bytes, list[Tensor]]:
         import cloudpickle
 
         # Tensors are left to torch's own pickling, which shares them in place of copying.
-        tensors: list[torch.Tensor] = []
+        tensors: list[Tensor] = []
 
         class Pickler(cloudpickle.Pickler):
-            def persistent_id(self, value: Any) -> int | None:
-                if not isinstance(value, torch.Tensor):
+            def persistent_id(self, value: object) -> int | None:
+                if not isinstance(value, Tensor):
                     return None
                 tensors.append(value)
                 return len(tensors) - 1
@@ -143,12 +119,13 @@ class _Portable(Dataset):
                 f"the data cannot be sent to worker processes ({error}); open files and "
                 "connections within __getitem__, or set data.workers = 0"
             ) from error
-        return _unpickled, (buffer.getvalue(), tensors)
+        return buffer.getvalue(), tensors
 
+    def __setstate__(self, state: tuple[bytes, list[Tensor]]) -> None:
+        content, tensors = state
 
-def _unpickled(content: bytes, tensors: list[torch.Tensor]) -> Dataset:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, place: int) -> torch.Tensor:
-            return tensors[place]
+        class Unpickler(pickle.Unpickler):
+            def persistent_load(self, place: int) -> Tensor:
+                return tensors[place]
 
-    return Unpickler(io.BytesIO(content)).load()
+        self.dataset = Unpickler(io.BytesIO(content)).load()

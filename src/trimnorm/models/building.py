@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
 from trimnorm.common.fingerprints import combine, digest_file
 from trimnorm.common.names import nearest
 from trimnorm.common.user_code import UserFunction, is_reference
-from trimnorm.datasets import DataInfo, Labelling
+from trimnorm.datasets import DataInfo, TaskKind
+from trimnorm.datasets.transforms import Preprocess
 from trimnorm.errors import UserError
 from trimnorm.models import classifiers, weights, zoo
 from trimnorm.models.config import TIMM_PREFIX, ModelConfig
@@ -27,23 +27,32 @@ CLASSIFIERS: dict[str, tuple[Builder, tuple[str, ...]]] = {
     "vgg16": (classifiers.vgg16, ("width",)),
     "vgg16-32": (partial(classifiers.vgg16, small=True), ("width",)),
 }
-_GREATEST_WIDTH = 16
 
 
-def check_model(config: ModelConfig, base: Path, task: Labelling | None = None) -> None:
+def check_model(config: ModelConfig, base: Path, task: TaskKind | None = None) -> None:
     """Refuse wrong names, files and keys. Runs no user code and downloads nothing."""
     name = config.name
-    usable = _usable_keys(name)
+    if name in CLASSIFIERS:
+        usable = ("loss", *CLASSIFIERS[name][1])
+    elif name in DETECTORS:
+        usable = ("backbone_weights", "args")
+    elif is_reference(name) or name in zoo.torchvision_names() or zoo.timm_name(name):
+        usable = ("loss", "args")
+    else:
+        known = [*CLASSIFIERS, *DETECTORS, *zoo.torchvision_names()]
+        if zoo.has_timm():
+            known += [TIMM_PREFIX + other for other in zoo.import_timm().list_models()]
+        raise UserError(f'model.name "{name}" is not a known model{nearest(name, known)}')
     for key in ("width", "head", "backbone_weights", "loss", "args"):
         if key not in usable and getattr(config, key) != getattr(ModelConfig(), key):
             raise UserError(f"model.{key} does not apply to {name}; remove it")
-    if not 0 < config.width <= _GREATEST_WIDTH:
-        raise UserError(
-            f"model.width multiplies the channels and must be above 0 and at most "
-            f"{_GREATEST_WIDTH}, got {config.width}"
-        )
-    if name in DETECTORS:
-        _check_detector(config)
+    if config.start_weights and config.start_backbone_weights:
+        raise UserError("model.weights would replace model.backbone_weights; keep one of the two")
+    for key, value in config.args.items() if name in DETECTORS else ():
+        if key not in detector_options():
+            raise UserError(f"model.args.{key} is not known{nearest(key, detector_options())}")
+        if not isinstance(value, int | float):
+            raise UserError(f"model.args.{key} must be a number, got {value!r}")
     built_for = "detection" if name in DETECTORS else "classification"
     if task not in (None, built_for) and not is_reference(name):
         remedy = "it needs COCO data" if name in DETECTORS else 'COCO data needs "mask-rcnn"'
@@ -56,6 +65,12 @@ def check_model(config: ModelConfig, base: Path, task: Labelling | None = None) 
                 raise UserError(f'"{given}" has width 1, but model.width is {config.width}')
 
 
+def weights_files(config: ModelConfig, base: Path) -> list[Path]:
+    """Return the files of weights that the model starts from."""
+    files = (weights.weights_file(key, given, base) for key, given, _ in _weights(config))
+    return [file for file in files if file]
+
+
 def fingerprint_model(config: ModelConfig, base: Path) -> str:
     """A digest of the files that the model comes from; empty if there are none."""
     files = [weights.weights_file(key, given, base) for key, given, _ in _weights(config)]
@@ -65,7 +80,7 @@ def fingerprint_model(config: ModelConfig, base: Path) -> str:
 
 
 def build_model(config: ModelConfig, info: DataInfo, base: Path) -> nn.Module:
-    """On the CPU, with stock norms, initialised from torch's global generator."""
+    """Build the model on the CPU, with stock norms, initialised from torch's global generator."""
     check_model(config, base, info.task)
     if is_reference(config.name):
         offered = {"num_classes": info.classes, "in_channels": info.shape and info.shape[0]}
@@ -78,8 +93,10 @@ def build_model(config: ModelConfig, info: DataInfo, base: Path) -> nn.Module:
     return model
 
 
-def user_model(config: ModelConfig, base: Path, offered: dict[str, Any]) -> tuple[nn.Module, Any]:
-    """The model that a user's function returns, and its preprocessing if it returns that too."""
+def user_model(
+    config: ModelConfig, base: Path, offered: dict[str, int]
+) -> tuple[nn.Module, Preprocess | None]:
+    """Call a user's function for the model, and for its preprocessing if it returns that too."""
     function = UserFunction("model.name", config.name, base)
     result = function.call(config.args, offered)
     model, preprocess = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
@@ -89,7 +106,7 @@ def user_model(config: ModelConfig, base: Path, offered: dict[str, Any]) -> tupl
 
 
 def named_model(config: ModelConfig, info: DataInfo, base: Path) -> nn.Module:
-    """A built-in, torchvision or timm model, before `weights` are loaded."""
+    """Build a built-in, torchvision or timm model, before `weights` are loaded."""
     name, shape = config.name, info.shape
     if info.classes is None:
         raise UserError(
@@ -109,29 +126,6 @@ def named_model(config: ModelConfig, info: DataInfo, base: Path) -> nn.Module:
     if config.args.get("in_chans") == shape[0]:  # timm has built it for these channels
         return model
     return classifiers.accept_grey(model, shape)
-
-
-def _usable_keys(name: str) -> tuple[str, ...]:
-    if name in CLASSIFIERS:
-        return ("loss", *CLASSIFIERS[name][1])
-    if name in DETECTORS:
-        return ("backbone_weights", "args")
-    if is_reference(name) or name in zoo.torchvision_names() or zoo.timm_name(name):
-        return ("loss", "args")
-    known = [*CLASSIFIERS, *DETECTORS, *zoo.torchvision_names()]
-    if zoo.has_timm():
-        known += [TIMM_PREFIX + other for other in zoo.import_timm().list_models()]
-    raise UserError(f'model.name "{name}" is not a known model{nearest(name, known)}')
-
-
-def _check_detector(config: ModelConfig) -> None:
-    if config.start_weights and config.start_backbone_weights:
-        raise UserError("model.weights would replace model.backbone_weights; keep one of the two")
-    for key, value in config.args.items():
-        if key not in detector_options():
-            raise UserError(f"model.args.{key} is not known{nearest(key, detector_options())}")
-        if not isinstance(value, int | float):
-            raise UserError(f"model.args.{key} must be a number, got {value!r}")
 
 
 def _weights(config: ModelConfig) -> list[tuple[str, str, str]]:

@@ -59,7 +59,7 @@ def lenet5(config: ModelConfig, shape: Shape, classes: int) -> nn.Module:
 
 
 def resnet18(config: ModelConfig, shape: Shape, classes: int, *, small: bool = False) -> nn.Module:
-    """For `small` images the stem is one 3 × 3 convolution, which keeps the resolution."""
+    """ResNet-18. For `small` images the stem is a 3 × 3 convolution, which keeps the resolution."""
     inputs = _scaled(64, config.width)
     kernel, stride = (3, 1) if small else (7, 2)
     layers: dict[str, nn.Module] = {

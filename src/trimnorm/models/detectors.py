@@ -3,7 +3,6 @@
 import inspect
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from torch import nn
 
@@ -13,12 +12,14 @@ from trimnorm.models.weights import apply_weights, read_weights
 
 @dataclass(frozen=True)
 class Detector:
+    """The sizes of one Mask R-CNN."""
+
     backbone: str
     channels: int  # of the feature pyramid and the mask head
     box_features: int
     image_size: int  # the shorter side, unless the data sets one
     smallest_anchor: int
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, int] = field(default_factory=dict)
 
 
 DETECTORS = {
@@ -42,6 +43,7 @@ DETECTORS = {
 
 
 def mask_rcnn(config: ModelConfig, image_size: int | None, classes: int, base: Path) -> nn.Module:
+    """Build the detector that `config` names. `classes` counts the background."""
     from torchvision.models import get_model
     from torchvision.models.detection import anchor_utils, backbone_utils, faster_rcnn
     from torchvision.models.detection.mask_rcnn import MaskRCNN, MaskRCNNHeads, MaskRCNNPredictor
@@ -74,7 +76,7 @@ def mask_rcnn(config: ModelConfig, image_size: int | None, classes: int, base: P
 
 
 def detector_options() -> list[str]:
-    """The numeric arguments of torchvision's MaskRCNN, which [model.args] may set."""
+    """Return the numeric arguments of torchvision's MaskRCNN, which [model.args] may set."""
     from torchvision.models.detection import MaskRCNN
 
     parameters = inspect.signature(MaskRCNN).parameters.values()

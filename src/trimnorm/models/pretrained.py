@@ -24,7 +24,7 @@ _WHOLE_SMALL_IMAGE = Preprocessing(_SMALL_SIZE, _SMALL_SIZE, crop=False)
 def load_pretrained(
     name: str, weights: str | None = None, base: Path = Path()
 ) -> tuple[nn.Module, Preprocess]:
-    """In eval mode. Without `weights`, a published model downloads its default ones.
+    """Load a model in eval mode. Without `weights`, a published one downloads its default.
 
     `weights` is a file, a name, or "none" for random weights, which are the same every time.
     """
@@ -43,17 +43,14 @@ def load_pretrained(
             model, preprocess = user_model(config, base, {})
         else:
             side = IMAGENET_SIZE if published else _SMALL_SIZE
-            info = DataInfo("classification", _count_classes(state), (3, side, side), 0, 0)
+            matrices = [tensor for tensor in state.values() if tensor.ndim > 1]
+            classes = len(matrices[-1]) if matrices else 1000
+            info = DataInfo("classification", classes, (3, side, side), 0, 0)
             model = named_model(config, info, base)
             preprocess = _published_preprocess(config, base) if published else _WHOLE_SMALL_IMAGE
     if weights:
         apply_weights(model, state, weights)
     return model.eval(), preprocess or Preprocessing()
-
-
-def _count_classes(state: dict[str, torch.Tensor]) -> int:
-    matrices = [tensor for tensor in state.values() if tensor.ndim > 1]
-    return len(matrices[-1]) if matrices else 1000
 
 
 def _published_preprocess(config: ModelConfig, base: Path) -> Preprocess:

@@ -3,7 +3,7 @@
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,9 @@ from trimnorm.errors import UserError
 from trimnorm.models.config import DEFAULT_WEIGHTS, TIMM_PREFIX
 from trimnorm.models.zoo import import_timm, timm_name, torchvision_names
 
+if TYPE_CHECKING:
+    from torchvision.models import WeightsEnum
+
 State = dict[str, Tensor]
 
 _TORCHVISION_TWINS = {"vgg16": "vgg16_bn", "mask-rcnn": "maskrcnn_resnet50_fpn"}
@@ -23,7 +26,7 @@ _AUXILIARY_HEADS = ("aux1.", "aux2.", "AuxLogits.")
 
 
 def weights_file(key: str, weights: str, base: Path) -> Path | None:
-    """The file that `weights` names, or None if it is the name of published weights."""
+    """Return the file that `weights` names, or None if it is the name of published weights."""
     if resolve(weights, base).is_file():
         return resolve(weights, base)
     if weights.startswith(TIMM_PREFIX) or not {".", "/"} & set(weights):
@@ -31,8 +34,8 @@ def weights_file(key: str, weights: str, base: Path) -> Path | None:
     raise UserError(f"{key} must be a file, but {existing_path(key, weights, base)} is a folder")
 
 
-def published_weights(key: str, weights: str, model_name: str) -> Any:
-    """timm's name for the weights, or torchvision's enum member. Downloads nothing."""
+def published_weights(key: str, weights: str, model_name: str) -> "str | WeightsEnum":
+    """Return timm's name for the weights, or torchvision's enum member, without a download."""
     if weights.startswith(TIMM_PREFIX):
         name, known = weights.removeprefix(TIMM_PREFIX), import_timm().list_pretrained()
         if any(name in (full, full.partition(".")[0]) for full in known):
@@ -56,6 +59,7 @@ def published_weights(key: str, weights: str, model_name: str) -> Any:
 
 
 def read_weights(key: str, weights: str, model_name: str, base: Path) -> State:
+    """Read the weights that the study's `key` names, from a file or by a download."""
     if file := weights_file(key, weights, base):
         return _read_file(file)
     published = published_weights(key, weights, model_name)
@@ -75,10 +79,17 @@ def read_weights(key: str, weights: str, model_name: str, base: Path) -> State:
 
 
 def with_fitting_head(state: State, model: nn.Module) -> State:
-    """Where the weights have another last layer, or none, the model keeps its own."""
+    """Return `state` with the model's own last layer, where it has none or one of another shape."""
     own = model.state_dict()
-    for head in _head_names(model):
-        ours, theirs = (_shapes_under(head, tensors) for tensors in (own, state))
+    # The layers with outputs for each class: the last, those that timm names, a detector's.
+    names = [n for n, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    named = getattr(model, "pretrained_cfg", {}).get("classifier") or ()
+    heads = {*names[-1:], *([named] if isinstance(named, str) else named)}
+    for head in heads | {name for name in names if ".box_predictor." in name}:
+        ours, theirs = (
+            {key: value.shape for key, value in tensors.items() if key.startswith(f"{head}.")}
+            for tensors in (own, state)
+        )
         if ours != theirs:
             state = {key: value for key, value in state.items() if key not in theirs}
             state |= {key: own[key] for key in ours}
@@ -101,19 +112,6 @@ def apply_weights(model: nn.Module, state: State, name: str) -> None:
         more = f", and {len(problems) - 1} more tensors differ" if len(problems) > 1 else ""
         raise UserError(f'the weights "{name}" do not fit the model: {problems[0]}{more}')
     model.load_state_dict(own | state)
-
-
-def _head_names(model: nn.Module) -> set[str]:
-    """The layers with outputs for each class: a classifier's last, and a detector's three."""
-    names = [n for n, layer in model.named_modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
-    # timm names its heads, of which a distilled model has two.
-    named = getattr(model, "pretrained_cfg", {}).get("classifier") or ()
-    heads = {named} if isinstance(named, str) else set(named)
-    return {*names[-1:], *heads, *(name for name in names if ".box_predictor." in name)}
-
-
-def _shapes_under(module: str, state: State) -> dict[str, torch.Size]:
-    return {key: value.shape for key, value in state.items() if key.startswith(f"{module}.")}
 
 
 def _read_file(path: Path) -> State:

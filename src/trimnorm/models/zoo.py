@@ -1,7 +1,7 @@
 """torchvision's and timm's classifiers, by name. Both libraries are imported on use."""
 
 import importlib.util
-from typing import Any
+from types import ModuleType
 
 from torch import nn
 
@@ -13,16 +13,19 @@ _WITH_AUXILIARY_HEADS = ("googlenet", "inception_v3")
 
 
 def torchvision_names() -> list[str]:
+    """Return the names of torchvision's classifiers."""
     from torchvision import models
 
     return models.list_models(module=models)
 
 
 def has_timm() -> bool:
+    """Whether timm is installed."""
     return importlib.util.find_spec("timm") is not None
 
 
-def import_timm() -> Any:
+def import_timm() -> ModuleType:
+    """Return the module, or ask the user to install it."""
     if not has_timm():
         raise UserError("timm's models and weights need timm; install trimnorm[timm]")
     import timm
@@ -31,7 +34,7 @@ def import_timm() -> Any:
 
 
 def timm_name(name: str) -> str | None:
-    """timm's own name for the model, or None. torchvision has first claim on a bare name."""
+    """Return timm's own name for the model, or None. torchvision has first claim on a bare name."""
     if not name.startswith(TIMM_PREFIX) and (name in torchvision_names() or not has_timm()):
         return None
     bare = name.removeprefix(TIMM_PREFIX)
@@ -39,7 +42,7 @@ def timm_name(name: str) -> str | None:
 
 
 def zoo_classifier(config: ModelConfig, classes: int) -> nn.Module:
-    """With random weights."""
+    """Build a torchvision or timm classifier with random weights."""
     from torchvision.models import get_model
 
     name, args = config.name, config.args

@@ -18,13 +18,13 @@ BUILT_IN_METRICS = tuple(dict.fromkeys(m.key for task in TASKS[::-1] for m in ta
 def build_task(
     model: ModelConfig, data: Data, base: Path, metrics: Mapping[str, str] | None = None
 ) -> Task:
-    """`metrics` are the user's, each name with its module:function."""
+    """Return the task that suits the data. `metrics` has the user's module:function by name."""
     task = next(task for task in TASKS if task.suits(data))
     return task(model, data, base, OwnMetrics(metrics or {}, base))
 
 
 def task_of_results(keys: Collection[str], models: Collection[str] = ()) -> type[Task]:
-    """A study's folder does not name its task: go by the models' names, then by the metrics."""
+    """Return the task of a stored study, by its models' names and then its metrics' keys."""
 
     def fit(task: type[Task]) -> tuple[bool, int, bool]:
         # The name tells even where every trial failed before its first evaluation.

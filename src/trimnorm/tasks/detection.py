@@ -4,8 +4,6 @@ import contextlib
 import io
 import math
 from collections.abc import Iterable
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,12 +13,10 @@ from trimnorm.common.replica import Replica
 from trimnorm.datasets import Batch, Data
 from trimnorm.datasets.coco import CocoSamples
 from trimnorm.datasets.streamed import StreamedSplit
-from trimnorm.errors import UserError
-from trimnorm.models import ModelConfig
 from trimnorm.models.detectors import DETECTORS
 from trimnorm.tasks.metrics import Metric
-from trimnorm.tasks.own_metrics import OwnMetrics, gathered
-from trimnorm.tasks.task import Task
+from trimnorm.tasks.own_metrics import gathered
+from trimnorm.tasks.task import RowFilter, Task
 
 BOX_AP = Metric("box_ap", "box AP", higher_is_better=True, percent=True)
 BOX_AP50 = Metric("box_ap50", "box AP50", higher_is_better=True, percent=True)
@@ -30,25 +26,22 @@ MASK_AP50 = Metric("seg_ap50", "mask AP50", higher_is_better=True, percent=True)
 # pycocotools' names for an overlap and for the shape that it compares, and the metrics it gives.
 _OVERLAPS = {("bbox", "bbox"): (BOX_AP, BOX_AP50), ("segm", "segmentation"): (MASK_AP, MASK_AP50)}
 
-Found = dict[str, Any]  # one object, in COCO's format for results
+Found = dict[str, object]  # one object, in COCO's format for results
 
 
 class Detection(Task):
+    """A detector returns its own losses in training, and objects in evaluation."""
+
     metrics = (BOX_AP, BOX_AP50, MASK_AP, MASK_AP50)
     deciding = (MASK_AP, BOX_AP)
     models = tuple(DETECTORS)
     by_step = True
 
-    def __init__(self, model: ModelConfig, data: Data, base: Path, own: OwnMetrics) -> None:
-        super().__init__(model, data, base, own)
-        if model.loss is not None:
-            raise UserError("model.loss does not apply to a detector, which returns its own losses")
-
     @staticmethod
     def suits(data: Data) -> bool:
         return data.info.task == "detection"
 
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
+    def loss(self, model: nn.Module, batch: Batch, sound: RowFilter | None = None) -> Tensor:
         losses = model(batch.inputs, batch.targets)
         return torch.stack([loss.float() for loss in losses.values()]).sum()
 
@@ -68,7 +61,7 @@ class Detection(Task):
         return _average_precisions(truth, detections)
 
 
-def _average_precisions(truth: dict[str, Any], detections: list[Found]) -> dict[Metric, float]:
+def _average_precisions(truth: dict[str, object], detections: list[Found]) -> dict[Metric, float]:
     """NaN where the images hold no object to find."""
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval

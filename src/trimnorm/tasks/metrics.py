@@ -9,6 +9,8 @@ from trimnorm.common.tables import MISSING
 
 @dataclass(frozen=True)
 class Metric:
+    """A figure that trials record, with its key in their files and its name in a report."""
+
     key: str
     name: str
     higher_is_better: bool
@@ -29,7 +31,7 @@ class Metric:
         return self.heading + " (%)" * self.percent
 
     def write(self, value: float, sign: str = "", beside: float = 0.0) -> str:
-        """With no more decimals than the number `beside` it, unless it would then read as zero."""
+        """Format with no more decimals than the number `beside` it, unless that reads as zero."""
         size, scale = abs(value), max(abs(value), abs(beside))
         if self.percent and size < 1000:  # R² has no lower end
             spec = ".1g" if 1e-4 <= size < 0.005 else "z.2f"
@@ -40,7 +42,7 @@ class Metric:
         return format(value, sign + spec).replace("-", "−")
 
     def write_mean(self, values: Collection[float]) -> str:
-        """Mean ± standard deviation over seeds."""
+        """Format the mean ± standard deviation over seeds."""
         if not values:
             return MISSING
         mean = statistics.fmean(values)

@@ -4,18 +4,20 @@ import copy
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trimnorm._torch import tree_leaves, tree_map_only
+from trimnorm.common.batches import Nested, map_tensors, named_tensors
 from trimnorm.common.replica import Replica
 from trimnorm.common.user_code import UserFunction
 from trimnorm.errors import UserError
-from trimnorm.tasks.pairing import Compare, check_order, differ_only_in_form
+from trimnorm.tasks.broadcasting import Compare, call_unless_broadcasting
+
+T = TypeVar("T")
 
 
 class MetricError(Exception):
@@ -23,11 +25,12 @@ class MetricError(Exception):
 
 
 def metric_function(name: str, reference: str, base: Path) -> UserFunction:
+    """Find the function of the study's table [metrics.NAME]."""
     return UserFunction(f"metrics.{name}.function", reference, base)
 
 
 def load_comparison(function: UserFunction) -> Compare:
-    """A loss or a metric. A class, such as nn.L1Loss, is built first."""
+    """Load a loss or a metric. A class, such as nn.L1Loss, is built first."""
     loaded = function.load()
     if isinstance(loaded, type):
         return function.call({})
@@ -41,21 +44,21 @@ class OwnMetrics:
     def __init__(self, references: Mapping[str, str], base: Path) -> None:
         self.functions = {n: metric_function(n, given, base) for n, given in references.items()}
         self._loaded = {name: load_comparison(found) for name, found in self.functions.items()}
-        self._batches: list[tuple[Any, Any]] = []
-        self._whole: tuple[Any, Any] | None = None
-        self._paired: set[str] = set()
+        self._batches: list[tuple[Nested, Nested]] = []
+        self._whole: tuple[Nested, Nested] | None = None
 
-    def add_batch(self, outputs: Any, targets: Any) -> None:
+    def add_batch(self, outputs: Nested, targets: Nested) -> None:
+        """Keep a validation batch's results, on the CPU."""
         if self.functions:
-            self._batches.append(tree_map_only(Tensor, _kept, (outputs, targets)))
+            self._batches.append(map_tensors(_kept, (outputs, targets)))
 
-    def add_whole(self, outputs: Any, targets: Any) -> None:
-        """From a task that has gathered every rank's results itself."""
+    def add_whole(self, outputs: Nested, targets: Nested) -> None:
+        """Keep the results of a task that has gathered every rank's itself."""
         if self.functions:
             self._whole = copy.deepcopy((outputs, targets))
 
     def take(self, replica: Replica) -> dict[str, float]:
-        """On every rank, so that a mistake stops them all."""
+        """Score and forget the results. Every rank does, so that a mistake stops them all."""
         if not self.functions:
             return {}
         batches, whole, self._batches, self._whole = self._batches, self._whole, [], None
@@ -64,27 +67,34 @@ class OwnMetrics:
             whole = _joined([b[0] for b in batches]), _joined([b[1] for b in batches])
         return {name: self._score(name, *whole) for name in self.functions}
 
-    def _score(self, name: str, outputs: Any, targets: Any) -> float:
+    def _score(self, name: str, outputs: Nested, targets: Nested) -> float:
         function, setting = self._loaded[name], self.functions[name].setting
-        # Class scores against labels are left alone.
-        if name not in self._paired and differ_only_in_form(outputs, targets):
-            check_order(setting, function, outputs, targets)
-            self._paired.add(name)
         try:
-            value = function(*copy.deepcopy((outputs, targets)))  # it may sort them in place
+            # Copies, since it may sort them in place.
+            value = call_unless_broadcasting(function, *copy.deepcopy((outputs, targets)), setting)
+        except UserError:
+            raise
         except Exception as error:
-            leaves = (leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor))
-            if all(leaf.isfinite().all() for leaf in leaves):
+            if all(tensor.isfinite().all() for _, tensor in named_tensors(outputs)):
+                # Its traceback then starts at the call of the user's function.
+                error.with_traceback(error.__traceback__ and error.__traceback__.tb_next)
                 raise MetricError(f"{setting} raised {type(error).__name__}: {error}") from error
             return math.nan  # the model is at fault, not the metric
-        return _as_number(value, setting)
+        if isinstance(value, Tensor | np.ndarray | np.generic) and math.prod(value.shape) == 1:
+            value = value.item()
+        if isinstance(value, int | float):
+            return float(value)
+        given = f"values of shape {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)
+        raise UserError(
+            f"{setting} returned {given:.60}; return one number for the whole validation set"
+        )
 
 
-def gathered(items: list[Any], replica: Replica) -> list[Any]:
-    """Every rank's, in the order of the ranks, which is that of the validation set."""
+def gathered(items: list[T], replica: Replica) -> list[T]:
+    """Return every rank's items in the order of the ranks, which is that of the validation set."""
     if replica.world_size == 1:
         return items
-    shards: list[Any] = [None] * replica.world_size
+    shards: list[list[T]] = [[] for _ in range(replica.world_size)]
     dist.all_gather_object(shards, items)
     return [item for shard in shards for item in shard]
 
@@ -95,8 +105,8 @@ def _kept(tensor: Tensor) -> Tensor:
     return torch.atleast_1d(tensor.to("cpu", torch.float32 if narrow else None, copy=True))
 
 
-def _joined(parts: list[Any]) -> Any:
-    """Batches to one batch, through the tuples and dicts that they may be made of."""
+def _joined(parts: list[Nested]) -> Nested:
+    """Join batches into one, through the tuples and dicts that they may be made of."""
     first = parts[0]
     if isinstance(first, Tensor):
         if len(shapes := {tuple(part.shape[1:]) for part in parts}) > 1:
@@ -114,13 +124,3 @@ def _joined(parts: list[Any]) -> Any:
         return [item for part in parts for item in part]
     columns = [_joined(list(column)) for column in zip(*parts, strict=True)]
     return type(first)(*columns) if hasattr(first, "_fields") else type(first)(columns)
-
-
-def _as_number(value: Any, setting: str) -> float:
-    is_array = isinstance(value, Tensor | np.ndarray | np.generic)
-    if is_array and math.prod(value.shape) == 1:
-        value = value.item()
-    if isinstance(value, int | float):
-        return float(value)
-    given = f"values of shape {tuple(value.shape)}" if hasattr(value, "shape") else f"{value!r:.60}"
-    raise UserError(f"{setting} returned {given}; return one number for the whole validation set")

@@ -1,7 +1,5 @@
 """A regression's mean absolute error and R², from sums that batches and ranks can add up."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -20,7 +18,7 @@ class Residuals:
         self.origin = one_target.double().flatten()
         self.sums = self.origin.new_zeros(5, len(self.origin))
 
-    def add(self, outputs: Any, targets: Tensor) -> None:
+    def add(self, outputs: object, targets: Tensor) -> None:
         """Outputs that are not one number for each number of the targets count for nothing."""
         shape = len(targets), len(self.origin)
         if not isinstance(outputs, Tensor) or outputs.squeeze().shape != targets.squeeze().shape:
@@ -32,6 +30,7 @@ class Residuals:
             self.sums += torch.stack(terms).sum(1)
 
     def metrics(self, replica: Replica) -> dict[Metric, float]:
+        """Return both over all ranks, or neither if no output had its target's shape."""
         count, absolute, squared, spread, spread_squared = replica.total(self.sums)
         if not count.any():
             return {}

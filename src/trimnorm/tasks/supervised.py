@@ -1,44 +1,46 @@
 """Tasks whose model maps inputs to outputs, and whose loss compares those with the targets."""
 
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trimnorm.common.batches import Nested
 from trimnorm.common.replica import Replica
 from trimnorm.common.user_code import UserFunction
 from trimnorm.datasets import Batch, Data
-from trimnorm.datasets.user_data import are_labels
+from trimnorm.datasets.data import are_labels
 from trimnorm.errors import UserError
 from trimnorm.models import ModelConfig
+from trimnorm.tasks.broadcasting import Compare, call_unless_broadcasting
 from trimnorm.tasks.metrics import VAL_LOSS, Metric
 from trimnorm.tasks.own_metrics import OwnMetrics, load_comparison
-from trimnorm.tasks.pairing import Compare, check_pairing
 from trimnorm.tasks.residuals import MAE, R2, Residuals
-from trimnorm.tasks.task import Task
+from trimnorm.tasks.task import RowFilter, Task
 
 TOP1 = Metric("top1", "top-1 accuracy", higher_is_better=True, percent=True)
 TOP5 = Metric("top5", "top-5 accuracy", higher_is_better=True, percent=True)
 
 
 class Supervised(Task):
-    """Unless a task overrides them, its default loss and its scores are those of class scores."""
+    """A user's loss, or cross-entropy; and top-1 and top-5 wherever outputs are class scores."""
 
     metrics: tuple[Metric, ...] = (VAL_LOSS, TOP1, TOP5)
     deciding: tuple[Metric, ...] = (TOP1,)
 
     def __init__(self, model: ModelConfig, data: Data, base: Path, own: OwnMetrics) -> None:
         super().__init__(model, data, base, own)
-        self.criterion: Compare = self.default_loss
-        self._unchecked: str | None = None  # the setting of a loss not yet known to pair rightly
+        self.criterion: Compare = self._cross_entropy
         if model.loss is not None:
             function = UserFunction("model.loss", model.loss, base)
-            self.criterion, self._unchecked = load_comparison(function), function.setting
+            self.criterion = partial(
+                call_unless_broadcasting, load_comparison(function), setting=function.setting
+            )
 
-    def default_loss(self, outputs: Any, targets: Any) -> Tensor:
+    def _cross_entropy(self, outputs: Nested, targets: Nested) -> Tensor:
         if self.data.info.classes == 1:
             raise UserError(
                 "the data has only one class, so there is nothing to tell apart; give it at least "
@@ -55,39 +57,38 @@ class Supervised(Task):
             raise UserError(f"the model scores {scored} classes, but the data has {classes}")
         return F.cross_entropy(outputs, targets.long())
 
-    def scores(self, outputs: Any, targets: Any) -> dict[Metric, Tensor]:
-        """Each metric beside the loss, summed over the batch's samples."""
-        if not _are_class_scores(outputs, targets):
-            return {}
-        best = outputs.topk(min(5, outputs.shape[1])).indices
-        hits = (best == targets[:, None]) & ~outputs.isnan().any(1, keepdim=True)
-        return {TOP1: 100 * hits[:, 0].sum(), TOP5: 100 * hits.sum()}
-
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        return self._compare(model(batch.inputs), batch.targets)
+    def loss(self, model: nn.Module, batch: Batch, sound: RowFilter | None = None) -> Tensor:
+        pair = model(batch.inputs), batch.targets
+        return self._compare(*(sound(*pair) if sound else pair))
 
     def evaluate(
         self, model: nn.Module, batches: Iterable[Batch], replica: Replica
     ) -> dict[Metric, float]:
-        return self._means(((model(batch.inputs), batch) for batch in batches), replica)
-
-    def _means(
-        self, predictions: Iterable[tuple[Any, Batch]], replica: Replica
-    ) -> dict[Metric, float]:
-        table = torch.zeros(2, len(self.metrics), dtype=torch.float64, device=replica.device)
-        sums, samples = (dict(zip(self.metrics, row, strict=True)) for row in table)
-        for outputs, batch in predictions:
-            self.own.add_batch(outputs, batch.targets)
-            loss = self._compare(outputs, batch.targets).double() * batch.size
-            for metric, total in ({VAL_LOSS: loss} | self.scores(outputs, batch.targets)).items():
+        first_targets = self.data.example and self.data.example.targets
+        residuals = None
+        if MAE in self.metrics and isinstance(first_targets, Tensor):
+            residuals = Residuals(first_targets.to(replica.device))
+        averaged = VAL_LOSS, TOP1, TOP5
+        table = torch.zeros(2, len(averaged), dtype=torch.float64, device=replica.device)
+        sums, samples = (dict(zip(averaged, row, strict=True)) for row in table)
+        for batch in batches:
+            outputs, targets = model(batch.inputs), batch.targets
+            if residuals is not None:
+                residuals.add(outputs, targets)
+            self.own.add_batch(outputs, targets)
+            totals = {VAL_LOSS: self._compare(outputs, targets).double() * batch.size}
+            if _are_class_scores(outputs, targets):
+                best = outputs.topk(min(5, outputs.shape[1])).indices
+                hits = (best == targets[:, None]) & ~outputs.isnan().any(1, keepdim=True)
+                totals |= {TOP1: 100 * hits[:, 0].sum(), TOP5: 100 * hits.sum()}
+            for metric, total in totals.items():
                 sums[metric] += total
                 samples[metric] += batch.size
         replica.total(table)
-        return {metric: (sums[metric] / n).item() for metric, n in samples.items() if n}
+        means = {metric: (sums[metric] / n).item() for metric, n in samples.items() if n}
+        return means | (residuals.metrics(replica) if residuals else {})
 
-    def _compare(self, outputs: Any, targets: Any) -> Tensor:
-        if self._unchecked and check_pairing(self._unchecked, self.criterion, outputs, targets):
-            self._unchecked = None
+    def _compare(self, outputs: Nested, targets: Nested) -> Tensor:
         loss = self.criterion(outputs, targets)
         if isinstance(loss, Tensor) and not loss.ndim:
             return loss
@@ -95,9 +96,11 @@ class Supervised(Task):
 
 
 class Classification(Supervised):
+    """One integer label for each sample."""
+
     @staticmethod
     def suits(data: Data) -> bool:
-        return data.own_targets is None or are_labels(data.own_targets)
+        return data.example is None or are_labels(data.example.targets)
 
 
 class Regression(Supervised):
@@ -112,27 +115,13 @@ class Regression(Supervised):
     def suits(data: Data) -> bool:
         return True
 
-    def evaluate(
-        self, model: nn.Module, batches: Iterable[Batch], replica: Replica
-    ) -> dict[Metric, float]:
-        if not isinstance(self.data.own_targets, Tensor):
-            return super().evaluate(model, batches, replica)
-        residuals = Residuals(self.data.own_targets.to(replica.device))
 
-        def predicted(batch: Batch) -> tuple[Any, Batch]:
-            outputs = model(batch.inputs)
-            residuals.add(outputs, batch.targets)
-            return outputs, batch
-
-        return self._means(map(predicted, batches), replica) | residuals.metrics(replica)
-
-
-def _are_class_scores(outputs: Any, targets: Any) -> bool:
+def _are_class_scores(outputs: Nested, targets: Nested) -> bool:
     rows = isinstance(outputs, Tensor) and outputs.ndim == 2 and outputs.shape[1] > 1
     return rows and are_labels(targets)
 
 
-def _describe(value: Any) -> str:
+def _describe(value: object) -> str:
     if isinstance(value, Tensor):
         return f"a {value.dtype} tensor of shape {list(value.shape)}"
     return f"a {type(value).__name__}"

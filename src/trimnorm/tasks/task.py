@@ -1,19 +1,25 @@
 """What every task has. The class tells a report what to show; an instance serves one trial."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from torch import Tensor, nn
 
+from trimnorm.common.batches import Nested
 from trimnorm.common.replica import Replica
 from trimnorm.datasets import Batch, Data
 from trimnorm.models import ModelConfig
 from trimnorm.tasks.metrics import TRAIN_LOSS, VAL_LOSS, Metric
 from trimnorm.tasks.own_metrics import OwnMetrics
 
+# From (outputs, targets) to those of the rows that may be trained on: `StepGuard.sound`.
+RowFilter = Callable[[Nested, Nested], tuple[Nested, Nested]]
+
 
 class Task(ABC):
+    """A loss, and an evaluation on the validation set."""
+
     metrics: tuple[Metric, ...]  # those that `evaluate` can give
     # The verdict rests on the first of these that a study has, or else on a loss. Fixing it
     # beforehand keeps a report from picking whichever metric happens to look good.
@@ -26,20 +32,22 @@ class Task(ABC):
 
     @property
     def keys(self) -> list[str]:
-        """Of all that an evaluation can give."""
+        """The keys of all metrics that an evaluation can give."""
         return [*(metric.key for metric in self.metrics), *self.own.functions]
 
     @classmethod
     def reported(cls) -> list[Metric]:
+        """Return the metrics that a report has columns for."""
         return list(dict.fromkeys([TRAIN_LOSS, VAL_LOSS, *cls.metrics]))
 
     @staticmethod
     @abstractmethod
-    def suits(data: Data) -> bool: ...
+    def suits(data: Data) -> bool:
+        """Whether this task can train on the data."""
 
     @abstractmethod
-    def loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        """The forward pass, to the batch's mean loss."""
+    def loss(self, model: nn.Module, batch: Batch, sound: RowFilter | None = None) -> Tensor:
+        """Run the model, and return the mean loss of the rows that `sound` keeps."""
 
     @abstractmethod
     def evaluate(

@@ -1,17 +1,14 @@
 """What a sweep says at its end about results that may not mean what they seem to."""
 
 from collections.abc import Iterator
-from functools import cache
-from pathlib import Path
 
-from trimnorm.common.fingerprints import digest_file
 from trimnorm.common.user_code import is_reference
-from trimnorm.common.words import count, listed
+from trimnorm.common.words import listed
 from trimnorm.study.reporting.results import Summary, gather, lines_of
 
 
 def notes(summary: Summary) -> list[str]:
-    return [*_idle_diagnostics(summary), *_idle_norms(summary), *_edited_imports(summary)]
+    return [*_idle_diagnostics(summary), *_idle_norms(summary)]
 
 
 def _idle_diagnostics(summary: Summary) -> list[str]:
@@ -40,22 +37,3 @@ def _idle_norms(summary: Summary) -> Iterator[str]:
                 f"{names} gave the same losses and metrics, to the last digit. If they should "
                 "differ, check that your function returns the new layer and uses its args."
             )
-
-
-def _edited_imports(summary: Summary) -> Iterator[str]:
-    digest = cache(lambda file: digest_file(file) if file.is_file() else "")
-    edited = [
-        (name, trial)
-        for trial in summary.study.trials
-        for name, then in trial.imports.items()
-        if trial.status != "failed" and digest(Path(trial.base, name)) != then
-    ]
-    if edited:
-        files = listed(list(dict.fromkeys(name for name, _ in edited)), 4)
-        arms = listed(list(dict.fromkeys(f"arms.{trial.arm}" for _, trial in edited)), 4)
-        trials = count(len({trial.folder for _, trial in edited}), "trial")
-        yield (
-            f"Warning: {trials} of {arms} ran an earlier version of {files}, which the study's "
-            "functions import. If the edit matters, their results are out of date: delete their "
-            "folders or give another --out, and in Python first reload what you edited."
-        )

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from trimnorm.errors import UserError
-from trimnorm.tasks.pairing import check_pairing
+from trimnorm.tasks.broadcasting import call_unless_broadcasting
 
 SHAPES = [((6, 1), (6,)), ((6,), (6, 1)), ((6, 1, 2, 2), (6, 2, 2)), ((6, 1, 1), (6, 1))]
 WRONG = {
@@ -13,6 +13,7 @@ WRONG = {
     "squares": lambda o, t: (o - t).square().mean(),
     "logarithms": lambda o, t: -(t * o.log() + (1 - t) * (1 - o).log()).mean(),
     "logits counted": lambda o, t: ((o > 0) != t).sum(),
+    "one term of two": lambda o, t: (o.flatten() - t.flatten()).abs().mean() + (o * t).mean(),
     "NumPy": lambda o, t: abs(o.numpy() - t.numpy()).mean(),
 }
 RIGHT = {
@@ -21,6 +22,9 @@ RIGHT = {
     "unsqueezed": lambda o, t: (o - t[:, None]).square().mean(),
     "viewed": lambda o, t: F.mse_loss(o, t.view_as(o)),
     "ranking": lambda o, t: ((t[:, None] > t) * F.softplus(o.T - o)).mean(),
+    "cast": lambda o, t: F.mse_loss(o[:, 0], t.type_as(o).to(o)),
+    "masked": lambda o, t: o[t > 0].mean(),
+    "NumPy": lambda o, t: abs(o[:, 0].numpy() - t.numpy()).mean(),
     "bias": lambda o, t: o.mean() - t.mean(),
 }
 
@@ -34,34 +38,27 @@ def samples(outputs, targets):
 @pytest.mark.parametrize("name", WRONG)
 def test_a_function_that_pairs_each_output_with_every_target_is_refused(name, shapes):
     with pytest.raises(UserError, match="would broadcast"):
-        check_pairing("loss", WRONG[name], *samples(*shapes))
+        call_unless_broadcasting(WRONG[name], *samples(*shapes), "loss")
 
 
 @pytest.mark.parametrize("name", RIGHT)
 def test_a_function_that_minds_the_shapes_itself_is_taken(name):
-    assert check_pairing("loss", RIGHT[name], *samples((6, 1), (6,)))
+    given = samples((6, 1), (6,))
+    assert call_unless_broadcasting(RIGHT[name], *given, "loss") == RIGHT[name](*given)
 
 
-def test_equal_targets_settle_nothing():
-    assert not check_pairing("loss", WRONG["squares"], torch.rand(6, 1), torch.ones(6))
-
-
-def test_torch_s_warning_counts_for_outputs_of_any_form():
+def test_outputs_of_any_form_are_followed():
     outputs, targets = samples((6, 1), (6,))
-    with pytest.raises(UserError, match=r"Size\(\[6, 1\]\)"):
-        check_pairing("loss", lambda o, t: F.mse_loss(o["y"], t), {"y": outputs}, targets)
+    with pytest.raises(UserError, match=r"shape \(6, 1\)"):
+        call_unless_broadcasting(lambda o, t: (o["y"] - t).mean(), {"y": outputs}, targets, "loss")
 
 
-def test_trying_a_loss_leaves_its_state_and_the_generators_alone():
-    class Counting:
-        calls = 0
+def test_torch_s_own_losses_need_equal_shapes():
+    with pytest.raises(UserError, match=r"shape \(6, 3\)"):
+        call_unless_broadcasting(F.mse_loss, *samples((6, 3), (6, 1)), "loss")
 
-        def __call__(self, outputs, targets):
-            self.calls += 1
-            return F.mse_loss(outputs.squeeze(-1), targets) + torch.rand(())
 
-    loss, given = Counting(), samples((6, 1), (6,))
-    state = torch.get_rng_state()
-    assert check_pairing("loss", loss, *given)
-    assert loss.calls == 0
-    assert torch.equal(state, torch.get_rng_state())
+def test_class_scores_meet_their_labels_and_give_a_gradient():
+    outputs = torch.zeros(3, 3, requires_grad=True)
+    call_unless_broadcasting(F.cross_entropy, outputs, torch.arange(3), "loss").backward()
+    torch.testing.assert_close(outputs.grad, (1 / 3 - torch.eye(3)) / 3)
