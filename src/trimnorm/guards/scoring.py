@@ -1,0 +1,220 @@
+"""How far out of scale a sample is. `SampleGuard` and the inspector both judge by this.
+
+Each channel (a table's column) has a centre and a scale, and a sample's *distance* in a channel
+is the root mean square of x − centre, in scales. NaN, inf and zero are gaps: they are at distance
+0, and have no say in a scale. A sample is too large if it is far out in one channel, or fairly
+far out in most of them. Both limits lie beyond the data's own tail, since a sound heavy tail is
+continuous, while a fault stands apart beyond an empty stretch.
+
+Nothing here reads a value on the host, so it runs on any device without waiting for it.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trimnorm.kernels.route import can_branch_on
+
+DEFAULT_LIMIT = 6.0
+FEWEST_SAMPLES = 16  # to judge by
+SIZE_BINS, _BIN_WIDTH = 32, 0.25  # of the histogram of the samples' log sizes
+_WELL_KNOWN = 64  # values; with fewer, a channel's limits widen in proportion
+_MEMORY = 4096  # values that a centre and a scale are averaged over
+_PATIENCE = 8  # updates in a row that must disagree with a channel before it starts afresh
+
+
+class Moments(NamedTuple):
+    """Each sample's finite values in each channel, as (N, C) tensors."""
+
+    mean: Tensor  # not finite where the channel has no finite value
+    std: Tensor | None  # None for a table, whose channels hold one value each
+
+
+class Baseline(NamedTuple):
+    """What sound samples are like. The first six fields have a value for each channel."""
+
+    centre: Tensor
+    inverse_scale: Tensor  # 0 while the scale is not known, which puts every value at distance 0
+    bound: Tensor  # the distance beyond which a value is a fault
+    reach: Tensor  # the furthest from the centre that a sound value has been, in the data's units
+    count: Tensor  # values that the scale was learnt from, up to _MEMORY
+    support: Tensor  # recent updates that agreed with all this, less those that did not
+    log_size_bound: Tensor  # (): the log size beyond which a whole sample is a fault
+    size_counts: Tensor  # (SIZE_BINS,): the histogram of recent log sizes
+
+
+class Scores(NamedTuple):
+    """The verdict on N samples. One is too large if any channel of it is `outside`."""
+
+    distance: Tensor  # (N, C), in scales; the channel to blame is the largest that is outside
+    outside: Tensor  # (N, C): the channels that the guard shrinks
+    oversized: Tensor  # (N,): too large as a whole, and not only in single channels
+
+
+def measure(x: Tensor) -> Moments:
+    """Summarise a batch (N, C, ...) that may hold anything, in float32 or float64."""
+    x = x.detach().to(torch.promote_types(x.dtype, torch.float32))
+    if x.dim() == 2:
+        return Moments(x, None)
+    x = x.flatten(2)
+    if can_branch_on(x):  # the usual batch is finite, and needs a third of the passes
+        x = x.contiguous()  # the CPU is slow to reduce over any but the last dimension in memory
+        mean = x.mean(2)
+        std = torch.linalg.vector_norm(x - mean[..., None], dim=2) / math.sqrt(x.shape[2])
+        if not (finite := std.isfinite().all(1)).all():
+            mean[~finite], std[~finite] = _finite_moments(x[~finite])
+        return Moments(mean, std)
+    return Moments(*_finite_moments(x))
+
+
+def score(moments: Moments, baseline: Baseline) -> Scores:
+    """Judge samples by a baseline, of which only the bounds, centre and scale are read."""
+    distance = _deviation(moments, baseline.centre) * baseline.inverse_scale
+    oversized = _log_size(distance, table=moments.std is None) > baseline.log_size_bound
+    # In a sample that is too large as a whole, only channels within one scale are left alone.
+    outside = distance > torch.where(oversized[:, None], 1, baseline.bound)
+    return Scores(distance, outside, oversized)
+
+
+def learn(
+    moments: Moments, previous: Baseline | None = None, limit: float = DEFAULT_LIMIT
+) -> Baseline:
+    """Return the baseline of some samples, or `previous` updated with them.
+
+    Faults must be under a quarter of a table's values, or under half of other samples. A column
+    gets the wider benefit of the doubt since a sound one may well hold two distant clusters.
+    """
+    mean, std = moments
+    table = std is None
+    bulk = 0.75 if table else 0.5
+    old = previous or empty_baseline(mean)
+
+    # A channel's samples vote on what is known of it. Lasting disagreement starts it afresh.
+    distance, outside, oversized = score(moments, old)
+    overruled = oversized.sum() > (1 - bulk) * (distance > 0).any(1).sum()
+    skipped = (oversized & ~overruled)[:, None]
+    judged = ((distance > 0) & ~skipped).sum(0)
+    grown = overruled | ((outside & ~skipped).sum(0) > (1 - bulk) * judged)
+    mean = torch.where(skipped | ~mean.isfinite(), math.nan, mean)
+    median = _quantile(mean, 0.5)
+    deviation = _deviation(Moments(mean, std), median)
+    spread = _quantile(torch.where(deviation > 0, deviation, math.nan), bulk)
+    count = (deviation > 0).sum(0).to(mean.dtype)
+    known = old.inverse_scale > 0
+    shrunk = known & (spread * old.inverse_scale * limit * _doubt(count) < 1)
+    agreement = torch.where(count > 0, (count / FEWEST_SAMPLES).clamp(min=1), 0)
+    support = old.support + torch.where(grown | shrunk, -1, agreement)
+    afresh = (support < 0) | ~known
+    support = torch.where(afresh, agreement, support).clamp(max=_PATIENCE)
+
+    # The centre and the scale are averages over updates, so what fills a gap settles.
+    count = torch.where((grown | shrunk) & ~afresh, 0, count)
+    total = count + torch.where(afresh, 0, old.count)
+    weight = torch.where(afresh, 1, count / total)
+    centre = old.centre + weight * (median - old.centre).nan_to_num(0)
+    inverse_scale = old.inverse_scale ** (1 - weight) * spread.nan_to_num(math.inf) ** -weight
+
+    deviation = _deviation(moments, centre)
+    distance = deviation * inverse_scale
+    log_size = _log_size(distance, table=table)
+    edges = _BIN_WIDTH * torch.arange(1, SIZE_BINS + 1, device=mean.device, dtype=mean.dtype)
+    counted = (distance > 0).any(1) & ~(overruled & ~afresh.all())
+    within = ((log_size[:, None] < edges) & counted[:, None]).sum(0).to(mean.dtype)
+    fading = (4 * _MEMORY / old.size_counts.sum()).clamp(max=1)
+    size_counts = fading * old.size_counts + within.diff(prepend=within.new_zeros(1))
+    # A row's values scatter about their scales, so their geometric mean is far only for a fault.
+    least = math.log(limit) * (0.4 if table else 1)
+    log_size_bound = _valley(size_counts, edges, bulk, least)
+
+    # The reach climbs the tail, as far as no step along it is beyond the bound so far.
+    deviation = torch.where(log_size[:, None] > log_size_bound, 0, deviation)
+    reach = torch.where(afresh & shrunk, 0, old.reach).maximum(spread.nan_to_num(0) * afresh)
+    for _ in range(3):
+        furthest = reach * _margin(reach * inverse_scale, limit)
+        reach = reach.maximum(torch.where(deviation <= furthest, deviation, 0).amax(0))
+    bound = reach * inverse_scale * _margin(reach * inverse_scale, limit) * _doubt(total)
+    count = total.clamp(max=_MEMORY)
+    return Baseline(
+        centre, inverse_scale, bound, reach, count, support, log_size_bound, size_counts
+    )
+
+
+def empty_baseline(like: Tensor) -> Baseline:
+    """A baseline that knows nothing, for samples `like` (N, C): it finds none too large."""
+    channels = like.new_zeros(6, like.shape[1])
+    return Baseline(*channels, like.new_zeros(()), like.new_zeros(SIZE_BINS))
+
+
+def _finite_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and deviation of each row's finite values. In units of the largest, none overflows."""
+    finite = x.abs() < math.inf
+    x = torch.where(finite, x, 0)
+    unit = x.abs().amax(2, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
+    x = x / unit
+    count = finite.sum(2, keepdim=True, dtype=x.dtype)
+    mean = x.sum(2, keepdim=True) / count
+    norm = torch.linalg.vector_norm(torch.where(finite, x - mean, 0), dim=2, keepdim=True)
+    return (mean * unit).squeeze(2), (norm / count.sqrt() * unit).squeeze(2)
+
+
+def _deviation(moments: Moments, centre: Tensor) -> Tensor:
+    """The root mean square of x − centre in each channel, or 0 for a gap."""
+    mean, std = moments
+    if std is None:
+        value = mean.nan_to_num(0, 0, 0)
+        return ((value - centre) * value.sign()).abs()
+    offset = (mean - centre).abs()
+    larger = offset.maximum(std)
+    deviation = larger * (1 + (offset.minimum(std) / larger).square()).sqrt()  # without overflow
+    # A flat channel at the centre differs from it by rounding alone, which is no scale.
+    flat = (deviation <= 1e-6 * centre.abs()) & (std <= offset)
+    return torch.where(flat | ((mean == 0) & (std == 0)), 0, deviation).nan_to_num(0)
+
+
+def _log_size(distance: Tensor, *, table: bool) -> Tensor:
+    """The log of each sample's size: the geometric mean of its distances, each taken as at least 1.
+
+    A row's furthest value is left out, so that one sentinel does not condemn its neighbours.
+    """
+    logs = distance.clamp(min=1).log()
+    total = logs.sum(1) - logs.amax(1) if table else logs.sum(1)
+    return total / distance.sign().sum(1).clamp(min=1)
+
+
+def _valley(counts: Tensor, edges: Tensor, bulk: float, least: float) -> Tensor:
+    """Where a histogram's tail ends: the first bin past the bulk that is empty, or a clear dip.
+
+    The result lies as far again beyond `least`, since a long tail's end is found less surely.
+    """
+    beyond = torch.cat([counts[1:], counts.new_zeros(3)]).unfold(0, 3, 1).amax(1)
+    dips = (counts < 0.5) | (2 * counts < beyond)
+    first = _BIN_WIDTH * math.floor(least / _BIN_WIDTH)
+    ends = dips & (counts.cumsum(0) >= bulk * counts.sum()) & (edges >= first)
+    length = torch.where(ends, edges, edges[-1]).amin() - first
+    doubt = _doubt(counts.sum() / 8).sqrt()
+    return least + (2 * doubt * length - 2 * _BIN_WIDTH).clamp(min=0)
+
+
+def _margin(reach: Tensor, limit: float) -> Tensor:
+    """How many times its reach a channel's next value may be: more for a heavier tail."""
+    return (2 * reach).clamp(limit, limit * limit)
+
+
+def _doubt(count: Tensor) -> Tensor:
+    return (_WELL_KNOWN / count.clamp(min=1)).clamp(min=1)
+
+
+def _quantile(values: Tensor, share: float) -> Tensor:
+    """A quantile of each column's values that are not NaN; NaN where there are none.
+
+    By sorting, since torch's median counts as not deterministic on a GPU.
+    """
+    rank = (share * ((values == values).sum(0, keepdim=True) - 1)).clamp(min=0).long()
+    if can_branch_on(values):  # NumPy's sort is several times faster than torch's
+        ordered = torch.from_numpy(np.sort(values.numpy(), 0))
+    else:
+        ordered = values.sort(0).values
+    return ordered.gather(0, rank)[0]
