@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from trimnorm import formats, functional
 from trimnorm.compression import compress
+from trimnorm.guards.attach import add_guard
+from trimnorm.guards.samples import SampleGuard
 from trimnorm.guards.steps import StepGuard
 from trimnorm.kernels.dispatch import backend
 from trimnorm.layers import (
@@ -12,7 +14,6 @@ from trimnorm.layers import (
     FilteredBatchNorm2d,
     FilteredBatchNorm3d,
     FilteredGroupNorm,
-    SampleGuard,
     SyncFilteredBatchNorm,
 )
 from trimnorm.surgery import calibrate, convert, revert, status
@@ -30,6 +31,7 @@ __all__ = [
     "SampleGuard",
     "StepGuard",
     "SyncFilteredBatchNorm",
+    "add_guard",
     "backend",
     "calibrate",
     "compress",

@@ -91,6 +91,7 @@ def learn(
     table = std is None
     bulk = 0.75 if table else 0.5
     old = previous or empty_baseline(mean)
+    limit = min(limit, 1e9)  # so that all stays finite
 
     # A channel's samples vote on what is known of it. Lasting disagreement starts it afresh.
     distance, outside, oversized = score(moments, old)
@@ -101,6 +102,8 @@ def learn(
     mean = torch.where(skipped | ~mean.isfinite(), math.nan, mean)
     median = _quantile(mean, 0.5)
     deviation = _deviation(Moments(mean, std), median)
+    if not table:  # a flat channel differs from its like by rounding alone, which is no scale
+        deviation = torch.where(deviation > 1e-6 * median.abs(), deviation, 0)
     spread = _quantile(torch.where(deviation > 0, deviation, math.nan), bulk)
     count = (deviation > 0).sum(0).to(mean.dtype)
     known = old.inverse_scale > 0
@@ -117,25 +120,38 @@ def learn(
     centre = old.centre + weight * (median - old.centre).nan_to_num(0)
     inverse_scale = old.inverse_scale ** (1 - weight) * spread.nan_to_num(math.inf) ** -weight
 
-    deviation = _deviation(moments, centre)
-    distance = deviation * inverse_scale
+    distance = _deviation(moments, centre) * inverse_scale
     log_size = _log_size(distance, table=table)
     edges = _BIN_WIDTH * torch.arange(1, SIZE_BINS + 1, device=mean.device, dtype=mean.dtype)
     counted = (distance > 0).any(1) & ~(overruled & ~afresh.all())
     within = ((log_size[:, None] < edges) & counted[:, None]).sum(0).to(mean.dtype)
     fading = (4 * _MEMORY / old.size_counts.sum()).clamp(max=1)
     size_counts = fading * old.size_counts + within.diff(prepend=within.new_zeros(1))
-    # A row's values scatter about their scales, so their geometric mean is far only for a fault.
-    least = math.log(limit) * (0.4 if table else 1)
-    log_size_bound = _valley(size_counts, edges, bulk, least)
 
-    # The reach climbs the tail, as far as no step along it is beyond the bound so far.
-    deviation = torch.where(log_size[:, None] > log_size_bound, 0, deviation)
-    reach = torch.where(afresh & shrunk, 0, old.reach).maximum(spread.nan_to_num(0) * afresh)
+    # The sizes' tail ends at the first bin past the bulk that is empty, or a clear dip. The bound
+    # lies as far again beyond, and further while a table's few rows leave bins empty by chance.
+    # A row's values scatter about their scales, so even a fault raises their mean but little.
+    least = math.log(limit) * (0.4 if table else 1)
+    first = _BIN_WIDTH * math.floor(least / _BIN_WIDTH)
+    beyond = torch.cat([size_counts[1:], size_counts.new_zeros(3)]).unfold(0, 3, 1).amax(1)
+    dips = (size_counts < 0.5) | (2 * size_counts + 4 < beyond)
+    ends = dips & (size_counts.cumsum(0) >= bulk * size_counts.sum()) & (edges >= first)
+    tail = torch.where(ends, edges, edges[-1]).amin() - first + _BIN_WIDTH
+    if table:
+        tail = tail * _doubt(size_counts.sum() / 8).sqrt()
+    few = _doubt(size_counts.sum() * (_WELL_KNOWN / FEWEST_SAMPLES))
+    log_size_bound = least + (2 * tail - 4 * _BIN_WIDTH).clamp(min=0) + few.log()
+
+    # The reach climbs a channel's tail, as long as each step stays within the bound so far. The
+    # longer that tail, the longer the next step may be.
+    distance = torch.where(log_size[:, None] > log_size_bound, 0, distance)
+    reach = (torch.where(afresh & shrunk, 0, old.reach) * inverse_scale).clamp(min=1)
+    doubt = _doubt(total)
     for _ in range(3):
-        furthest = reach * _margin(reach * inverse_scale, limit)
-        reach = reach.maximum(torch.where(deviation <= furthest, deviation, 0).amax(0))
-    bound = reach * inverse_scale * _margin(reach * inverse_scale, limit) * _doubt(total)
+        bound = reach * (2 * reach).clamp(limit, limit**2) * doubt
+        reach = reach.maximum(torch.where(distance <= bound, distance, 0).amax(0))
+    bound = reach * (2 * reach).clamp(limit, limit**2) * doubt
+    reach = torch.where(inverse_scale > 0, reach / inverse_scale, 0)
     count = total.clamp(max=_MEMORY)
     return Baseline(
         centre, inverse_scale, bound, reach, count, support, log_size_bound, size_counts
@@ -149,7 +165,7 @@ def empty_baseline(like: Tensor) -> Baseline:
 
 
 def _finite_moments(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean and deviation of each row's finite values. In units of the largest, none overflows."""
+    """The mean and deviation of the finite values, in units of the largest lest sums overflow."""
     finite = x.abs() < math.inf
     x = torch.where(finite, x, 0)
     unit = x.abs().amax(2, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
@@ -166,12 +182,8 @@ def _deviation(moments: Moments, centre: Tensor) -> Tensor:
     if std is None:
         value = mean.nan_to_num(0, 0, 0)
         return ((value - centre) * value.sign()).abs()
-    offset = (mean - centre).abs()
-    larger = offset.maximum(std)
-    deviation = larger * (1 + (offset.minimum(std) / larger).square()).sqrt()  # without overflow
-    # A flat channel at the centre differs from it by rounding alone, which is no scale.
-    flat = (deviation <= 1e-6 * centre.abs()) & (std <= offset)
-    return torch.where(flat | ((mean == 0) & (std == 0)), 0, deviation).nan_to_num(0)
+    deviation = ((mean - centre).square() + std.square()).sqrt()  # ONNX has no hypot
+    return (deviation * (mean.abs() + std).sign()).nan_to_num(0)
 
 
 def _log_size(distance: Tensor, *, table: bool) -> Tensor:
@@ -184,26 +196,8 @@ def _log_size(distance: Tensor, *, table: bool) -> Tensor:
     return total / distance.sign().sum(1).clamp(min=1)
 
 
-def _valley(counts: Tensor, edges: Tensor, bulk: float, least: float) -> Tensor:
-    """Where a histogram's tail ends: the first bin past the bulk that is empty, or a clear dip.
-
-    The result lies as far again beyond `least`, since a long tail's end is found less surely.
-    """
-    beyond = torch.cat([counts[1:], counts.new_zeros(3)]).unfold(0, 3, 1).amax(1)
-    dips = (counts < 0.5) | (2 * counts < beyond)
-    first = _BIN_WIDTH * math.floor(least / _BIN_WIDTH)
-    ends = dips & (counts.cumsum(0) >= bulk * counts.sum()) & (edges >= first)
-    length = torch.where(ends, edges, edges[-1]).amin() - first
-    doubt = _doubt(counts.sum() / 8).sqrt()
-    return least + (2 * doubt * length - 2 * _BIN_WIDTH).clamp(min=0)
-
-
-def _margin(reach: Tensor, limit: float) -> Tensor:
-    """How many times its reach a channel's next value may be: more for a heavier tail."""
-    return (2 * reach).clamp(limit, limit * limit)
-
-
 def _doubt(count: Tensor) -> Tensor:
+    """The factor by which a limit widens when it was learnt from only `count` values."""
     return (_WELL_KNOWN / count.clamp(min=1)).clamp(min=1)
 
 

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from torch import nn
 
 from trimnorm.common.tables import Cell, Table, numeric, table_lines
-from trimnorm.layers import SampleGuard
+from trimnorm.guards.status import GuardStatus, guard_statuses
 from trimnorm.layers.base import FilteredNorm
 from trimnorm.surgery.folding import has_statistics
 from trimnorm.surgery.kinds import is_frozen
 from trimnorm.surgery.selection import named_norms
-
-MANY_TOO_LARGE = 0.03  # of the samples
 
 
 @dataclass(frozen=True)
@@ -25,25 +23,6 @@ class LayerStatus:
     collapsed: float = 0.0  # share of steps that kept under 1% of the variance; worst channel
     backend: str | None = None
     note: str = ""  # why it is not filtering, or what to do
-
-
-@dataclass(frozen=True)
-class GuardStatus:
-    """One `SampleGuard`, in training and evaluation, since it was built or the last reset."""
-
-    name: str
-    samples: int
-    flagged: int  # changed, for either of the next two reasons
-    too_large: int
-    not_finite: int
-    note: str = ""
-
-    def __str__(self) -> str:
-        caught = f"caught {self.flagged:,} of {self.samples:,} samples"
-        if self.flagged:
-            caught += f" ({self.flagged / self.samples:.2%}): {self.too_large:,} too large"
-            caught += f", {self.not_finite:,} not finite"
-        return f"SampleGuard{f' {self.name!r}' * bool(self.name)} {caught}. {self.note}".rstrip()
 
 
 class Status(list[LayerStatus]):
@@ -83,24 +62,8 @@ def status(model: nn.Module, *, reset: bool = False) -> Status:
         records.append(LayerStatus(name, filtering, *reading, note=note))
         if reset:
             layer._tally.reset()
-    guards = [item for item in model.named_modules() if isinstance(item[1], SampleGuard)]
-    records.guards = tuple(_guard_status(name, guard, reset) for name, guard in guards)
+    records.guards = guard_statuses(model, reset)
     return records
-
-
-def _guard_status(name: str, guard: SampleGuard, reset: bool) -> GuardStatus:
-    samples, flagged, too_large, not_finite = guard.counts.tolist()
-    note = ""
-    if not guard.typical:
-        note = "It has seen too few varied samples in train mode, so it only repairs NaN and inf."
-    elif too_large > MANY_TOO_LARGE * samples:
-        note = (
-            "That is many, and they may be sound: size alone cannot tell a broken sample from a "
-            "rightly loud one. Look at those in guard.flagged; if they are sound, raise the limit."
-        )
-    if reset:
-        guard.counts.zero_()
-    return GuardStatus(name, samples, flagged, too_large, not_finite, note)
 
 
 def _note(layer: FilteredNorm, steps: int, collapsed: float) -> str:
