@@ -4,6 +4,7 @@ The exceptions are the methods that a norm's subclass has to override, in `layer
 """
 
 import sys
+from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
@@ -42,6 +43,13 @@ def is_exporting() -> bool:
 def under_fake_or_proxy_mode() -> bool:
     keys = torch._C._TorchDispatchModeKey
     return any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
+
+
+def set_saved_tensor_hooks(
+    output: Tensor, index: int, pack: Callable[[Tensor], object], unpack: Callable[[object], Tensor]
+) -> None:
+    """Give hooks to one tensor saved by the custom autograd function that made `output`."""
+    output.grad_fn._raw_saved_tensors[index].register_hooks(pack, unpack)  # type: ignore[union-attr]
 
 
 def in_backward() -> bool:

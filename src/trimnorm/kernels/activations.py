@@ -21,6 +21,7 @@ class Activation(NamedTuple):
     # Its slope is picked by comparisons that come out the same for the output as for z. After a
     # residual the output is then saved, as the next layer usually does anyway; else the residual.
     from_output: bool = False
+    kinks: tuple[float, ...] = ()  # where its slope jumps; at most two
 
 
 def _relu_backward(grad: Tensor, z: Tensor) -> Tensor:
@@ -50,11 +51,13 @@ def _gelu_backward(grad: Tensor, z: Tensor) -> Tensor:
 
 
 ACTIVATIONS = {
-    "relu": Activation(nn.ReLU, F.relu, _relu_backward, from_output=True),
+    "relu": Activation(nn.ReLU, F.relu, _relu_backward, from_output=True, kinks=(0.0,)),
     # Not from the output: in bfloat16, all from 5.985 on is rounded to 6.
-    "relu6": Activation(nn.ReLU6, F.relu6, _relu6_backward),
-    "leaky_relu": Activation(nn.LeakyReLU, F.leaky_relu, _leaky_relu_backward, from_output=True),
-    "hardswish": Activation(nn.Hardswish, F.hardswish, _hardswish_backward),
+    "relu6": Activation(nn.ReLU6, F.relu6, _relu6_backward, kinks=(0.0, 6.0)),
+    "leaky_relu": Activation(
+        nn.LeakyReLU, F.leaky_relu, _leaky_relu_backward, from_output=True, kinks=(0.0,)
+    ),
+    "hardswish": Activation(nn.Hardswish, F.hardswish, _hardswish_backward, kinks=(-3.0, 3.0)),
     "silu": Activation(nn.SiLU, F.silu, _silu_backward),
     "gelu": Activation(nn.GELU, F.gelu, _gelu_backward),
 }

@@ -12,7 +12,7 @@ from trimnorm.errors import UserError
 from trimnorm.kernels import groups, layout, reference
 from trimnorm.kernels.activations import ACTIVATIONS, saves_output
 from trimnorm.kernels.base import Backend
-from trimnorm.kernels.contract import HIGH, LOW, Gradients, Inputs, Running, Saved, Settings
+from trimnorm.kernels.contract import HIGH, LOW, Codes, Gradients, Inputs, Running, Saved, Settings
 
 
 @dataclass(slots=True)
@@ -27,7 +27,7 @@ class Call:
     num_groups: int = 0  # of a group norm
     stats: Tensor = field(init=False)
 
-    def forward(self, inputs: Inputs) -> Tensor:
+    def forward(self, inputs: Inputs, codes: Codes | None = None) -> Tensor:
         if self.settings.activation not in self.backend.activations:
             raise UserError(
                 f"the {self.backend.name} backend has no {self.settings.activation!r}; apply it "
@@ -36,23 +36,25 @@ class Call:
         arguments = inputs, self.settings, self.running, self.tally
         if self.num_groups:
             y, self.stats = self.backend.group_forward(
-                inputs, self.settings, self.num_groups, self.tally
+                inputs, self.settings, self.num_groups, self.tally, codes
             )
         elif self.group is None:
-            y, self.stats = self.backend.forward(*arguments)
+            y, self.stats = self.backend.forward(*arguments, codes)
         else:
-            y, self.stats = self.backend.forward_in_steps(*arguments, self.group)
+            y, self.stats = self.backend.forward_in_steps(*arguments, self.group, codes)
         return y
 
     def backward(self, grad: Tensor, saved: Saved) -> Gradients:
         # A saved-tensor hook may hand back another dtype or other strides than it was given.
-        x, weight, bias, extra, stats = saved
+        x, weight, bias, extra, stats, codes = saved
         x = layout.dense(x)
         dtype = self.backend.stats_dtype(x.device)
         if stats.dtype is not dtype or not stats.is_contiguous():
             stats = stats.to(dtype).contiguous()
-        saved = Saved(x, weight, bias, None if extra is None else _readable_like(x, extra), stats)
-        grad = _readable_like(x, grad)
+        saved = Saved(
+            x, weight, bias, None if extra is None else readable_like(x, extra), stats, codes
+        )
+        grad = readable_like(x, grad)
         if self.num_groups:
             return self.backend.group_backward(grad, saved, self.settings)
         if self.group is None:
@@ -62,7 +64,7 @@ class Call:
 
 class Normalise(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, *tensors: Any) -> Tensor:
+    def forward(ctx: Any, call: Call, *tensors: Tensor) -> Tensor:
         inputs = Inputs(*tensors)
         y = call.forward(inputs)
         ctx.call = call  # with `stats`, out of reach of saved-tensor hooks that might round them
@@ -72,7 +74,7 @@ class Normalise(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         call = ctx.call
-        saved = Saved._make((*ctx.saved_tensors, call.stats))
+        saved = Saved._make((*ctx.saved_tensors, call.stats, None))
         # Under vmap, as for a vectorised Jacobian, grad has no memory.
         if torch.is_grad_enabled() or not has_storage(grad):
             found = differentiable_backward(grad, saved, call.settings, call.group is not None)
@@ -82,7 +84,7 @@ class Normalise(torch.autograd.Function):
 
 
 def extra_for(y: Tensor, residual: Tensor | None, settings: Settings) -> Tensor | None:
-    """`Saved.extra`."""
+    """What backward needs beside x to go back through the activation: `Saved.extra`."""
     if residual is None or settings.activation is None:
         return None
     return y if saves_output(settings.activation) else residual
@@ -93,7 +95,7 @@ def with_residual(found: Gradients, grad: Tensor, needed: bool) -> tuple[Tensor 
     return found.x, found.weight, found.bias, residual if needed else None
 
 
-def _readable_like(x: Tensor, other: Tensor) -> Tensor:
+def readable_like(x: Tensor, other: Tensor) -> Tensor:
     if other.dtype is x.dtype and layout.is_plain(other):
         return layout.laid_out_like(x, other)
     return torch.empty_like(x).copy_(other)

@@ -10,7 +10,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trimnorm.kernels import channels, groups, layout
-from trimnorm.kernels.contract import Gradients, Inputs, Running, Saved, Settings
+from trimnorm.kernels.contract import (
+    CODEBOOK_ROWS,
+    Codes,
+    Coding,
+    Gradients,
+    Inputs,
+    Running,
+    Saved,
+    Settings,
+)
 
 
 class Backend(ABC):
@@ -22,6 +31,7 @@ class Backend(ABC):
 
     name: str
     activations: Container[str | None]  # those that it has a form of
+    writes_codes = True
 
     def stats_dtype(self, device: torch.device) -> torch.dtype:
         return torch.float64
@@ -30,9 +40,28 @@ class Backend(ABC):
         """Why this backend cannot serve x, if it cannot."""
         return None
 
+    def new_codes(self, x: Tensor, coding: Coding, num_groups: int) -> Codes:
+        """Room for the codes that a forward step writes if it is given them."""
+        columns = x.shape[1] * (x.shape[0] if num_groups else 1)
+        data = x.new_empty(self.code_bytes(x, coding.bits, columns), dtype=torch.uint8)
+        return Codes(data, x.new_empty((CODEBOOK_ROWS, columns), dtype=torch.float32), coding)
+
+    def code_bytes(self, x: Tensor, bits: int, columns: int) -> int:
+        """The size of x's codes. Only for a backend that `writes_codes`, as is `rebuild`."""
+        raise NotImplementedError
+
+    def rebuild(self, codes: Codes, out: Tensor, activation: str | None) -> None:
+        """Fill `out`, laid out as x was, with activation(d·SCALE + SHIFT) from the codes."""
+        raise NotImplementedError
+
     @abstractmethod
     def forward(
-        self, inputs: Inputs, settings: Settings, running: Running | None, tally: Tensor | None
+        self,
+        inputs: Inputs,
+        settings: Settings,
+        running: Running | None,
+        tally: Tensor | None,
+        codes: Codes | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The output and `stats`."""
 
@@ -44,6 +73,7 @@ class Backend(ABC):
         running: Running | None,
         tally: Tensor | None,
         group: "dist.ProcessGroup",
+        codes: Codes | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Forward over the joined batch of `group`, whose ranks may use different backends.
 
@@ -55,7 +85,9 @@ class Backend(ABC):
         """`stats` alone."""
 
     @abstractmethod
-    def apply(self, inputs: Inputs, stats: Tensor, settings: Settings) -> Tensor:
+    def apply(
+        self, inputs: Inputs, stats: Tensor, settings: Settings, codes: Codes | None = None
+    ) -> Tensor:
         """activation(γ·(s·x̂ + m) + β + residual)."""
 
     @abstractmethod
@@ -92,7 +124,12 @@ class Backend(ABC):
         return Gradients(grad_x, grad_weight, grad_bias, grad_residual)
 
     def group_forward(
-        self, inputs: Inputs, settings: Settings, num_groups: int, tally: Tensor | None
+        self,
+        inputs: Inputs,
+        settings: Settings,
+        num_groups: int,
+        tally: Tensor | None,
+        codes: Codes | None = None,
     ) -> tuple[Tensor, Tensor]:
         """A group norm's output and `stats`; see `groups`."""
         x, weight, bias, residual = inputs
@@ -101,15 +138,24 @@ class Backend(ABC):
         stats = groups.by_sample(table, x, num_groups)
         groups.track(stats, tally)
         weight, bias = groups.repeated(x, weight, bias)
-        y = self.apply(Inputs(flat, weight, bias, residual), groups.by_channel(stats, x), settings)
+        y = self.apply(
+            Inputs(flat, weight, bias, residual), groups.by_channel(stats, x), settings, codes
+        )
         # Detached, since autograd lets nothing change a view in place, as a ReLU may.
         return layout.laid_out_like(x, y.view(x.shape)).detach(), stats
 
+    def group_rebuild(self, codes: Codes, out: Tensor, activation: str | None) -> None:
+        """As `rebuild`, from a group norm's codes."""
+        flat = out if out.is_contiguous() else out.new_empty(out.shape)
+        self.rebuild(codes, groups.as_channels(flat)[0], activation)
+        if flat is not out:
+            out.copy_(flat)
+
     def group_backward(self, grad: Tensor, saved: Saved, settings: Settings) -> Gradients:
-        x, weight, bias, extra, stats = saved
+        x, weight, bias, extra, stats, codes = saved
         flat, grad, extra = groups.as_channels(x, grad, extra)
         weights, biases = groups.repeated(x, weight, bias)
-        saved = Saved(flat, weights, biases, extra, groups.by_channel(stats, x))
+        saved = Saved(flat, weights, biases, extra, groups.by_channel(stats, x), codes)
         sums, grad_residual = self.backward_sums(grad, saved, settings)
         of_all_samples = sums.view(2, *x.shape[:2]).sum(1)
         parameters = channels.parameter_gradients(of_all_samples, weight, bias, settings)
@@ -135,10 +181,15 @@ class Stepwise(Backend):
         """The same of the values within `bounds`, (2, C); all 0 where there are none."""
 
     def forward(
-        self, inputs: Inputs, settings: Settings, running: Running | None, tally: Tensor | None
+        self,
+        inputs: Inputs,
+        settings: Settings,
+        running: Running | None,
+        tally: Tensor | None,
+        codes: Codes | None = None,
     ) -> tuple[Tensor, Tensor]:
         """A fast backend merges the steps."""
-        return self.forward_in_steps(inputs, settings, running, tally, None)
+        return self.forward_in_steps(inputs, settings, running, tally, None, codes)
 
     def statistics(self, x: Tensor, settings: Settings) -> Tensor:
         return self._statistics_in_steps(x, settings, None)
@@ -150,10 +201,11 @@ class Stepwise(Backend):
         running: Running | None,
         tally: Tensor | None,
         group: "dist.ProcessGroup | None",
+        codes: Codes | None = None,
     ) -> tuple[Tensor, Tensor]:
         stats = self._statistics_in_steps(inputs.x, settings, group)
         channels.track(stats, settings, running and running.unversioned(), tally)
-        return self.apply(inputs, stats, settings), stats
+        return self.apply(inputs, stats, settings, codes), stats
 
     def _statistics_in_steps(
         self, x: Tensor, settings: Settings, group: "dist.ProcessGroup | None"

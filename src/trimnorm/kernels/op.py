@@ -89,7 +89,7 @@ def _backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         synchronised = ctx.group_name is not None
         found = autograd.differentiable_backward(grad, saved, ctx.settings, synchronised)
     else:
-        grad_x, *rest = filtered_norm_backward(grad, *saved, *ctx.constants)
+        grad_x, *rest = filtered_norm_backward(grad, *saved[:5], *ctx.constants)
         optional = saved.weight, saved.bias, saved.extra
         found = Gradients(grad_x, *(None if t is None else rest.pop(0) for t in optional))
     constants = [None] * len(ctx.constants)

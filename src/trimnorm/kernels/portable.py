@@ -12,7 +12,8 @@ from torch import Tensor
 from trimnorm.kernels import channels, contract, layout, two_part
 from trimnorm.kernels.activations import ACTIVATIONS, activate
 from trimnorm.kernels.base import Stepwise
-from trimnorm.kernels.contract import Inputs, Saved, Settings
+from trimnorm.kernels.codes import decode, encode, new_codebook
+from trimnorm.kernels.contract import Codes, Inputs, Saved, Settings
 
 CPU_PIECE = 2**18  # values for each thread
 CPU_ROWS = 4096  # it adds them up one after another in float32, and more would drift
@@ -53,9 +54,24 @@ class Portable(Stepwise):
     def kept_moments(self, x: Tensor, bounds: Tensor) -> Tensor:
         return self._measure(x, _comparable(bounds, x))
 
-    def apply(self, inputs: Inputs, stats: Tensor, settings: Settings) -> Tensor:
+    def code_bytes(self, x: Tensor, bits: int, columns: int) -> int:
+        """In x's order. At 4 bits the second half of the codes takes the bytes' high halves."""
+        return (x.numel() * bits + 7) // 8
+
+    def rebuild(self, codes: Codes, out: Tensor, activation: str | None) -> None:
+        codebook = codes.codebook[..., None]
+        for piece, coded in _pieces(out, _one_to_a_byte(codes, out)):
+            d, _ = decode(coded, codebook)
+            z = _line(d, codebook[contract.SCALE], codebook[contract.SHIFT], d)
+            piece.copy_(activate(z, None, activation))
+
+    def apply(
+        self, inputs: Inputs, stats: Tensor, settings: Settings, codes: Codes | None = None
+    ) -> Tensor:
         x, weight, bias, residual = inputs
         y, affine = torch.empty_like(x), _affine(x, weight, bias, stats, settings)
+        if codes is not None:
+            _write_codes(codes, x, stats, affine, settings)
         for values, out, added in _pieces(x, y, residual):
             d = values.to(affine.centre.dtype) - affine.centre
             if added is None and settings.activation is None:
@@ -68,13 +84,14 @@ class Portable(Stepwise):
     def backward_sums(
         self, grad: Tensor, saved: Saved, settings: Settings
     ) -> tuple[Tensor, Tensor | None]:
-        x, weight, bias, extra, stats = saved
+        x, weight, bias, extra, stats, codes = saved
         affine = _affine(x, weight, bias, stats, settings)
+        if codes is not None:  # they give d
+            affine = affine._replace(centre=torch.zeros_like(affine.centre))
         grad_residual = None if extra is None else torch.empty_like(x)
         centre = affine.centre[:, 0]
         parts, one = [torch.zeros_like(centre)] * 2, torch.ones_like(centre)
-        for values, above, added, out in _pieces(x, grad, extra, grad_residual):
-            values = values.to(centre.dtype)
+        for values, _, above, added, out in _saved_pieces(saved, grad, extra, grad_residual):
             g = _below_activation(above, values, added, affine, settings)
             parts += _sum_and_dot(g, values, one, centre)
             if out is not None:
@@ -87,7 +104,7 @@ class Portable(Stepwise):
         self, grad: Tensor, saved: Saved, sums: Tensor, settings: Settings
     ) -> Tensor:
         """gain·[g − f·(d·slope + level)], less a second line for all where the floor binds."""
-        x, weight, bias, _, stats = saved
+        x, weight, bias, _, stats, codes = saved
         floor, affine = settings.variance_floor, _affine(x, weight, bias, stats, settings)
         bounds = _comparable(stats[contract.LOW : contract.HIGH + 1], x)
         sum_g, sum_g_x_hat = sums[..., None].to(bounds.dtype)
@@ -100,11 +117,12 @@ class Portable(Stepwise):
             floor_level = floor_slope * (affine.centre - mean - rest)
             slope = torch.where(binds, 0.0, slope)
         level = sum_g / kept - slope * affine.rest
+        if codes is not None:  # they give d
+            affine = affine._replace(centre=torch.zeros_like(affine.centre))
 
         grad_x = torch.empty_like(x)
-        for values, above, out in _pieces(x, grad, grad_x):
-            values = values.to(bounds.dtype)
-            d, mask = values - affine.centre, _mask(values, bounds)
+        for values, known, above, out in _saved_pieces(saved, grad, grad_x):
+            d, mask = values - affine.centre, _mask(values, bounds) if known is None else known
             g = _below_activation(above, values, None, affine, settings)
             if floor:
                 g = g - (d * floor_slope).add_(floor_level)
@@ -128,6 +146,44 @@ class Portable(Stepwise):
 
 
 NARROW, WIDE = Portable(narrow=True), Portable(narrow=False)
+
+
+def _write_codes(
+    codes: Codes, x: Tensor, stats: Tensor, affine: Affine, settings: Settings
+) -> None:
+    dims, data = [0, *range(2, x.dim())], codes.data
+    centre, line = affine.centre, (affine.centre, affine.gain, affine.offset)
+    extremes = torch.stack([x.amin(dims), x.amax(dims)])[..., None].float() - centre
+    bounds = _comparable(stats[contract.LOW : contract.HIGH + 1], x)
+    binds = _spread(stats, settings)[1][:, None]
+    knee = torch.where(binds, contract.FLOORED_KNEE_DEVIATIONS, contract.KNEE_DEVIATIONS)
+    codebook = new_codebook(
+        extremes, bounds - centre, knee.float() / affine.inv_std, line, codes.coding
+    )
+    codes.codebook.copy_(codebook[..., 0])
+    whole_bytes = data if codes.coding.bits == 8 else data.new_zeros(2 * len(data))
+    for values, out in _pieces(x, whole_bytes.as_strided(x.shape, x.stride())):
+        values = values.float()
+        d, beyond = values - centre, (values - values.clamp(*bounds)).sign_()
+        z = _line(d.clone(), affine.gain, affine.offset, torch.empty_like(d))
+        out.copy_(encode(d, z, beyond, codebook, codes.coding))
+    if whole_bytes is not data:
+        torch.add(*whole_bytes.chunk(2), alpha=16, out=data)
+
+
+def _one_to_a_byte(codes: Codes, like: Tensor) -> Tensor:
+    data = codes.data if codes.coding.bits == 8 else torch.cat([codes.data & 15, codes.data >> 4])
+    return data.as_strided(like.shape, like.stride())
+
+
+def _saved_pieces(saved: Saved, *others: Tensor | None) -> Iterator[list]:
+    """As `_pieces`, but each starts with x, widened, and None; or from codes, d and its mask."""
+    x, codes = saved.x, saved.codes
+    for values, *rest in _pieces(x if codes is None else _one_to_a_byte(codes, x), *others):
+        if codes is None:
+            yield [values.to(_working(x)), None, *rest]
+        else:
+            yield [*decode(values, codes.codebook[..., None]), *rest]
 
 
 def _sums(values: Tensor, bounds: Tensor | None) -> tuple[Tensor, ...]:

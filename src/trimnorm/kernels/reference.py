@@ -11,12 +11,13 @@ from torch import Tensor
 from trimnorm.kernels import channels, contract, groups, layout
 from trimnorm.kernels.activations import ACTIVATIONS, activate
 from trimnorm.kernels.base import Stepwise
-from trimnorm.kernels.contract import Inputs, Saved, Settings
+from trimnorm.kernels.contract import Codes, Inputs, Saved, Settings
 
 
 class Reference(Stepwise):
     name = "reference"
     activations = frozenset([None, *ACTIVATIONS])
+    writes_codes = False  # it stays exact
 
     def stats_dtype(self, device: torch.device) -> torch.dtype:
         return stats_dtype(device)
@@ -27,7 +28,9 @@ class Reference(Stepwise):
     def kept_moments(self, x: Tensor, bounds: Tensor) -> Tensor:
         return _moments_of(x, _within(x, bounds[0], bounds[1]))
 
-    def apply(self, inputs: Inputs, stats: Tensor, settings: Settings) -> Tensor:
+    def apply(
+        self, inputs: Inputs, stats: Tensor, settings: Settings, codes: Codes | None = None
+    ) -> Tensor:
         x, weight, bias, residual = inputs
         z = _affine(_normalised(x, stats, settings), weight, bias, settings)
         return activate(z, residual, settings.activation).to(x.dtype)

@@ -6,7 +6,17 @@ from torch import Tensor
 
 from trimnorm._torch import count_dispatch_modes, is_exporting, under_func_or_forward_mode
 from trimnorm.errors import UserError
-from trimnorm.kernels import autograd, channels, dispatch, groups, layout, op, reference
+from trimnorm.kernels import (
+    autograd,
+    block,
+    channels,
+    coded,
+    dispatch,
+    groups,
+    layout,
+    op,
+    reference,
+)
 from trimnorm.kernels.activations import activate
 from trimnorm.kernels.contract import Inputs, Running, Settings
 
@@ -52,9 +62,11 @@ def normalise(
             dispatch.choose(x, forced), settings, running, tally, group, num_groups
         )
         inputs = layout.all_dense(inputs)
-        if torch.is_grad_enabled():
-            return autograd.Normalise.apply(call, *inputs), call.stats
-        return call.forward(inputs), call.stats
+        if not torch.is_grad_enabled():
+            return call.forward(inputs), call.stats
+        if (open_block := block.current.get()) and coded.applies(open_block, call, inputs):
+            return coded.normalise(open_block, call, inputs), call.stats
+        return autograd.Normalise.apply(call, *inputs), call.stats
     if num_groups:
         groups.track(stats, tally)
     else:

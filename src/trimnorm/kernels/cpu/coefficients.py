@@ -1,40 +1,40 @@
 """The stages that turn one channel's statistics into the numbers that the passes use."""
 
 import math
-from typing import Any
 
 from trimnorm.common.jit import inlined
 from trimnorm.kernels.contract import ALL_MEAN, ALL_VAR, COUNT, HIGH, KEPT, LOW, MEAN, VAR
 from trimnorm.kernels.cpu import table
 from trimnorm.kernels.cpu.cells import coefficient, set_coefficient, stat, total
-from trimnorm.kernels.cpu.simd import pointer, rounded_up, wide_zero
+from trimnorm.kernels.cpu.job import Job
+from trimnorm.kernels.cpu.simd import Scalar, pointer, rounded_up, wide_zero
 
 
 @inlined
-def _inverse_std(job: Any, c: int) -> float:
+def _inverse_std(job: Job, c: int) -> float:
     return 1 / math.sqrt(stat(job, VAR, c) + job.eps)
 
 
 @inlined
-def _weight(job: Any, like: Any, c: int) -> float:
+def _weight(job: Job, like: Scalar, c: int) -> float:
     return pointer(wide_zero(like), job.weight)[c] if job.weight else 1.0
 
 
 @inlined
-def _mean_remainder(job: Any, like: Any, c: int) -> float:
+def _mean_remainder(job: Job, like: Scalar, c: int) -> float:
     """What rounding took from μ′: at 10⁴ ± 10⁻² that is 5% of a deviation."""
     return stat(job, MEAN, c) - coefficient(job, like, table.CENTRE, c)
 
 
 @inlined
-def load_bounds(job: Any, like: Any, c: int) -> None:
+def load_bounds(job: Job, like: Scalar, c: int) -> None:
     """Rounded inward, so that the passes' comparisons are exact."""
     set_coefficient(job, like, table.LOWEST, c, rounded_up(like, stat(job, LOW, c)))
     set_coefficient(job, like, table.HIGHEST, c, -rounded_up(like, -stat(job, HIGH, c)))
 
 
 @inlined
-def load_affine(job: Any, like: Any, c: int) -> None:
+def load_affine(job: Job, like: Scalar, c: int) -> None:
     weight = _weight(job, like, c)
     bias = pointer(wide_zero(like), job.bias)[c] if job.bias else 0.0
     scale = weight * job.target_std * _inverse_std(job, c)
@@ -45,7 +45,7 @@ def load_affine(job: Any, like: Any, c: int) -> None:
 
 
 @inlined
-def finish_grad(job: Any, like: Any, c: int) -> None:
+def finish_grad(job: Job, like: Scalar, c: int) -> None:
     """Σ g and Σ g·x̂, and from them the gradients of γ and β."""
     sum_g = total(job, 0, c)
     centred = total(job, 1, c) - _mean_remainder(job, like, c) * sum_g
@@ -59,7 +59,7 @@ def finish_grad(job: Any, like: Any, c: int) -> None:
 
 
 @inlined
-def load_slopes(job: Any, like: Any, c: int) -> None:
+def load_slopes(job: Job, like: Scalar, c: int) -> None:
     """What reaches x through the statistics is linear in d: one line if kept, one if dropped."""
     sums, inverse_std = pointer(0.0, job.sums), _inverse_std(job, c)
     # SCALE stays outside: with it, a slope goes as 1/v′, which can underflow float32.

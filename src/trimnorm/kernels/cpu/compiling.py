@@ -3,18 +3,19 @@
 import functools
 import hashlib
 import inspect
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numba
 import numpy as np
 import torch
 from numba import types
+from numba.core.ccallback import CFunc
 
 from trimnorm.common import jit
 from trimnorm.kernels import activations, contract
 from trimnorm.kernels.cpu import walks
-from trimnorm.kernels.cpu.stages import Pass
+from trimnorm.kernels.cpu.stages import Pass, Stage
 
 # See `simd` for the half types.
 STORED_AS = {
@@ -26,7 +27,7 @@ STORED_AS = {
 _SIGNATURE = types.void(types.voidptr, types.int64, types.int64, types.int64)
 
 
-def code_of(stage: Any, dtype: torch.dtype, planar: bool, activation: int) -> Any:
+def code_of(stage: Stage, dtype: torch.dtype, planar: bool, activation: int) -> CFunc:
     """A C function of (job, first channel, stop, chunk)."""
     if not isinstance(stage, Pass):
         return code_for(walks.each_channel, stage, dtype)
@@ -35,7 +36,7 @@ def code_of(stage: Any, dtype: torch.dtype, planar: bool, activation: int) -> An
 
 
 @functools.cache
-def c_function(function: Any, *variant: Any) -> Any:
+def c_function(function: walks.Walk, *variant: str | int) -> CFunc:
     """Of an address and three integers. It stays loaded for good, so its address can be kept."""
     # Numba's cache only watches one file, so the name stands for all that is compiled in.
     function.__qualname__ = "_".join(map(str, [function.__name__, *variant, _DIGEST]))
@@ -44,7 +45,12 @@ def c_function(function: Any, *variant: Any) -> Any:
 
 
 @functools.cache
-def code_for(make: Any, body: Any, dtype: torch.dtype, *constants: int) -> Any:
+def code_for(
+    make: Callable[..., walks.Walk],
+    body: Callable[..., object],
+    dtype: torch.dtype,
+    *constants: int,
+) -> CFunc:
     stored = STORED_AS[dtype]
     variant = make.__name__, body.__name__, stored.__name__, *constants
     return c_function(make(body, stored(0), *constants), *variant)

@@ -5,37 +5,35 @@ is a function of (sets, members, like, g). It reads the jobs before its loop ove
 store might change them, for all that the compiler knows.
 """
 
-from typing import Any
-
 import numpy as np
 
 from trimnorm.common.jit import inlined
 from trimnorm.kernels.cpu import table
-from trimnorm.kernels.cpu.cells import coefficient, total
-from trimnorm.kernels.cpu.job import PARTIAL_ROWS
-from trimnorm.kernels.cpu.simd import pointer, wide_zero
+from trimnorm.kernels.cpu.cells import coefficient, set_coefficient, total
+from trimnorm.kernels.cpu.job import ABOVE_CENTRE, BELOW_CENTRE, SUM_ROWS, Job
+from trimnorm.kernels.cpu.simd import Scalar, pointer, wide_zero
 
 
 @inlined
-def _channels_of(sets: Any, members: Any, g: int) -> range:
+def _channels_of(sets: Job, members: Job, g: int) -> range:
     size = members.channels // sets.channels
     return range(g * size, (g + 1) * size)
 
 
 @inlined
-def _parameter(address: int, like: Any, c: int, default: float) -> float:
+def _parameter(address: int, like: Scalar, c: int, default: float) -> float:
     zero = wide_zero(like)
     return pointer(zero, address)[c] if address else type(zero)(default)
 
 
 @inlined
-def _set_total(job: Any, row: int, c: int, value: float) -> None:
+def _set_total(job: Job, row: int, c: int, value: float) -> None:
     pointer(0.0, job.partials)[row * job.width + c] = value
 
 
 @inlined
-def spread_bounds(sets: Any, members: Any, like: Any, g: int) -> None:
-    """And the centre."""
+def spread_bounds(sets: Job, members: Job, like: Scalar, g: int) -> None:
+    """Give a group's centre and bounds to each of its channels."""
     cells, width = pointer(wide_zero(like), members.table), members.width
     centre = coefficient(sets, like, table.CENTRE, g)
     lowest = coefficient(sets, like, table.LOWEST, g)
@@ -47,10 +45,10 @@ def spread_bounds(sets: Any, members: Any, like: Any, g: int) -> None:
 
 
 @inlined
-def gather(sets: Any, members: Any, like: Any, g: int) -> None:
+def gather(sets: Job, members: Job, like: Scalar, g: int) -> None:
     """The channels' sums are around one centre, so they add up."""
     channels = _channels_of(sets, members, g)
-    for row in range(PARTIAL_ROWS):
+    for row in range(SUM_ROWS):
         result = 0.0
         for c in channels:
             result += total(members, row, c)
@@ -58,7 +56,24 @@ def gather(sets: Any, members: Any, like: Any, g: int) -> None:
 
 
 @inlined
-def spread_affine(sets: Any, members: Any, like: Any, g: int) -> None:
+def gather_range(sets: Job, members: Job, like: Scalar, g: int) -> None:
+    for row in BELOW_CENTRE, ABOVE_CENTRE:
+        result = 0.0
+        for c in _channels_of(sets, members, g):
+            result = max(result, total(members, row, c))
+        _set_total(sets, row, g, result)
+
+
+@inlined
+def spread_range(sets: Job, members: Job, like: Scalar, g: int) -> None:
+    for row in table.LOWEST, table.HIGHEST, table.KNEE, table.LEAST, table.LARGEST:
+        value = coefficient(sets, like, row, g)
+        for c in _channels_of(sets, members, g):
+            set_coefficient(members, like, row, c, value)
+
+
+@inlined
+def spread_affine(sets: Job, members: Job, like: Scalar, g: int) -> None:
     cells, width = pointer(wide_zero(like), members.table), members.width
     centre, weights, biases = coefficient(sets, like, table.CENTRE, g), members.weight, members.bias
     scale, shift = coefficient(sets, like, table.SCALE, g), coefficient(sets, like, table.SHIFT, g)
@@ -70,7 +85,7 @@ def spread_affine(sets: Any, members: Any, like: Any, g: int) -> None:
 
 
 @inlined
-def gather_grad(sets: Any, members: Any, like: Any, g: int) -> None:
+def gather_grad(sets: Job, members: Job, like: Scalar, g: int) -> None:
     """The set's Σ γ·g and Σ γ·g·d; and in `members.sums` this sample's ∂L/∂γ and ∂L/∂β."""
     scale, shift = coefficient(sets, like, table.SCALE, g), coefficient(sets, like, table.SHIFT, g)
     totals, width, weights = pointer(0.0, members.partials), members.width, members.weight
@@ -85,7 +100,7 @@ def gather_grad(sets: Any, members: Any, like: Any, g: int) -> None:
 
 
 @inlined
-def spread_slopes(sets: Any, members: Any, like: Any, g: int) -> None:
+def spread_slopes(sets: Job, members: Job, like: Scalar, g: int) -> None:
     """Over each channel's γ, which is raised if it is all but 0; see `groups.shared_sums`."""
     zero, channels = wide_zero(like), _channels_of(sets, members, g)
     cells, width, weights = pointer(zero, members.table), members.width, members.weight

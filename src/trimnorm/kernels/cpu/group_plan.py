@@ -38,7 +38,17 @@ def group_plan_for(
     streams = whole_vectors and samples * sample_bytes >= STREAMS_FROM
     batch = Batch(samples, groups, sample_bytes, grain, frame_bytes(width))
     return GroupPlan(
-        (rows, channels, plane, width, 1, block, streams, saves_output(activation)),
+        (
+            rows,
+            channels,
+            plane,
+            width,
+            1,
+            block,
+            streams,
+            saves_output(activation),
+            samples * channels,
+        ),
         struct.pack(f"{len(batch)}q", *batch),
         batch.frame_bytes // 8,
     )

@@ -6,22 +6,24 @@ sample to sample. A phase is a row of pairs, each a stage's address and the job 
 """
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
 from trimnorm.common.jit import inlined
 from trimnorm.kernels import contract
-from trimnorm.kernels.cpu import coefficients, group_links, simd, stages, table
+from trimnorm.kernels.cpu import coding, coefficients, group_links, simd, stages, table
 from trimnorm.kernels.cpu.activations import CODES
 from trimnorm.kernels.cpu.compiling import c_function, code_for, code_of
-from trimnorm.kernels.cpu.job import JOB, PARTIAL_ROWS, address_of, job_at
+from trimnorm.kernels.cpu.job import JOB, PARTIAL_ROWS, Job, address_of, job_at
+from trimnorm.kernels.cpu.simd import Scalar
 from trimnorm.kernels.cpu.walks import Walk
 from trimnorm.kernels.cpu.worker import Program
 
 SETS, MEMBERS, LINK, WHOLE = range(4)
-Steps = list[tuple[int, Any]]
+Steps = list[tuple[int, stages.Stage]]
 
 _INTEGER = np.int64(0)
 _JOB_BYTES = JOB.itemsize
@@ -42,56 +44,67 @@ def frame_bytes(width: int) -> int:
     return 2 * _JOB_BYTES + 8 * _FRAME_ROWS * width + simd.VECTOR_BYTES  # apart in the cache
 
 
+_BACKWARD: Steps = [
+    (SETS, coefficients.load_affine),
+    (LINK, group_links.spread_affine),
+    (MEMBERS, stages.SUM_GRAD),
+    (LINK, group_links.gather_grad),
+    (SETS, coefficients.finish_grad),
+    (SETS, coefficients.load_bounds),
+    (SETS, coefficients.load_slopes),
+    (LINK, group_links.spread_bounds),
+    (LINK, group_links.spread_slopes),
+    (MEMBERS, stages.APPLY_GRAD),
+]
+
+
 @functools.cache
 def program_for(
-    of_batch_norm: stages.Stages, dtype: torch.dtype, planar: bool, activation: str | None
+    of_batch_norm: stages.Stages,
+    dtype: torch.dtype,
+    planar: bool,
+    activation: str | None,
+    coded: bool,
 ) -> Program:
-    backward = of_batch_norm is stages.BACKWARD
-    steps = _backward() if backward else _forward(of_batch_norm, planar)
-    first = []
+    """The group norm's counterpart of one of a batch norm's steps."""
+    if of_batch_norm is stages.REBUILD:
+        steps: Steps = [(MEMBERS, stage) for stage in of_batch_norm]
+    elif of_batch_norm is stages.BACKWARD:
+        steps = _BACKWARD
+    else:
+        steps = [(SETS, stage) for stage in of_batch_norm[:-1]]
+        steps += [(LINK, group_links.spread_affine), (MEMBERS, of_batch_norm[-1])]
+    if coded:
+        steps = [(job, new) for job, stage in steps for new in stages.with_codes((stage,))]
+
+    linked: Steps = []
     for job, stage in steps:
+        if job == SETS and isinstance(stage, stages.Pass) and not planar:
+            # A vector spans several groups, so the pass goes over the channels.
+            linked += [
+                (LINK, group_links.spread_bounds),
+                (MEMBERS, stage),
+                (LINK, group_links.gather),
+            ]
+            linked += [(LINK, group_links.gather_range)] * (stage.summed == PARTIAL_ROWS)
+        else:
+            linked += [(LINK, group_links.spread_range)] * (stage is coding.write_codebook)
+            linked.append((job, stage))
+    first = []
+    for job, stage in linked:
         if job == LINK:
             code = code_for(_each_set, stage, dtype)
         else:
             code = code_of(stage, dtype, planar, CODES[activation])
         first += [code.address, job]
-    last = code_for(_of_whole_batch, _add_up_samples if backward else _tally, dtype).address, WHOLE
+    ending = _add_up_samples if of_batch_norm is stages.BACKWARD else _tally
+    last = code_for(_of_whole_batch, ending, dtype).address, WHOLE
     rows = [np.array([*phase, 0], dtype=np.int64) for phase in (first, last)]
     phases = np.array([row.ctypes.data for row in rows], np.int64)
     return Program(c_function(_work_on_groups), phases, rows)
 
 
-def _forward(of_batch_norm: stages.Stages, planar: bool) -> Steps:
-    *of_sets, apply = of_batch_norm
-    steps: Steps = []
-    for stage in of_sets:
-        if isinstance(stage, stages.Pass) and not planar:  # a vector spans several groups
-            steps += [
-                (LINK, group_links.spread_bounds),
-                (MEMBERS, stage),
-                (LINK, group_links.gather),
-            ]
-        else:
-            steps.append((SETS, stage))
-    return [*steps, (LINK, group_links.spread_affine), (MEMBERS, apply)]
-
-
-def _backward() -> Steps:
-    return [
-        (SETS, coefficients.load_affine),
-        (LINK, group_links.spread_affine),
-        (MEMBERS, stages.SUM_GRAD),
-        (LINK, group_links.gather_grad),
-        (SETS, coefficients.finish_grad),
-        (SETS, coefficients.load_bounds),
-        (SETS, coefficients.load_slopes),
-        (LINK, group_links.spread_bounds),
-        (LINK, group_links.spread_slopes),
-        (MEMBERS, stages.APPLY_GRAD),
-    ]
-
-
-def _work_on_groups(address: Any, phase: int, thread: int, threads: int) -> None:
+def _work_on_groups(address: object, phase: int, thread: int, threads: int) -> None:
     whole, row = job_at(address), simd.pointer(_INTEGER, phase)
     if row[1] == WHOLE:
         first, stop = whole.channels * thread // threads, whole.channels * (thread + 1) // threads
@@ -118,18 +131,18 @@ def _work_on_groups(address: Any, phase: int, thread: int, threads: int) -> None
 
 
 @inlined
-def _batch_after(whole: Any) -> Batch:
+def _batch_after(whole: Job) -> Batch:
     numbers = simd.pointer(_INTEGER, address_of(whole) + _JOB_BYTES)
     return Batch(numbers[0], numbers[1], numbers[2], numbers[3], numbers[4])
 
 
 @inlined
-def _job_after(job: Any) -> Any:
+def _job_after(job: Job) -> Job:
     return job_at(simd.pointer(_INTEGER, address_of(job) + _JOB_BYTES))
 
 
 @inlined
-def _new_frame(whole: Any, batch: Batch, thread: int) -> tuple[Any, Any]:
+def _new_frame(whole: Job, batch: Batch, thread: int) -> tuple[Job, Job]:
     frame = whole.table + thread * batch.frame_bytes
     source, copies = simd.pointer(_INTEGER, address_of(whole)), simd.pointer(_INTEGER, frame)
     for i in range(2 * _JOB_BYTES // 8):
@@ -147,19 +160,24 @@ def _new_frame(whole: Any, batch: Batch, thread: int) -> tuple[Any, Any]:
 
 
 @inlined
-def _move_to(sample: int, whole: Any, batch: Batch, sets: Any, members: Any) -> None:
+def _move_to(sample: int, whole: Job, batch: Batch, sets: Job, members: Job) -> None:
     offset = sample * batch.sample_bytes
     sets.x = members.x = whole.x + offset
     members.out = whole.out + offset
     members.grad = whole.grad and whole.grad + offset
     members.added = whole.added and whole.added + offset
     members.grad_residual = whole.grad_residual and whole.grad_residual + offset
+    lines, length = (
+        (whole.channels, whole.plane) if whole.plane > 1 else (whole.rows, whole.channels)
+    )
+    members.codes = whole.codes + sample * lines * ((length * whole.bits + 7) // 8)
+    members.codebook = whole.codebook + 4 * sample * whole.channels
     sets.stats = whole.stats + 8 * sample * contract.STAT_ROWS * batch.groups
     members.sums = whole.sums + 8 * sample * 2 * whole.channels
 
 
-def _each_set(link: Any, like: Any) -> Walk:
-    def walk(address: Any, first: int, stop: int, chunk: int) -> None:
+def _each_set(link: Callable[..., None], like: Scalar) -> Walk:
+    def walk(address: object, first: int, stop: int, chunk: int) -> None:
         sets = job_at(address)
         for g in range(first, stop):
             link(sets, _job_after(sets), like, g)
@@ -167,8 +185,8 @@ def _each_set(link: Any, like: Any) -> Walk:
     return walk
 
 
-def _of_whole_batch(body: Any, like: Any) -> Walk:
-    def walk(address: Any, first: int, stop: int, chunk: int) -> None:
+def _of_whole_batch(body: Callable[..., None], like: Scalar) -> Walk:
+    def walk(address: object, first: int, stop: int, chunk: int) -> None:
         whole = job_at(address)
         body(whole, _batch_after(whole), like, first, stop)
 
@@ -176,7 +194,7 @@ def _of_whole_batch(body: Any, like: Any) -> Walk:
 
 
 @inlined
-def _add_up_samples(whole: Any, batch: Batch, like: Any, first: int, stop: int) -> None:
+def _add_up_samples(whole: Job, batch: Batch, like: Scalar, first: int, stop: int) -> None:
     """The gradients of γ and β, in the samples' order."""
     shares, channels = simd.pointer(0.0, whole.sums), whole.channels
     for row, target in enumerate((whole.grad_weight, whole.grad_bias)):
@@ -189,7 +207,7 @@ def _add_up_samples(whole: Any, batch: Batch, like: Any, first: int, stop: int) 
 
 
 @inlined
-def _tally(whole: Any, batch: Batch, like: Any, first: int, stop: int) -> None:
+def _tally(whole: Job, batch: Batch, like: Scalar, first: int, stop: int) -> None:
     """As `groups.track`, by the thread that has the first channel."""
     if not (whole.tally and first == 0 < stop):
         return

@@ -1,59 +1,92 @@
 """One call, as the kernels see it: a record of addresses and numbers."""
 
 import struct
-from typing import Any
+from collections.abc import Callable
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from trimnorm.kernels.contract import Settings, Tensors
-
-# Addresses, or 0 for none. Parameters, their gradients and running statistics are in the type that
-# x is computed in. `table`, (table.ROWS, width), and `partials`, (chunks, PARTIAL_ROWS, width),
-# are scratch. `block` channels go through a phase together. With `streams`, `out` is written
-# past the cache.
-_INTEGERS = [*Tensors._fields, "table", "partials"]
-_INTEGERS += ["rows", "channels", "plane", "width", "chunks", "block", "streams", "from_output"]
-_FLOATS = [*Settings._fields[:-1], "momentum"]
-
-JOB = np.dtype([(name, "i8") for name in _INTEGERS] + [(name, "f8") for name in _FLOATS])
-pack = struct.Struct(f"{len(_INTEGERS)}q{len(_FLOATS)}d").pack
-
-PARTIAL_ROWS = 3
-MOST_LANES = 16  # `width` is the number of channels, rounded up to a multiple of this
+from trimnorm.kernels.cpu import simd
+from trimnorm.kernels.cpu.simd import Kinds
 
 
-def _record_at(_: Any, address: Any) -> Any:
-    record = numba.from_dtype(JOB)
+class Job:
+    """The record's fields, in order. A tensor is an address, or 0 for none."""
 
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.bitcast(values[0], context.get_value_type(record))
+    # Those of `contract.Tensors`. Parameters, their gradients and running statistics are in the
+    # type that x is computed in.
+    x: int
+    weight: int
+    bias: int
+    added: int
+    stats: int
+    out: int
+    grad_weight: int
+    grad_bias: int
+    grad_residual: int
+    grad: int
+    running_mean: int
+    running_var: int
+    tally: int
+    codes: int
+    codebook: int
+    sums: int
+    # Scratch.
+    table: int  # (table.ROWS, width)
+    partials: int  # (chunks, PARTIAL_ROWS, width)
+    # The plan.
+    rows: int
+    channels: int
+    plane: int
+    width: int  # the channels, rounded up to a multiple of MOST_LANES
+    chunks: int
+    block: int  # channels that go through a phase together
+    streams: int  # whether `out` is written past the cache
+    from_output: int  # as in the activation's row
+    codebook_width: int
+    # Those of `contract.Coding`.
+    bits: int
+    spare: int
+    kink: float
+    second_kink: float
+    favour: float
+    # Those of `contract.Settings` and `contract.Running`.
+    threshold: float
+    eps: float
+    target_mean: float
+    target_std: float
+    variance_floor: float
+    momentum: float
 
-    return record(address), codegen
+
+_FORMAT = ["q" if kind is int else "d" for kind in Job.__annotations__.values()]
+JOB = np.dtype(list(zip(Job.__annotations__, _FORMAT, strict=True)))
+pack = struct.Struct("".join(_FORMAT)).pack
+_RECORD = numba.from_dtype(JOB)
+
+# Rows of `partials`: three sums, and then how far the values reach on each side of the centre.
+SUM_ROWS, BELOW_CENTRE, ABOVE_CENTRE, PARTIAL_ROWS = 3, 3, 4, 5
+MOST_LANES = 16
 
 
-def _address_of_record(_: Any, record: Any) -> Any:
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.ptrtoint(values[0], context.get_value_type(numba.int64))
-
-    return numba.int64(record), codegen
+def _job_at(_: object, builder: ir.IRBuilder, kinds: Kinds, address: ir.Value) -> ir.Value:
+    return builder.bitcast(address, ir.ArrayType(ir.IntType(8), JOB.itemsize).as_pointer())
 
 
-def _copy_of_record(_: Any, record: Any) -> Any:
+def _address_of(_: object, builder: ir.IRBuilder, kinds: Kinds, job: ir.Value) -> ir.Value:
+    return builder.ptrtoint(job, ir.IntType(64))
+
+
+def _copy_of(_: object, builder: ir.IRBuilder, kinds: Kinds, job: ir.Value) -> ir.Value:
     """LLVM knows that no store can change a copy, and so it can vectorise a loop."""
-    fields = [ir.IntType(64)] * len(_INTEGERS) + [ir.DoubleType()] * len(_FLOATS)
-
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        original = builder.bitcast(values[0], ir.LiteralStructType(fields).as_pointer())
-        copy = cgutils.alloca_once_value(builder, builder.load(original, align=1))
-        return builder.bitcast(copy, values[0].type)
-
-    return record(record), codegen
+    fields = [ir.IntType(64) if code == "q" else ir.DoubleType() for code in _FORMAT]
+    original = builder.bitcast(job, ir.LiteralStructType(fields).as_pointer())
+    copy = cgutils.alloca_once_value(builder, builder.load(original, align=1))
+    return builder.bitcast(copy, job.type)
 
 
-job_at: Any = intrinsic(_record_at)
-address_of: Any = intrinsic(_address_of_record)
-copy_of: Any = intrinsic(_copy_of_record)
+job_at: Callable[[object], Job] = simd.primitive(lambda address: _RECORD)(_job_at)
+address_of: Callable[[Job], int] = simd.primitive(lambda job: numba.int64)(_address_of)
+copy_of: Callable[[Job], Job] = simd.primitive(lambda job: job)(_copy_of)

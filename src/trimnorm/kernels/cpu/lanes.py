@@ -7,7 +7,6 @@ wait on a cold cache.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from llvmlite import ir
@@ -18,8 +17,8 @@ from numba.core import cgutils
 class Lanes:
     """A vector of float32 or float64, or a mask. A number beside it stands in every lane."""
 
-    builder: Any
-    value: Any
+    builder: ir.IRBuilder
+    value: ir.Value
 
     def __add__(self, other: "Lanes | float") -> "Lanes":
         return self._made(self.builder.fadd(self.value, self._operand(other)))
@@ -45,15 +44,18 @@ class Lanes:
     def __ge__(self, other: float) -> "Lanes":
         return self._made(self.builder.fcmp_ordered(">=", self.value, self._operand(other)))
 
-    def __lt__(self, other: float) -> "Lanes":
+    def __lt__(self, other: "Lanes | float") -> "Lanes":
         return self._made(self.builder.fcmp_ordered("<", self.value, self._operand(other)))
 
-    def __gt__(self, other: float) -> "Lanes":
+    def __gt__(self, other: "Lanes | float") -> "Lanes":
         return self._made(self.builder.fcmp_ordered(">", self.value, self._operand(other)))
 
     def unless(self, mask: "Lanes", other: "Lanes | float") -> "Lanes":
         """These values, but `other` where the mask is set. NaN fails every comparison."""
         return self._made(self.builder.select(mask.value, self._operand(other), self.value))
+
+    def with_sign_of(self, other: "Lanes") -> "Lanes":
+        return self._intrinsic("copysign", other)
 
     def clamp(self, low: float, high: float) -> "Lanes":
         """NaN passes."""
@@ -97,10 +99,10 @@ class Lanes:
         tail = self.normal_density() * t * t.polynomial(_tail_polynomial())
         return tail.unless(self > 0, 1 - tail)
 
-    def _made(self, value: Any) -> "Lanes":
+    def _made(self, value: ir.Value) -> "Lanes":
         return Lanes(self.builder, value)
 
-    def _operand(self, other: "Lanes | float") -> Any:
+    def _operand(self, other: "Lanes | float") -> ir.Value:
         return other.value if isinstance(other, Lanes) else self.value.type(float(other))
 
     def _is_float64(self) -> bool:
@@ -118,7 +120,7 @@ class Lanes:
             result = self.builder.insert_element(result, found, lane)
         return self._made(result)
 
-    def _call(self, name: str, *values: Any) -> Any:
+    def _call(self, name: str, *values: ir.Value) -> ir.Value:
         signature = ir.FunctionType(values[0].type, [value.type for value in values])
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
         return self.builder.call(function, values)

@@ -19,7 +19,10 @@ if hasattr(mmap, "MADV_HUGEPAGE"):
 
 def empty_like(x: Tensor) -> Tensor:
     """An output that is cheap to write for the first time."""
-    out = torch.empty_like(x)
+    return advise_huge_pages(torch.empty_like(x))
+
+
+def advise_huge_pages(out: Tensor) -> Tensor:
     if _madvise is not None and out.nbytes >= HUGE_PAGES_FROM:
         # Only pages that lie wholly inside, so no more memory is used. Refusal is harmless.
         skipped = -out.data_ptr() % _HUGE_PAGE

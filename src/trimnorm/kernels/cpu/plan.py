@@ -9,7 +9,7 @@ from trimnorm.kernels.activations import saves_output
 from trimnorm.kernels.cpu import table
 from trimnorm.kernels.cpu.activations import CODES
 from trimnorm.kernels.cpu.job import MOST_LANES, PARTIAL_ROWS
-from trimnorm.kernels.cpu.stages import Stages
+from trimnorm.kernels.cpu.stages import Stages, with_codes
 from trimnorm.kernels.cpu.worker import Program, program_for
 
 # Interleaved threads share the channels of a few rows, and else chunks of the rows.
@@ -34,7 +34,11 @@ class Plan(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def plan_for(
-    stages: Stages, dtype: torch.dtype, extent: tuple[int, int, int], activation: str | None
+    stages: Stages,
+    dtype: torch.dtype,
+    extent: tuple[int, int, int],
+    activation: str | None,
+    coded: bool,
 ) -> Plan:
     rows, channels, plane = extent
     planar, values = plane > 1, rows * channels * plane
@@ -47,9 +51,11 @@ def plan_for(
     whole_vectors = (plane if planar else channels) % MOST_LANES == 0
     streams = whole_vectors and values * dtype.itemsize >= STREAMS_FROM
     return Plan(
-        program_for(stages, dtype, planar, chunks > 1, CODES[activation]),
+        program_for(
+            with_codes(stages) if coded else stages, dtype, planar, chunks > 1, CODES[activation]
+        ),
         values,
-        (*extent, width, chunks, block, streams, saves_output(activation)),
+        (*extent, width, chunks, block, streams, saves_output(activation), channels),
         scratch=(2 + table.ROWS + chunks * PARTIAL_ROWS) * width,
         table=8 * 2 * width,
         partials=8 * (2 + table.ROWS) * width,

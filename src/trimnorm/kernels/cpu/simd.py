@@ -9,42 +9,64 @@ pointer to int16 stands for float16, and one to uint16 for bfloat16.
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol, Self
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.datamodel import DataModelManager
+from numba.core.typing import Signature
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 VECTOR_BYTES = 64
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _FLOAT16, _BFLOAT16 = types.int16, types.uint16
 
+Scalar = np.generic | float  # only its type counts: `like` is one of the type in which x is stored
+Kinds = tuple[types.Type, ...]  # of an intrinsic's arguments
+Emitter = Callable[..., ir.Value | None]
+
+
+class Values(Protocol):
+    """A vector, or a mask, as compiled code sees it."""
+
+    def __add__(self, other: Self) -> Self: ...
+    def __sub__(self, other: Self) -> Self: ...
+    def __mul__(self, other: Self) -> Self: ...
+    def __and__(self, other: Self) -> Self: ...
+    def __le__(self, other: Self) -> Self: ...
+
 
 class Vector(types.Type):
-    def __init__(self, element: Any, lanes: int) -> None:
+    """The type that Numba gives to `Values`."""
+
+    def __init__(self, element: types.Type, lanes: int) -> None:
         self.element, self.lanes = element, lanes
         super().__init__(f"Vector({element} x {lanes})")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: Vector) -> None:
+    def __init__(self, manager: DataModelManager, vector: Vector) -> None:
         element = manager.lookup(vector.element).get_value_type()
         super().__init__(manager, vector, ir.VectorType(element, vector.lanes))
 
 
-def _vector_of(stored: Any) -> Vector:
+def _vector_of(stored: types.Type) -> Vector:
     element = types.float64 if stored == types.float64 else types.float32
     return Vector(element, 8 * VECTOR_BYTES // element.bitwidth)
 
 
-def _primitive(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+def primitive(result: Callable[..., types.Type]) -> Callable[[Emitter], Callable[..., Any]]:
     """Define an intrinsic by its result type and by `emit(context, builder, types, *values)`."""
 
-    def define(emit: Callable[..., Any]) -> Any:
-        def typer(_: Any, *arguments: Any) -> Any:
-            def codegen(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+    def define(emit: Emitter) -> Callable[..., Any]:
+        def typer(_: object, *arguments: types.Type) -> tuple[Signature, Emitter]:
+            def codegen(
+                context: BaseContext, builder: ir.IRBuilder, signature: Signature, packed: ir.Value
+            ) -> ir.Value:
                 values = cgutils.unpack_tuple(builder, packed[0])
                 return emit(context, builder, arguments, *values) or context.get_dummy_value()
 
@@ -55,30 +77,32 @@ def _primitive(result: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any
     return define
 
 
-def _call(builder: Any, name: str, result: Any, *values: Any) -> Any:
+def _call(builder: ir.IRBuilder, name: str, result: ir.Type, *values: ir.Value) -> ir.Value:
     signature = ir.FunctionType(result, [value.type for value in values])
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), values)
 
 
-def _suffix(vector: Any) -> str:
+def _suffix(vector: ir.VectorType) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
-def _broadcast(builder: Any, value: Any, lanes: int) -> Any:
+def _broadcast(builder: ir.IRBuilder, value: ir.Value, lanes: int) -> ir.Value:
     single = builder.insert_element(ir.VectorType(value.type, lanes)(None), value, _I32(0))
     return builder.shuffle_vector(single, single, ir.VectorType(_I32, lanes)(None))
 
 
-def _first_lanes(builder: Any, count: Any, lanes: int) -> Any:
+def _first_lanes(builder: ir.IRBuilder, count: ir.Value, lanes: int) -> ir.Value:
     order = ir.VectorType(_I32, lanes)(list(range(lanes)))
     return builder.icmp_signed("<", order, _broadcast(builder, builder.trunc(count, _I32), lanes))
 
 
-def _place(builder: Any, pointer: Any, index: Any, vector: Any) -> Any:
+def _place(
+    builder: ir.IRBuilder, pointer: ir.Value, index: ir.Value, vector: ir.VectorType
+) -> ir.Value:
     return builder.bitcast(builder.gep(pointer, [index]), vector.as_pointer())
 
 
-def _widened(builder: Any, stored: Any, raw: Any) -> Any:
+def _widened(builder: ir.IRBuilder, stored: types.Type, raw: ir.Value) -> ir.Value:
     floats, bits = (ir.VectorType(t, raw.type.count) for t in (ir.FloatType(), _I32))
     if stored == _FLOAT16:
         halves = builder.bitcast(raw, ir.VectorType(ir.HalfType(), raw.type.count))
@@ -88,7 +112,7 @@ def _widened(builder: Any, stored: Any, raw: Any) -> Any:
     return raw
 
 
-def _narrowed(builder: Any, stored: Any, value: Any) -> Any:
+def _narrowed(builder: ir.IRBuilder, stored: types.Type, value: ir.Value) -> ir.Value:
     raw, bits = (ir.VectorType(t, value.type.count) for t in (ir.IntType(16), _I32))
     if stored == _FLOAT16:
         halves = builder.fptrunc(value, ir.VectorType(ir.HalfType(), value.type.count))
@@ -102,20 +126,26 @@ def _narrowed(builder: Any, stored: Any, value: Any) -> Any:
     return value
 
 
-@_primitive(lambda like, address: types.CPointer(like))
-def pointer(context: Any, builder: Any, kinds: Any, like: Any, address: Any) -> Any:
+@primitive(lambda like, address: types.CPointer(like))
+def pointer(
+    context: BaseContext, builder: ir.IRBuilder, kinds: Kinds, like: ir.Value, address: ir.Value
+) -> ir.Value:
     """A pointer to values of the same type as `like`."""
     return builder.inttoptr(address, like.type.as_pointer())
 
 
-@_primitive(lambda like: _vector_of(like).element)
-def wide_zero(context: Any, builder: Any, kinds: Any, like: Any) -> Any:
+@primitive(lambda like: _vector_of(like).element)
+def wide_zero(
+    context: BaseContext, builder: ir.IRBuilder, kinds: Kinds, like: ir.Value
+) -> ir.Value:
     """Zero in the type that values stored as `like` are computed in."""
     return context.get_constant(_vector_of(kinds[0]).element, 0.0)
 
 
-@_primitive(lambda like, value: _vector_of(like).element)
-def rounded_up(context: Any, builder: Any, kinds: Any, like: Any, value: Any) -> Any:
+@primitive(lambda like, value: _vector_of(like).element)
+def rounded_up(
+    context: BaseContext, builder: ir.IRBuilder, kinds: Kinds, like: ir.Value, value: ir.Value
+) -> ir.Value:
     """The least number of that same type that is not below a float64."""
     if kinds[0] == types.float64:
         return value
@@ -126,22 +156,30 @@ def rounded_up(context: Any, builder: Any, kinds: Any, like: Any, value: Any) ->
     return builder.bitcast(builder.add(bits, builder.select(below, upward, _I32(0))), nearest.type)
 
 
-@_primitive(lambda like: types.int64)
-def lanes_of(context: Any, builder: Any, kinds: Any, like: Any) -> Any:
+@primitive(lambda like: types.int64)
+def lanes_of(context: BaseContext, builder: ir.IRBuilder, kinds: Kinds, like: ir.Value) -> ir.Value:
     return _I64(_vector_of(kinds[0]).lanes)
 
 
-@_primitive(lambda like, value: _vector_of(like))
-def splat(context: Any, builder: Any, kinds: Any, like: Any, value: Any) -> Any:
+@primitive(lambda like, value: _vector_of(like))
+def splat(
+    context: BaseContext, builder: ir.IRBuilder, kinds: Kinds, like: ir.Value, value: ir.Value
+) -> ir.Value:
     """`value` in every lane."""
     vector = _vector_of(kinds[0])
     return _broadcast(builder, context.cast(builder, value, kinds[1], vector.element), vector.lanes)
 
 
-@_primitive(lambda source, index, count, fill: _vector_of(source.dtype))
+@primitive(lambda source, index, count, fill: _vector_of(source.dtype))
 def load(
-    context: Any, builder: Any, kinds: Any, source: Any, index: Any, count: Any, fill: Any
-) -> Any:
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    kinds: Kinds,
+    source: ir.Value,
+    index: ir.Value,
+    count: ir.Value,
+    fill: ir.Value,
+) -> ir.Value:
     """`count` values from source[index] on, and `fill` in the other lanes. Reads no further."""
     stored, lanes = kinds[0].dtype, fill.type.count
     raw = ir.VectorType(context.get_value_type(stored), lanes)
@@ -159,21 +197,35 @@ def load(
     return builder.load(result)
 
 
-@_primitive(lambda source, index: types.float64)
-def read(context: Any, builder: Any, kinds: Any, source: Any, index: Any) -> Any:
+@primitive(lambda source, index: types.float64)
+def read(
+    context: BaseContext, builder: ir.IRBuilder, kinds: Kinds, source: ir.Value, index: ir.Value
+) -> ir.Value:
     """source[index] alone, as a float64."""
     raw = _broadcast(builder, builder.load(builder.gep(source, [index])), 1)
     value = builder.extract_element(_widened(builder, kinds[0].dtype, raw), _I32(0))
     return builder.fpext(value, ir.DoubleType())
 
 
-@_primitive(lambda *_: types.void)
+@primitive(lambda *_: types.void)
 def store(
-    context: Any, builder: Any, kinds: Any, target: Any, index: Any, count: Any, value: Any
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    kinds: Kinds,
+    target: ir.Value,
+    index: ir.Value,
+    count: ir.Value,
+    value: ir.Value,
 ) -> None:
     """Write the first `count` lanes at target[index]."""
-    raw, lanes = _narrowed(builder, kinds[0].dtype, value), value.type.count
-    place = _place(builder, target, index, raw.type)
+    store_first(
+        builder, builder.gep(target, [index]), count, _narrowed(builder, kinds[0].dtype, value)
+    )
+
+
+def store_first(builder: ir.IRBuilder, target: ir.Value, count: ir.Value, raw: ir.Value) -> None:
+    """Emit a store of the first `count` lanes of any vector."""
+    place, lanes = builder.bitcast(target, raw.type.as_pointer()), raw.type.count
     with builder.if_else(builder.icmp_signed(">=", count, _I64(lanes)), likely=True) as branches:
         with branches[0]:
             builder.store(raw, place, align=1)
@@ -183,8 +235,15 @@ def store(
             _call(builder, name, ir.VoidType(), raw, place, _I32(1), mask)
 
 
-@_primitive(lambda *_: types.void)
-def stream(context: Any, builder: Any, kinds: Any, target: Any, index: Any, value: Any) -> None:
+@primitive(lambda *_: types.void)
+def stream(
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    kinds: Kinds,
+    target: ir.Value,
+    index: ir.Value,
+    value: ir.Value,
+) -> None:
     """Write a whole, aligned vector past the cache, which spares reading the old values first."""
     raw = _narrowed(builder, kinds[0].dtype, value)
     size = context.get_abi_sizeof(raw.type)
@@ -192,60 +251,116 @@ def stream(context: Any, builder: Any, kinds: Any, target: Any, index: Any, valu
     written.set_metadata("nontemporal", builder.module.add_metadata([_I32(1)]))
 
 
-@_primitive(lambda: types.void)
-def finish_streams(context: Any, builder: Any, kinds: Any) -> None:
+@primitive(lambda: types.void)
+def finish_streams(context: BaseContext, builder: ir.IRBuilder, kinds: Kinds) -> None:
     """Other threads may not see what `stream` wrote until this is done."""
     builder.fence("seq_cst")
 
 
-@_primitive(lambda value: types.float64)
-def sum_of_lanes(context: Any, builder: Any, kinds: Any, value: Any) -> Any:
-    """In float64, half upon half."""
+def _larger(builder: ir.IRBuilder, a: ir.Value, b: ir.Value) -> ir.Value:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+def _over_lanes(builder: ir.IRBuilder, join: Emitter, value: ir.Value) -> ir.Value:
+    """Join the lanes half upon half."""
     lanes = value.type.count
-    value = builder.fpext(value, ir.VectorType(ir.DoubleType(), lanes))
     while lanes := lanes // 2:
         halves = (ir.VectorType(_I32, lanes)(list(range(i, i + lanes))) for i in (0, lanes))
-        value = builder.fadd(*(builder.shuffle_vector(value, value, half) for half in halves))
+        value = join(builder, *(builder.shuffle_vector(value, value, half) for half in halves))
     return builder.extract_element(value, _I32(0))
 
 
-@_primitive(lambda *_: types.void)
-def call(context: Any, builder: Any, kinds: Any, address: Any, *arguments: Any) -> None:
+def _into(
+    builder: ir.IRBuilder, join: Emitter, totals: ir.Value, index: ir.Value, value: ir.Value
+) -> None:
+    doubles = ir.VectorType(ir.DoubleType(), value.type.count)
+    place = _place(builder, totals, index, doubles)
+    total = join(builder, builder.load(place, align=1), builder.fpext(value, doubles))
+    builder.store(total, place, align=1)
+
+
+@primitive(lambda value: types.float64)
+def sum_of_lanes(
+    context: BaseContext, builder: ir.IRBuilder, kinds: Kinds, value: ir.Value
+) -> ir.Value:
+    """Add the lanes in float64."""
+    doubles = builder.fpext(value, ir.VectorType(ir.DoubleType(), value.type.count))
+    return _over_lanes(builder, ir.IRBuilder.fadd, doubles)
+
+
+@primitive(lambda value: value.element)
+def largest_of_lanes(
+    context: BaseContext, builder: ir.IRBuilder, kinds: Kinds, value: ir.Value
+) -> ir.Value:
+    return _over_lanes(builder, _larger, value)
+
+
+@primitive(lambda a, b: a)
+def larger(
+    context: BaseContext, builder: ir.IRBuilder, kinds: Kinds, a: ir.Value, b: ir.Value
+) -> ir.Value:
+    return _larger(builder, a, b)
+
+
+@primitive(lambda *_: types.void)
+def call(
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    kinds: Kinds,
+    address: ir.Value,
+    *arguments: ir.Value,
+) -> None:
     """Call the C function at an address."""
     function = ir.FunctionType(ir.VoidType(), [argument.type for argument in arguments])
     builder.call(builder.inttoptr(address, function.as_pointer()), arguments)
 
 
-@_primitive(lambda *_: types.void)
-def add_into(context: Any, builder: Any, kinds: Any, totals: Any, index: Any, value: Any) -> None:
-    """Add each lane to its own float64, from totals[index] on."""
-    doubles = ir.VectorType(ir.DoubleType(), value.type.count)
-    place = _place(builder, totals, index, doubles)
-    total = builder.fadd(builder.load(place, align=1), builder.fpext(value, doubles))
-    builder.store(total, place, align=1)
+@primitive(lambda *_: types.void)
+def add_into(context: BaseContext, builder: ir.IRBuilder, kinds: Kinds, *values: ir.Value) -> None:
+    """Of (totals, index, vector): add each lane to its own float64, from totals[index] on."""
+    _into(builder, ir.IRBuilder.fadd, *values)
 
 
-@_primitive(lambda *_: types.void)
-def prefetch(context: Any, builder: Any, kinds: Any, source: Any, index: Any) -> None:
+@primitive(lambda *_: types.void)
+def larger_into(
+    context: BaseContext, builder: ir.IRBuilder, kinds: Kinds, *values: ir.Value
+) -> None:
+    """As `add_into`, but keep the larger."""
+    _into(builder, _larger, *values)
+
+
+@primitive(lambda *_: types.void)
+def prefetch(
+    context: BaseContext, builder: ir.IRBuilder, kinds: Kinds, source: ir.Value, index: ir.Value
+) -> None:
     """Ask for source[index] in the cache. Harmless at any address."""
     place = _place(builder, source, index, ir.IntType(8))
     _call(builder, "llvm.prefetch.p0", ir.VoidType(), place, _I32(0), _I32(3), _I32(1))
 
 
-@_primitive(lambda mask, chosen, other: chosen)
-def where(context: Any, builder: Any, kinds: Any, mask: Any, chosen: Any, other: Any) -> Any:
+@primitive(lambda mask, chosen, other: chosen)
+def where(
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    kinds: Kinds,
+    mask: ir.Value,
+    chosen: ir.Value,
+    other: ir.Value,
+) -> ir.Value:
     return builder.select(mask, chosen, other)
 
 
-@_primitive(lambda a, b, c: a)
-def multiply_add(context: Any, builder: Any, kinds: Any, a: Any, b: Any, c: Any) -> Any:
+@primitive(lambda a, b, c: a)
+def multiply_add(
+    context: BaseContext, builder: ir.IRBuilder, kinds: Kinds, a: ir.Value, b: ir.Value, c: ir.Value
+) -> ir.Value:
     return _call(builder, f"llvm.fmuladd.{_suffix(a.type)}", a.type, a, b, c)
 
 
-def _operator(symbol: Any, emit: Callable[..., Any], compares: bool = False) -> None:
+def _operator(symbol: Callable[..., object], emit: Emitter, compares: bool = False) -> None:
     @type_callable(symbol)
-    def _(context: Any) -> Any:
-        def typer(a: Any, b: Any) -> Any:
+    def _(context: object) -> Callable[..., Vector | None]:
+        def typer(a: types.Type, b: types.Type) -> Vector | None:
             if isinstance(a, Vector) and a == b:
                 return Vector(types.boolean, a.lanes) if compares else a
             return None

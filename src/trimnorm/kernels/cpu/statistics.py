@@ -1,26 +1,26 @@
 """The stages that turn one channel's partial sums into its statistics, in float64."""
 
 import math
-from typing import Any
 
 from trimnorm.common.jit import compiled, inlined
 from trimnorm.kernels import contract
 from trimnorm.kernels.cpu import cells, table
 from trimnorm.kernels.cpu.cells import set_stat, stat, total
-from trimnorm.kernels.cpu.simd import pointer, read, wide_zero
+from trimnorm.kernels.cpu.job import Job
+from trimnorm.kernels.cpu.simd import Scalar, pointer, read, wide_zero
 
 # Sums around a centre lose the ratio of Σ d² to n·v in accuracy. Past this they are taken again.
 WORST_CANCELLATION = 16.0
 
 
 @inlined
-def _value(job: Any, like: Any, c: int, position: int) -> float:
+def _value(job: Job, like: Scalar, c: int, position: int) -> float:
     row, column = (position, 0) if job.plane == 1 else divmod(position, job.plane)
     return read(pointer(like, job.x), (row * job.channels + c) * job.plane + column)
 
 
 @inlined
-def pick_centre(job: Any, like: Any, c: int) -> None:
+def pick_centre(job: Job, like: Scalar, c: int) -> None:
     """The median of three values: most likely a kept one, near the kept mean."""
     n = job.rows * job.plane
     a, b = _value(job, like, c, n // 7), _value(job, like, c, n * 6 // 11)
@@ -29,7 +29,9 @@ def pick_centre(job: Any, like: Any, c: int) -> None:
 
 
 @compiled
-def _careful_moments(job: Any, like: Any, c: int, low: float, high: float) -> tuple[float, float]:
+def _careful_moments(
+    job: Job, like: Scalar, c: int, low: float, high: float
+) -> tuple[float, float]:
     """Two plain passes in float64, for the rare channel with a bad centre or an overflow."""
     x, mean, var = pointer(like, job.x), 0.0, 0.0
     for _ in range(2):
@@ -49,7 +51,7 @@ def _careful_moments(job: Any, like: Any, c: int, low: float, high: float) -> tu
 
 @inlined
 def _moments(
-    job: Any, like: Any, c: int, count: float, low: float, high: float
+    job: Job, like: Scalar, c: int, count: float, low: float, high: float
 ) -> tuple[float, float]:
     if count == 0:
         return 0.0, 0.0
@@ -61,14 +63,14 @@ def _moments(
 
 
 @inlined
-def _set_moments(job: Any, first_row: int, c: int, count: float, mean: float, var: float) -> None:
+def _set_moments(job: Job, first_row: int, c: int, count: float, mean: float, var: float) -> None:
     set_stat(job, first_row, c, count)
     set_stat(job, first_row + 1, c, mean)
     set_stat(job, first_row + 2, c, var)
 
 
 @inlined
-def finish_all(job: Any, like: Any, c: int) -> None:
+def finish_all(job: Job, like: Scalar, c: int) -> None:
     """Until `finish_kept`, if that runs at all, every value counts as kept."""
     count = float(job.rows * job.plane)
     mean, var = _moments(job, like, c, count, -math.inf, math.inf)
@@ -77,14 +79,14 @@ def finish_all(job: Any, like: Any, c: int) -> None:
 
 
 @inlined
-def set_bounds(job: Any, like: Any, c: int) -> None:
+def set_bounds(job: Job, like: Scalar, c: int) -> None:
     reach = job.threshold * math.sqrt(stat(job, contract.ALL_VAR, c) + job.eps)
     set_stat(job, contract.LOW, c, stat(job, contract.ALL_MEAN, c) - reach)
     set_stat(job, contract.HIGH, c, stat(job, contract.ALL_MEAN, c) + reach)
 
 
 @inlined
-def finish_kept(job: Any, like: Any, c: int) -> None:
+def finish_kept(job: Job, like: Scalar, c: int) -> None:
     count = total(job, 2, c)
     mean, var = _moments(
         job, like, c, count, stat(job, contract.LOW, c), stat(job, contract.HIGH, c)
@@ -93,7 +95,7 @@ def finish_kept(job: Any, like: Any, c: int) -> None:
 
 
 @inlined
-def settle(job: Any, like: Any, c: int) -> None:
+def settle(job: Job, like: Scalar, c: int) -> None:
     """The edge rules and the floor; then the running statistics and the tally."""
     count, all_var = stat(job, contract.COUNT, c), stat(job, contract.ALL_VAR, c)
     if not (stat(job, contract.KEPT, c) >= 2 and stat(job, contract.VAR, c) >= job.eps):
@@ -114,7 +116,7 @@ def settle(job: Any, like: Any, c: int) -> None:
 
 
 @inlined
-def _update_running(job: Any, like: Any, c: int) -> None:
+def _update_running(job: Job, like: Scalar, c: int) -> None:
     zero = wide_zero(like)
     means, variances = pointer(zero, job.running_mean), pointer(zero, job.running_var)
     momentum, gain, kept = (

@@ -5,14 +5,22 @@ sums short runs in x's own precision, and adds each run to the float64 partial s
 """
 
 from collections.abc import Callable
-from typing import Any
 
 from trimnorm.common.jit import inlined
 from trimnorm.kernels.cpu import simd, table
-from trimnorm.kernels.cpu.job import PARTIAL_ROWS, copy_of, job_at
-from trimnorm.kernels.cpu.passes import Coefficients, Operands, VectorSlice
+from trimnorm.kernels.cpu.job import (
+    ABOVE_CENTRE,
+    BELOW_CENTRE,
+    PARTIAL_ROWS,
+    SUM_ROWS,
+    Job,
+    copy_of,
+    job_at,
+)
+from trimnorm.kernels.cpu.passes import Coefficients, Operands, Sums, VectorSlice
+from trimnorm.kernels.cpu.simd import Scalar, Values
 
-Walk = Callable[[Any, int, int, int], None]  # of (job's address, first, stop, chunk)
+Walk = Callable[[object, int, int, int], None]  # of (job's address, first, stop, chunk)
 
 PLANAR_RUN = 1024  # values
 PLANAR_AHEAD = 512  # values; from a short plane this reaches into the next channels
@@ -21,8 +29,8 @@ WRITING_RUN = 4  # with no sums to pay for, fewer
 INTERLEAVED_AHEAD = 1024  # values beyond the next run's rows
 
 
-def each_channel(body: Any, like: Any) -> Walk:
-    def walk(address: Any, first: int, stop: int, chunk: int) -> None:
+def each_channel(body: Callable[..., None], like: Scalar) -> Walk:
+    def walk(address: object, first: int, stop: int, chunk: int) -> None:
         job = copy_of(job_at(address))
         for c in range(first, stop):
             body(job, like, c)
@@ -30,13 +38,14 @@ def each_channel(body: Any, like: Any) -> Walk:
     return walk
 
 
-def planar(step: Any, like: Any, summed: int, activation: int) -> Walk:
+def planar(step: Callable[..., Sums], like: Scalar, summed: int, activation: int) -> Walk:
     """A vector lies along a plane, and all its lanes belong to one channel."""
 
-    def walk(address: Any, first: int, stop: int, chunk: int) -> None:
+    def walk(address: object, first: int, stop: int, chunk: int) -> None:
         job = copy_of(job_at(address))
         call, lanes, zero = _operands(job, like, activation), simd.lanes_of(like), _zeros(like)
         rows, channels, plane = job.rows, job.channels, job.plane
+        odd = plane % 2 if job.bits == 4 else 0
         # Reading the next block while writing this one keeps memory busy in both directions.
         ahead = PLANAR_AHEAD if summed else job.block * plane
         _clear(job, summed, first, stop, 0)
@@ -45,19 +54,22 @@ def planar(step: Any, like: Any, summed: int, activation: int) -> Walk:
             # Two sets of sums, so that a vector need not wait for the one before it.
             sums, others, taken = zero, zero, 0
             for row in range(rows):
-                i = (row * channels + c) * plane
+                i, padding = (row * channels + c) * plane, (row * channels + c) * odd
                 plane_end = i + plane
                 while i < plane_end:
                     end = min(i + PLANAR_RUN, plane_end)
                     taken += end - i + lanes
                     while i + 2 * lanes <= end:
-                        sums = step(call, of, VectorSlice(i, lanes, i + ahead), sums)
+                        sums = step(call, of, VectorSlice(i, lanes, i + ahead, padding), sums)
                         others = step(
-                            call, of, VectorSlice(i + lanes, lanes, i + lanes + ahead), others
+                            call,
+                            of,
+                            VectorSlice(i + lanes, lanes, i + lanes + ahead, padding),
+                            others,
                         )
                         i += 2 * lanes
                     while i < end:
-                        sums = step(call, of, VectorSlice(i, end - i, i + ahead), sums)
+                        sums = step(call, of, VectorSlice(i, end - i, i + ahead, padding), sums)
                         i += lanes
                     if summed and (taken >= PLANAR_RUN or (i >= plane_end and row == rows - 1)):
                         _add_lanes(job, summed, c, sums, others)
@@ -66,11 +78,11 @@ def planar(step: Any, like: Any, summed: int, activation: int) -> Walk:
     return walk
 
 
-def interleaved(step: Any, like: Any, summed: int, activation: int) -> Walk:
+def interleaved(step: Callable[..., Sums], like: Scalar, summed: int, activation: int) -> Walk:
     """A vector lies along a row, with a channel in each lane. A run goes down a few rows."""
     height = SUMMING_RUN if summed else WRITING_RUN
 
-    def walk(address: Any, first: int, stop: int, chunk: int) -> None:
+    def walk(address: object, first: int, stop: int, chunk: int) -> None:
         job = copy_of(job_at(address))
         call, lanes, channels = _operands(job, like, activation), simd.lanes_of(like), job.channels
         # A run jumps between rows, which the processor cannot follow. So the runs fetch the rows to
@@ -78,14 +90,14 @@ def interleaved(step: Any, like: Any, summed: int, activation: int) -> Walk:
         lead, across, down = INTERLEAVED_AHEAD, height, lanes
         if stop - first < channels:
             lead, across, down = 0, 1, channels
+        odd = channels % 2 if job.bits == 4 else 0
 
         def run(row: int, rows: int, c: int, count: int) -> None:
             of, sums = _coefficients(job, like, c, count, False), _zeros(like)
             start, ahead = row * channels + c, (row + height) * channels + lead + c * across
             for i in range(rows):
-                sums = step(
-                    call, of, VectorSlice(start + i * channels, count, ahead + i * down), sums
-                )
+                at = VectorSlice(start + i * channels, count, ahead + i * down, (row + i) * odd)
+                sums = step(call, of, at, sums)
             _add_run(job, summed, chunk, c, sums)
 
         _clear(job, summed, first, stop, chunk)
@@ -102,31 +114,38 @@ def interleaved(step: Any, like: Any, summed: int, activation: int) -> Walk:
     return walk
 
 
-def join_chunks(address: Any, first: int, stop: int, chunk: int) -> None:
-    """Add the other chunks' partial sums to those of the first, in order."""
+def join_chunks(address: object, first: int, stop: int, summed: int) -> None:
+    """Join the other chunks' first `summed` partial results to those of the first, in order."""
     job = copy_of(job_at(address))
     partials, lanes, zero = simd.pointer(0.0, job.partials), simd.lanes_of(0.0), simd.splat(0.0, 0)
-    for row in range(PARTIAL_ROWS, PARTIAL_ROWS * job.chunks):
-        source, target = row * job.width, row % PARTIAL_ROWS * job.width
-        for c in range(first, stop, lanes):
-            simd.add_into(partials, target + c, simd.load(partials, source + c, lanes, zero))
+    for chunk in range(1, job.chunks):
+        for row in range(summed):
+            source, target = (chunk * PARTIAL_ROWS + row) * job.width, row * job.width
+            for c in range(first, stop, lanes):
+                part = simd.load(partials, source + c, lanes, zero)
+                if row < SUM_ROWS:
+                    simd.add_into(partials, target + c, part)
+                else:
+                    simd.larger_into(partials, target + c, part)
 
 
 @inlined
-def _operands(job: Any, like: Any, activation: int) -> Operands:
-    tensors = job.x, job.added, job.out, job.grad, job.grad_residual
+def _operands(job: Job, like: Scalar, activation: int) -> Operands:
+    tensors = job.x, job.added, job.out, job.grad, job.grad_residual, job.codes
     streams = job.streams if job.out % simd.VECTOR_BYTES == 0 else 0
-    return Operands(like, *tensors, activation, job.from_output, streams)
+    return Operands(
+        like, *tensors, job.bits, job.spare, job.kink, activation, job.from_output, streams
+    )
 
 
 @inlined
-def _zeros(like: Any) -> Any:
+def _zeros(like: Scalar) -> Sums:
     zero = simd.splat(like, 0.0)
-    return zero, zero, zero
+    return zero, zero, zero, zero, zero
 
 
 @inlined
-def _coefficients(job: Any, like: Any, c: int, count: int, alone: bool) -> Coefficients:
+def _coefficients(job: Job, like: Scalar, c: int, count: int, alone: bool) -> Coefficients:
     """Those of `count` channels from c on, or those of c alone in every lane."""
     return Coefficients(
         _fetch(job, like, table.CENTRE, c, count, alone),
@@ -138,11 +157,20 @@ def _coefficients(job: Any, like: Any, c: int, count: int, alone: bool) -> Coeff
         _fetch(job, like, table.KEPT_OFFSET, c, count, alone),
         _fetch(job, like, table.DROPPED_SLOPE, c, count, alone),
         _fetch(job, like, table.DROPPED_OFFSET, c, count, alone),
+        (
+            _fetch(job, like, table.KNEE, c, count, alone),
+            _fetch(job, like, table.SPLIT, c, count, alone),
+            _fetch(job, like, table.PIVOT, c, count, alone),
+            _fetch(job, like, table.BELOW, c, count, alone),
+            _fetch(job, like, table.ABOVE, c, count, alone),
+        ),
+        _fetch(job, like, table.FIRST_KEPT, c, count, alone),
+        _fetch(job, like, table.LAST_KEPT, c, count, alone),
     )
 
 
 @inlined
-def _fetch(job: Any, like: Any, row: int, c: int, count: int, alone: bool) -> Any:
+def _fetch(job: Job, like: Scalar, row: int, c: int, count: int, alone: bool) -> Values:
     cells, index = simd.pointer(simd.wide_zero(like), job.table), row * job.width + c
     if alone:
         return simd.splat(like, cells[index])
@@ -150,28 +178,38 @@ def _fetch(job: Any, like: Any, row: int, c: int, count: int, alone: bool) -> An
 
 
 @inlined
-def _clear(job: Any, summed: int, first: int, stop: int, chunk: int) -> None:
+def _clear(job: Job, summed: int, first: int, stop: int, chunk: int) -> None:
     partials, width = simd.pointer(0.0, job.partials), job.width
-    if summed:
-        for row in range(chunk * PARTIAL_ROWS, (chunk + 1) * PARTIAL_ROWS):
-            for c in range(first, stop):
-                partials[row * width + c] = 0.0
+    for row in range(chunk * PARTIAL_ROWS, chunk * PARTIAL_ROWS + summed):
+        for c in range(first, stop):
+            partials[row * width + c] = 0.0
 
 
 @inlined
-def _add_lanes(job: Any, summed: int, c: int, sums: Any, others: Any) -> None:
+def _add_lanes(job: Job, summed: int, c: int, sums: Sums, others: Sums) -> None:
     partials = simd.pointer(0.0, job.partials)
     partials[c] += simd.sum_of_lanes(sums[0] + others[0])
     partials[job.width + c] += simd.sum_of_lanes(sums[1] + others[1])
     if summed > 2:
         partials[2 * job.width + c] += simd.sum_of_lanes(sums[2] + others[2])
+    if summed > SUM_ROWS:
+        below, above = BELOW_CENTRE * job.width + c, ABOVE_CENTRE * job.width + c
+        partials[below] = max(
+            partials[below], simd.largest_of_lanes(simd.larger(sums[3], others[3]))
+        )
+        partials[above] = max(
+            partials[above], simd.largest_of_lanes(simd.larger(sums[4], others[4]))
+        )
 
 
 @inlined
-def _add_run(job: Any, summed: int, chunk: int, c: int, sums: Any) -> None:
+def _add_run(job: Job, summed: int, chunk: int, c: int, sums: Sums) -> None:
     partials, at = simd.pointer(0.0, job.partials), chunk * PARTIAL_ROWS * job.width + c
     if summed:
         simd.add_into(partials, at, sums[0])
         simd.add_into(partials, at + job.width, sums[1])
     if summed > 2:
         simd.add_into(partials, at + 2 * job.width, sums[2])
+    if summed > SUM_ROWS:
+        simd.larger_into(partials, at + BELOW_CENTRE * job.width, sums[3])
+        simd.larger_into(partials, at + ABOVE_CENTRE * job.width, sums[4])

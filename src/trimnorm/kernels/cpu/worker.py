@@ -1,14 +1,16 @@
 """What one thread does for a job: its share of each phase.
 
-A phase is a row of numbers: how it is shared out, the addresses of its stages, and a 0. After each
-phase the threads wait for one another.
+A phase is a row of numbers: how it is shared out, how many rows of partial results it joins first,
+the addresses of its stages, and a 0. After each phase the threads wait for one another.
 """
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
+from numba.core.ccallback import CFunc
 
 from trimnorm.kernels.cpu import simd, walks
 from trimnorm.kernels.cpu.compiling import c_function, code_of
@@ -19,43 +21,49 @@ BY_CHANNELS, BY_CHUNKS, BY_CHUNKS_BACKWARDS = range(3)
 
 
 class Program(NamedTuple):
-    worker: Any  # a C function of (job, phase, thread, threads)
+    worker: CFunc  # a C function of (job, phase, thread, threads)
     phases: np.ndarray  # a phase's address, or whatever else the worker takes for one
-    rows: Any = None  # keeps the phases in memory
+    rows: Sequence[np.ndarray] = ()  # keeps the phases in memory
 
 
 @functools.cache
 def program_for(
     stages: Stages, dtype: torch.dtype, planar: bool, chunked: bool, activation: int
 ) -> Program:
-    phases = [[BY_CHANNELS]]
+    phases = [[BY_CHANNELS, 0]]
     for stage in stages:
         address = code_of(stage, dtype, planar, activation).address
         if chunked and isinstance(stage, Pass):
-            phases.append([BY_CHUNKS_BACKWARDS if stage.backwards else BY_CHUNKS, address])
+            phases.append([BY_CHUNKS_BACKWARDS if stage.backwards else BY_CHUNKS, 0, address])
             joining = [c_function(walks.join_chunks).address] if stage.summed else []
-            phases.append([BY_CHANNELS, *joining])
+            phases.append([BY_CHANNELS, stage.summed, *joining])
         else:
             phases[-1].append(address)
-    rows = [np.array([*phase, 0], dtype=np.int64) for phase in phases if phase[1:]]
+    rows = [np.array([*phase, 0], dtype=np.int64) for phase in phases if phase[2:]]
     return Program(c_function(_work), np.array([row.ctypes.data for row in rows], np.int64), rows)
 
 
-def _work(address: Any, phase: int, thread: int, threads: int) -> None:
+def _work(address: object, phase: int, thread: int, threads: int) -> None:
     job, row = job_at(address), simd.pointer(phase, phase)
     if row[0] == BY_CHANNELS:  # a block goes through all the stages while it is in cache
         grain = 1 if job.plane > 1 else MOST_LANES
         grains = (job.channels + grain - 1) // grain
         stop = min(grains * (thread + 1) // threads * grain, job.channels)
         for first in range(grains * thread // threads * grain, stop, job.block):
-            stage = 1
+            stage = 2
             while row[stage]:
-                simd.call(row[stage], address, first, min(first + job.block, stop), 0)
+                simd.call(
+                    row[stage],
+                    address,
+                    first,
+                    min(first + job.block, stop),
+                    row[1] if stage == 2 else 0,
+                )
                 stage += 1
     else:
         first, stop = job.chunks * thread // threads, job.chunks * (thread + 1) // threads
         for i in range(stop - first):
             chunk = first + i if row[0] == BY_CHUNKS else stop - 1 - i
-            simd.call(row[1], address, 0, job.channels, chunk)
+            simd.call(row[2], address, 0, job.channels, chunk)
     if job.streams:
         simd.finish_streams()

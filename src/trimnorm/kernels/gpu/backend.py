@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trimnorm.kernels import contract, layout
 from trimnorm.kernels.base import Backend
-from trimnorm.kernels.contract import Gradients, Inputs, Running, Saved, Settings
+from trimnorm.kernels.contract import Codes, Gradients, Inputs, Running, Saved, Settings
 from trimnorm.kernels.gpu import entry
 from trimnorm.kernels.gpu.activations import NAMES
 from trimnorm.kernels.gpu.entry import FILTER, FILTERED, MEASURE, PARAMETERS, TOTAL, WRITE
@@ -26,6 +26,7 @@ _INTERPRETED = bool(INTERPRETED)
 class Triton(Backend):
     name = "triton"
     activations = NAMES
+    writes_codes = False
 
     def __init__(self, limits: Limits | None = None) -> None:
         self._forced_limits = limits
@@ -43,7 +44,12 @@ class Triton(Backend):
         )
 
     def forward(
-        self, inputs: Inputs, settings: Settings, running: Running | None, tally: Tensor | None
+        self,
+        inputs: Inputs,
+        settings: Settings,
+        running: Running | None,
+        tally: Tensor | None,
+        codes: Codes | None = None,
     ) -> tuple[Tensor, Tensor]:
         y = torch.empty_like(inputs.x)
         return y, self._forward_into(y, inputs, settings, running, tally)
@@ -67,6 +73,7 @@ class Triton(Backend):
         running: Running | None,
         tally: Tensor | None,
         group: "dist.ProcessGroup",
+        codes: Codes | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The ranks' moments take the place of the spans' in `sums`."""
         x, ranks = inputs.x, group.size()
@@ -95,7 +102,9 @@ class Triton(Backend):
     def statistics(self, x: Tensor, settings: Settings) -> Tensor:
         return self._forward_into(None, Inputs(x), settings._replace(activation=None), None, None)
 
-    def apply(self, inputs: Inputs, stats: Tensor, settings: Settings) -> Tensor:
+    def apply(
+        self, inputs: Inputs, stats: Tensor, settings: Settings, codes: Codes | None = None
+    ) -> Tensor:
         """Settling finished `stats` once more changes no bit of them."""
         plan, y, stats = self._plan(inputs.x), torch.empty_like(inputs.x), stats.contiguous()
         call = forward_call(plan, inputs, settings, None, None, y, stats, stats)
@@ -166,7 +175,7 @@ def _flags(settings: Settings) -> int:
 
 
 def _new_gradients(saved: Saved) -> Gradients:
-    x, weight, bias, extra, _ = saved
+    x, weight, bias, extra = saved[:4]
     return Gradients(
         torch.empty_like(x),
         None if weight is None else torch.empty_like(weight),

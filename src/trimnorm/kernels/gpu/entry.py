@@ -110,6 +110,8 @@ def enter(
         running_mean,
         running_var,
         tally,
+        None,
+        None,
         sums,
     )
     own = share_of(count, channels, plane, span, TILE)

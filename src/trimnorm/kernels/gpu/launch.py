@@ -66,7 +66,7 @@ def backward_call(
     sums: Tensor,
 ) -> Call:
     """`found` is as `Gradients`, with None for those not to write."""
-    tensors = *saved, *found, grad, None, None, None, sums, None, None
+    tensors = *saved[:5], *found, grad, None, None, None, sums, None, None
     options = _options(settings.activation, settings.variance_floor > 0)
     return _call(backward_kernel, plan, tensors, 0.0, settings, options)
 
