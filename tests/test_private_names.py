@@ -10,7 +10,7 @@ import trimnorm
 
 PRIVATE = re.compile(r"_(?!_)\w+")
 PUBLIC_IN_PYTHON = {"_asdict", "_field_defaults", "_fields", "_make", "_replace", "_exit"}
-OF_TIMM = {"_NORM_TO_NORM_ACT_MAP", "_NORM_ACT_REQUIRES_ARG"}  # surgery/registries.py
+OF_TIMM = {"_NORM_TO_NORM_ACT_MAP", "_NORM_ACT_REQUIRES_ARG"}  # surgery/integrations.py
 
 
 def defined_in(tree):

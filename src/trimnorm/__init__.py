@@ -16,6 +16,7 @@ from trimnorm.layers import (
     FilteredGroupNorm,
     SyncFilteredBatchNorm,
 )
+from trimnorm.migrations.pickles import register_old_modules
 from trimnorm.surgery import calibrate, convert, revert, status
 
 if TYPE_CHECKING:
@@ -46,6 +47,8 @@ __all__ = [
     "sweep",
     "watch",
 ]
+
+register_old_modules()  # so that models pickled by earlier releases load
 
 
 def __getattr__(name: str) -> Any:

@@ -94,11 +94,6 @@ def end_data_workers(loader: Any) -> None:
             worker.kill()
 
 
-def children_so_far(module: nn.Module) -> list[Any]:
-    """Of a module that is being unpickled, and may lack even the dict for them."""
-    return list(vars(module).get("_modules", {}).values())
-
-
 def child_slots(module: nn.Module) -> dict[str, Any]:
     """The module's own dict: unlike `named_children`, it has repeats and None, and is writable."""
     return module._modules

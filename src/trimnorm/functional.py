@@ -29,10 +29,35 @@ def filtered_batch_norm(
     activation: str | None = None,
     residual: Tensor | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.batch_norm`, with outliers left out of the batch's statistics.
+    """Apply batch normalisation, leaving outliers out of the batch's statistics.
 
-    The keywords are those of `FilteredBatchNorm2d`. The buffers are taken as a layer stores them,
-    with the target folded in; `eps` is the plain one.
+    This is the function behind `FilteredBatchNorm2d`. Its positional arguments are those of
+    `torch.nn.functional.batch_norm`.
+
+    Args:
+        x: The input, of shape (N, C, ...).
+        running_mean: Of shape (C,), with the target folded in as a layer stores it. Training
+            updates it in place. Both running statistics may be None in training.
+        running_var: As `running_mean`.
+        weight: The scale γ, of shape (C,).
+        bias: The shift β, of shape (C,).
+        training: Use the batch's statistics instead of the running ones.
+        momentum: The batch's share in the updated running statistics.
+        eps: Added to the variance. Pass the plain value, not a layer's folded `eps`.
+        threshold: Values further than this many standard deviations from their channel's mean are
+            left out of the statistics. None turns filtering off.
+        target_mean: The mean of the normalised values, before γ and β.
+        target_std: Their standard deviation.
+        variance_floor: The filtered variance is at least this share of the unfiltered one.
+        activation: The name of an activation to apply last, such as "relu".
+        residual: A tensor of the shape of `x`, added before the activation.
+
+    Returns:
+        `activation(norm(x) + residual)`, in the shape of `x`.
+
+    Example:
+        >>> x = torch.randn(32, 8, 4, 4)
+        >>> y = filtered_batch_norm(x, None, None, training=True, activation="relu")
     """
     settings = checks.checked_settings(
         threshold, eps, target_mean, target_std, variance_floor, activation

@@ -71,5 +71,5 @@ def test_distributed_data_parallel_gives_one_processs_gradients(found):
 
 def test_without_a_process_group_it_is_the_plain_layer():
     layer, x = trimnorm.SyncFilteredBatchNorm(4), joined_batch("uneven")[0]
-    assert not isinstance(layer, nn.SyncBatchNorm)
+    assert not isinstance(layer, nn.SyncBatchNorm)  # which DistributedDataParallel refuses on a CPU
     assert torch.equal(layer(x), trimnorm.FilteredBatchNorm2d(4)(x))

@@ -48,6 +48,14 @@ def norm_act():
     return nn.Sequential(conv(), norm(4), conv(), norm(4, act_layer=nn.Tanh))
 
 
+def stem():
+    """torchvision's ResNet, of which only the stem is left."""
+    model = torchvision.models.resnet18()
+    model.conv1, model.bn1, model.fc = conv(), nn.BatchNorm2d(4), nn.Linear(4, 2)
+    model.layer1 = model.layer2 = model.layer3 = model.layer4 = nn.Identity()
+    return model
+
+
 class Case(NamedTuple):
     layers: Callable[[], nn.Module]
     conversion: dict | None
@@ -73,6 +81,11 @@ CASES = {
     "timm-norm-act": Case(norm_act, FUSE),
     "timm-norm-act-sync": Case(norm_act, {"sync": True}),
     "timm-norm-act-group": Case(norm_act, {"groups": 2}),
+}
+# Stored by the second release only.
+LATER_CASES = {
+    "torchvision-stem": Case(stem, FUSE),
+    "few-channels-group": Case(chain, {"groups": 32}),
 }
 
 

@@ -291,10 +291,10 @@ def test_trained_layer_without_running_statistics_is_refused_unless_the_change_i
         assert convert(model)[4].threshold == 4
 
 
-def test_layer_without_statistics_in_a_model_that_has_run_is_named():
+def test_layer_without_statistics_in_a_model_that_has_run_is_refused_too():
     model = small_cnn(track_running_stats=False, affine=False)
     model(images())
-    with pytest.warns(UserWarning, match="eval outputs change.*'4'"):
+    with pytest.raises(UserError, match=r"'4'.*no running statistics"):
         convert(model)
 
 

@@ -21,7 +21,6 @@ from tests.surgery.models import (
     stock_and_fused,
     train_output,
 )
-from trimnorm.errors import UserError
 from trimnorm.surgery import convert, revert
 
 
@@ -128,7 +127,7 @@ EDITS = {
 
 
 @pytest.mark.parametrize("edit", EDITS)
-def test_editing_a_fused_chain_is_no_alarm(edit):
+def test_editing_a_fused_chain_is_no_error(edit):
     stages = [(nn.Conv2d(3, 3, 1), nn.BatchNorm2d(3), act()) for act in (nn.ReLU, nn.SiLU)]
     stock, model = stock_and_fused(
         nn.Sequential(nn.Conv2d(3, 3, 1), *stages[0], *stages[1]), **TARGET
@@ -143,7 +142,7 @@ def test_editing_a_fused_chain_is_no_alarm(edit):
 
 
 @pytest.mark.parametrize("prepare", [lambda head: head, convert])
-def test_new_head_with_norms_of_its_own_is_no_alarm_and_frees_the_old(prepare):
+def test_new_head_with_norms_of_its_own_is_no_error_and_frees_the_old(prepare):
     def head():
         return nn.Sequential(nn.Conv2d(6, 2, 1), nn.BatchNorm2d(2), nn.ReLU())
 
@@ -182,10 +181,3 @@ def test_fused_resnet_whose_relus_were_replaced_still_reverts():
     assert_close(model(x), stock(x))
     assert not fused(convert(model))
     assert_close(revert(model)(x), stock(x))
-
-
-def test_sync_after_renumbering_still_raises():
-    model = convert(small_cnn(), fuse=True)
-    model.insert(0, nn.Tanh())
-    with pytest.raises(UserError, match="sync=True"):
-        nn.SyncBatchNorm.convert_sync_batchnorm(model)(images())

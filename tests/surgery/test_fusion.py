@@ -138,6 +138,23 @@ def test_block_whose_stock_forward_has_changed_is_left(monkeypatch):
     assert fused(convert(BasicBlock(3, 3), fuse=True)) == {}
 
 
+class Altered(nn.Module):
+    def forward(self, x):
+        out = self.conv1(x)
+        out = self.bn1(out)
+        out = self.relu(out)
+        out = self.conv2(out)
+        out = self.bn2(out)
+        return out - x if self.downsample is None else out
+
+
+def test_block_whose_stock_forward_differs_only_in_its_arithmetic_is_left(monkeypatch):
+    from torchvision.models.resnet import BasicBlock
+
+    monkeypatch.setattr(BasicBlock, "forward", Altered.forward)
+    assert fused_like_unfused(BasicBlock(3, 3), images()) == {}
+
+
 def test_only_the_chosen_norms_of_a_block_fuse():
     found = fused_like_unfused(torchvision_resnet(), layers="*bn1")
     assert list(found) == ["bn1", "layer1.0.bn1", "layer2.0.bn1"]

@@ -1,5 +1,6 @@
 import copy
 import pickle
+import re
 import warnings
 
 import pytest
@@ -13,6 +14,7 @@ from tests.surgery.models import (
     filtered,
     images,
     small_cnn,
+    snapshot,
     timm_norm_act,
     trained,
 )
@@ -76,10 +78,11 @@ def test_timm_batch_norm_act_becomes_a_group_norm_with_its_activation():
     assert_close(revert(model)(x), expected)
 
 
-def test_groups_of_one_feature_are_warned_of():
-    model = nn.Sequential(nn.BatchNorm1d(1), nn.BatchNorm1d(8), nn.BatchNorm2d(1))
-    with pytest.warns(UserWarning, match=r"in '0' \(BatchNorm1d\): an \(N, C\) input"):
-        convert(model, groups=8)
+def test_groups_of_one_value_are_refused():
+    layer = convert(nn.BatchNorm1d(1), groups=8)
+    assert layer(torch.randn(4, 1, 30)).std() > 0.9
+    with pytest.raises(UserError, match="one value in each of 1 groups"):
+        layer(torch.randn(4, 1))
 
 
 @pytest.mark.parametrize(
@@ -100,8 +103,7 @@ def test_checkpoint_brings_its_groups_and_keeps_them_when_saved_again(stored):
     released = trained(nn.Sequential(FilteredGroupNorm(16, 16)))  # as the first release converted
     today, x = trained(narrow()), torch.randn(2, 16, 6, 6)
     model, again, by_hand = narrow(), narrow(), copy.deepcopy(released)
-    with pytest.warns(UserWarning, match="groups of 0, so it takes the 16"):
-        model.load_state_dict(stored(released.state_dict()))
+    model.load_state_dict(stored(released.state_dict()) | {"0.num_groups": torch.tensor(16)})
     for source, expected in (model, released(x)), (today, today(x)):
         for target in again, by_hand:
             with warnings.catch_warnings(action="error"):
@@ -111,6 +113,19 @@ def test_checkpoint_brings_its_groups_and_keeps_them_when_saved_again(stored):
     assert (
         vars(revert(convert(again, threshold=None))[0]).keys() == vars(nn.GroupNorm(8, 16)).keys()
     )
+
+
+@pytest.mark.parametrize("strict", [True, False])
+@pytest.mark.parametrize(("groups", "line"), [(8, 0), (16, 1)])
+def test_ambiguous_checkpoint_is_refused_with_a_line_for_each_reading(groups, line, strict):
+    source, model = trained(nn.Sequential(FilteredGroupNorm(groups, 16))), narrow()
+    state_dict, before, x = source.state_dict(), snapshot(model), torch.randn(2, 16, 6, 6)
+    with pytest.raises(RuntimeError, match="does not record the groups of 0") as error:
+        model.load_state_dict(state_dict, strict=strict)
+    assert snapshot(model) == before
+    exec(re.findall("`(.*?)`", str(error.value))[line], {"state_dict": state_dict, "torch": torch})
+    model.load_state_dict(state_dict)
+    assert torch.equal(model(x), source(x))
 
 
 def test_a_batch_norms_checkpoint_leaves_the_groups():

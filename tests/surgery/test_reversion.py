@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 
 from tests.surgery.models import (
     TARGET,
@@ -18,7 +19,7 @@ from tests.surgery.models import (
     trained,
 )
 from trimnorm.errors import UserError
-from trimnorm.layers import FilteredBatchNorm2d, SyncFilteredBatchNorm
+from trimnorm.layers import FilteredBatchNorm2d, FilteredGroupNorm, SyncFilteredBatchNorm
 from trimnorm.surgery import convert, revert
 
 
@@ -70,13 +71,15 @@ def test_layers_built_by_hand_revert_with_their_activations():
         FilteredBatchNorm2d(3, activation="silu", target_std=0.3),
         SyncFilteredBatchNorm(3, activation="relu"),
     )
-    x, keys = images(), set(trained(model).state_dict()) - {"0.target"}
-    expected = model(x)
-    revert(model)
-    assert [type(m) for m in model] == [nn.BatchNorm2d, nn.SiLU, nn.SyncBatchNorm, nn.ReLU]
-    assert set(model.state_dict()) == keys
-    assert model[0].eps == 1e-5
-    assert_close(model(x), expected)
+    x = images()
+    expected = trained(model)(x)
+    stock = nn.Sequential(
+        nn.Sequential(nn.BatchNorm2d(3), nn.SiLU()), nn.Sequential(nn.SyncBatchNorm(3), nn.ReLU())
+    ).eval()
+    stock.load_state_dict(revert(model).state_dict())
+    assert snapshot(model) == snapshot(stock)
+    assert_close([model(x), stock(x)], [expected] * 2)
+    assert b"trimnorm" not in pickle.dumps(model)
 
 
 def test_chain_with_a_fused_pair_and_a_layer_built_by_hand_reverts():
@@ -90,14 +93,27 @@ class Slicing(nn.Module):
     def __init__(self):
         super().__init__()
         self.body = nn.Sequential(FilteredBatchNorm2d(3, activation="relu"), nn.Tanh())
+        self.last = FilteredGroupNorm(1, 3, threshold=None, activation="gelu")
 
     def forward(self, x):
-        return self.body[:1](x)
+        return self.last(self.body[:1](x) + len(str(self.body[1])))
 
 
-def test_no_activation_is_inserted_into_a_chain_that_its_owner_indexes():
-    with pytest.raises(UserError, match=r"'body\.0'.*applies relu"):
-        revert(Slicing())
+@pytest.mark.parametrize("part", [lambda m: m, lambda m: m.body[:1], lambda m: m.last])
+def test_activation_stays_in_the_norms_place_for_whoever_holds_the_layer(part):
+    model, x = trained(Slicing()), images()
+    expected = model(x), model.body[:1](x), model.body[1:](x)
+    assert not filtered(revert(part(model)))
+    assert_close((model(x), model.body[:1](x), model.body[1:](x)), expected)
+
+
+def test_hook_and_optimizer_of_a_layer_with_an_activation_still_apply():
+    layer, seen, x = trained(FilteredBatchNorm2d(3, activation="relu")), [], images()
+    layer.register_forward_hook(lambda module, args, output: seen.append(output))
+    weight, expected = layer.weight, layer(x)
+    revert(layer)(x)
+    assert_close(seen, [expected] * 2)
+    assert layer[0].weight is weight
 
 
 def test_part_of_a_model_reverts_on_its_own():
@@ -126,6 +142,15 @@ class Residual(nn.Module):
         return self.norm(x, residual=x)
 
 
+def called(model):
+    model(images())
+    return model
+
+
+def pruned(layer):
+    return prune.l1_unstructured(layer, "weight", 1)
+
+
 class Subclass(FilteredBatchNorm2d):
     pass
 
@@ -133,16 +158,17 @@ class Subclass(FilteredBatchNorm2d):
 @pytest.mark.parametrize(
     ("last", "message"),
     [
-        (FilteredBatchNorm2d(3, affine=False, target_std=2), "'1'.*no γ and β"),
-        (FilteredBatchNorm2d(3, bias=False, target_mean=1), "'1'.*no β"),
-        (FilteredBatchNorm2d(3, track_running_stats=False), "'1'.*no running statistics"),
-        (Residual(activation="relu"), r"'1\.norm'.*applies relu"),
-        (Residual(), r"'1\.norm'.*residual="),
-        (Subclass(3), "'1'.*subclass"),
+        (lambda: FilteredBatchNorm2d(3, affine=False, target_std=2), "'1'.*no γ and β"),
+        (lambda: FilteredBatchNorm2d(3, bias=False, target_mean=1), "'1'.*no β"),
+        (lambda: FilteredBatchNorm2d(3, track_running_stats=False), "'1'.*no running statistics"),
+        (lambda: called(Residual(activation="relu")), r"'1\.norm'.*residual="),
+        (lambda: called(Residual()), r"'1\.norm'.*residual="),
+        (lambda: pruned(FilteredBatchNorm2d(3, activation="relu")), "'1'.*pruning"),
+        (lambda: Subclass(3), "'1'.*subclass"),
     ],
 )
 def test_an_error_leaves_the_whole_model_as_it_was(last, message):
-    model = nn.Sequential(convert(small_cnn(), fuse=True, **TARGET), last)
+    model = nn.Sequential(convert(small_cnn(), fuse=True, **TARGET), last())
     before = snapshot(model)
     with pytest.raises(UserError, match=message):
         revert(model)

@@ -51,7 +51,7 @@ def test_exports(case):
 
 def test_fx_graph_follows_train_and_eval(case):
     model, x, expected = case
-    traced = fx.symbolic_trace(nn.Sequential(model))  # so that the alarm is traced too
+    traced = fx.symbolic_trace(nn.Sequential(model))  # so that convert's hook is traced too
     assert_close(traced(x), expected)
     assert_close(train_output(traced, x), train_output(model, x))
 

@@ -22,9 +22,17 @@ LeftBehind = TransientHook
 
 
 def before(
-    stack: ExitStack, module: nn.Module, look: Callable[[tuple, dict], None], *, once: bool = False
+    stack: ExitStack,
+    module: nn.Module,
+    look: Callable[[tuple, dict], None],
+    *,
+    once: bool = False,
+    prepend: bool = False,
 ) -> None:
-    """Call `look(args, kwargs)` before each call of the module, or only before the next one."""
+    """Call `look(args, kwargs)` before each call of the module, or `once` before the next one.
+
+    With `prepend` it runs ahead of the hooks that the module has already.
+    """
 
     def hook(called: nn.Module, args: tuple, kwargs: dict) -> None:
         if called is module:  # a shallow copy shares the module's hooks
@@ -32,7 +40,8 @@ def before(
             if once:
                 handle.remove()
 
-    handle = stack.enter_context(module.register_forward_pre_hook(_eager(hook), with_kwargs=True))
+    handle = module.register_forward_pre_hook(_eager(hook), prepend=prepend, with_kwargs=True)
+    stack.enter_context(handle)
 
 
 def after(stack: ExitStack, module: nn.Module, look: Callable[[tuple, object], None]) -> None:

@@ -1,10 +1,10 @@
-"""What all filtered layers share: their settings, and how those meet a checkpoint."""
+"""The base class of all filtered layers: their settings, tracing and checkpoints."""
 
 import copy
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, fx, nn
@@ -18,56 +18,74 @@ TARGET_KEY = "target"
 
 
 class FilteredNorm(nn.Module):
-    """Mixed in ahead of a stock norm class."""
+    """A mixin that goes ahead of a stock norm class, and makes it filter.
+
+    `convert` turns a stock layer into a filtered one by changing its class and calling
+    `_configure`, so a filtered layer must need nothing else from its constructor.
+    """
 
     eps: float
     threshold: float | None
     variance_floor: float
     activation: str | None
-    _target: tuple[float, float]
+    _target: tuple[float, float]  # mean and standard deviation
     _tally: Tally
-    _warned: bool
-    _fuse = False  # its owner may hand it the activation that follows, call by call
+    _warned: bool  # that its batches are too small to filter
+    _fuse = False  # whether the parent module may run the next activation inside this layer
+    _got_residual = False  # whether `forward` was ever given one, which no stock layer takes
 
-    # All that `_configure` and `convert` add to a stock layer.
+    # The attributes that a stock layer lacks, and `revert` removes.
     _ATTRIBUTES: ClassVar[tuple[str, ...]] = (
-        *Settings._field_defaults,
-        *("threshold", "_target", "_tally", "_warned", "_fuse"),
+        *("threshold", "variance_floor", "activation"),
+        *("_target", "_tally", "_warned", "_fuse", "_got_residual"),
     )
 
-    # Read-only, since they are folded into eps and the buffers: `convert` changes them.
     @property
     def target_mean(self) -> float:
+        """The mean of the output before γ and β. Read-only: `convert` changes it."""
         return self._target[0]
 
     @property
     def target_std(self) -> float:
+        """The standard deviation of the output before γ and β. Read-only: `convert` changes it."""
         return self._target[1]
 
     @property
     def target(self) -> Tensor:
-        """As in the state dict, whose keys distributed checkpointing looks up as attributes."""
+        """The state dict's "target" entry, which distributed checkpointing reads by this name."""
         return torch.tensor(self._target, dtype=torch.float32, device=self._device())
 
     def forward(self, input: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Normalise the input, add the residual, and apply the layer's activation.
+
+        Args:
+            input: A tensor of shape (N, C, ...).
+            residual: A tensor of the same shape, such as a ResNet block's shortcut.
+
+        Returns:
+            `activation(norm(input) + residual)`, in the input's shape.
+
+        Example:
+            >>> norm = trimnorm.FilteredBatchNorm2d(8, activation="relu")
+            >>> x = torch.randn(32, 8, 4, 4)
+            >>> y = norm(x, residual=x)
+        """
         if isinstance(input, fx.Proxy):
             return self._as_fx_leaf(input, residual)
+        if residual is not None and not (torch.compiler.is_compiling() or self._got_residual):
+            self._got_residual = True
         return self._normalise(input, residual, self.activation)
-
-    def _normalise(self, input: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
-        """activation(norm(input) + residual)."""
-        raise NotImplementedError
 
     def scratch_attributes(self) -> dict[str, object]:
         """Return stand-ins for the counters, so that a trial run leaves `status` as it was."""
         return {"_tally": copy.deepcopy(self._tally), "_warned": self._warned}
 
-    def __delattr__(self, name: str) -> None:
-        if name != "activation":  # captum's LRP takes that for a note of its own, and deletes it
-            super().__delattr__(name)
+    def _normalise(self, input: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
+        """Compute activation(norm(input) + residual). Fusion calls this in place of `forward`."""
+        raise NotImplementedError
 
     def _configure(self, settings: Settings, channels: int) -> None:
-        """Take on the settings, but for eps. Parameters and buffers stay as they are."""
+        """Take on all the settings but eps, and start counting afresh. No tensor changes."""
         self.threshold = None if settings.threshold == math.inf else settings.threshold
         self._target = settings.target_mean, settings.target_std
         self.variance_floor = settings.variance_floor
@@ -76,10 +94,11 @@ class FilteredNorm(nn.Module):
         self._warned = False
 
     def _plain_eps(self) -> float:
+        """Return eps as the user gave it. A batch norm stores it divided by target_std²."""
         return self.eps
 
     def _settings(self, activation: str | None = None) -> Settings:
-        # Checked at each call, since people assign to these attributes.
+        # Checked at each call, since users assign to these attributes.
         return checks.checked_settings(
             self.threshold, self._plain_eps(), *self._target, self.variance_floor, activation
         )
@@ -88,27 +107,29 @@ class FilteredNorm(nn.Module):
         tensors = itertools.chain(self.parameters(recurse=False), self.buffers(recurse=False))
         return next((tensor.device for tensor in tensors), None)
 
-    def _warn_once(self, values: int, sets: int, settings: Settings) -> None:
+    def _warn_if_too_few(self, values: int, sets: int, settings: Settings) -> None:
+        """Warn once if `values` values, in `sets` equal sets, are too few to hold an outlier."""
         if not (torch.compiler.is_compiling() or torch.jit.is_tracing() or self._warned) and values:
             count = int(values // sets)
             if checks.warn_if_nothing_can_be_filtered(count, settings.threshold):
                 self._warned = True
 
-    def _as_fx_leaf(self, x: Any, residual: Tensor | None) -> Any:
+    def _as_fx_leaf(self, x: fx.Proxy, residual: Tensor | None) -> fx.Proxy:
         """Stay one node under torch.fx, as the stock layer does, and so follow train and eval."""
         keywords = {} if residual is None else {"residual": residual}
-        node, path = x.tracer.create_proxy, x.tracer.path_of_module(self)
-        if has_forward_hooks(self):  # traced already: don't run them twice
+        node, path = x.tracer.create_proxy, x.tracer.path_of_module(self)  # type: ignore[attr-defined]
+        if has_forward_hooks(self):  # the hooks are in the graph already, and must not run twice
             return node("get_attr", path, (), {}).forward(x, **keywords)
         return node("call_module", path, (x,), keywords)
 
+    def __delattr__(self, name: str) -> None:
+        if name != "activation":  # captum's LRP deletes that attribute from every layer
+            super().__delattr__(name)
+
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
-        self._follow_device()
+        self._tally.move(self._device())
         return self
-
-    def _follow_device(self) -> None:
-        self._tally.move(self._device() or self._tally.counts.device)
 
     def extra_repr(self) -> str:
         changed = [
@@ -119,16 +140,18 @@ class FilteredNorm(nn.Module):
         changed += ["fuse=True"] * self._fuse
         return ", ".join([super().extra_repr(), f"threshold={self.threshold}", *changed])
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
+    ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._target != (0, 1):
             destination[prefix + TARGET_KEY] = self.target
 
     def _load_from_state_dict(
         self,
-        state_dict: dict[str, Any],
+        state_dict: dict[str, Tensor],
         prefix: str,
-        local_metadata: dict[str, Any],
+        local_metadata: dict[str, object],
         strict: bool,
         missing_keys: list[str],
         unexpected_keys: list[str],
@@ -138,8 +161,10 @@ class FilteredNorm(nn.Module):
         stored = state_dict.pop(prefix + TARGET_KEY, None)
         if stored is None and any(prefix + key in state_dict for key in ("weight", "running_var")):
             stored = torch.tensor([0.0, 1.0], device="cpu")
-        if stored is not None and not stored.is_meta and not self._has_target(stored):
-            mean, std = stored.tolist()
+        mean, std = self._target if stored is None or stored.is_meta else stored.tolist()
+        # Checkpoints get averaged and cast to half precision, so allow for bfloat16's rounding.
+        pairs = zip((mean, std), self._target, strict=True)
+        if not all(math.isclose(saved, own, rel_tol=2**-8) for saved, own in pairs):
             error_msgs.append(
                 f"{prefix.rstrip('.') or 'the layer'} was saved with target_mean={mean:g}, "
                 f"target_std={std:g}, but has target_mean={self.target_mean:g}, "
@@ -150,9 +175,4 @@ class FilteredNorm(nn.Module):
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
-        self._follow_device()  # assign=True moves the layer
-
-    def _has_target(self, stored: Tensor) -> bool:
-        # Checkpoints get averaged and cast to half precision, so allow for bfloat16's rounding.
-        pairs = zip(stored.tolist(), self._target, strict=True)
-        return all(math.isclose(saved, own, rel_tol=2**-8) for saved, own in pairs)
+        self._tally.move(self._device())  # assign=True moves the layer

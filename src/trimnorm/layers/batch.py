@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar, NoReturn
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.types import Device
 
 from trimnorm._torch import BatchNorm, assert_in_graph, is_exporting
+from trimnorm.errors import UserError
 from trimnorm.kernels import checks, dispatch, route
 from trimnorm.kernels.activations import activate
 from trimnorm.kernels.contract import Inputs, Running
@@ -17,37 +19,15 @@ from trimnorm.layers.base import FilteredNorm
 
 
 class FilteredBatchNorm(FilteredNorm, BatchNorm):
-    """Batch norm whose statistics leave out outliers: y = γ·(s·x̂ + m) + β.
+    """The base class of the filtered batch norms. `FilteredBatchNorm2d` has the arguments."""
 
-    Takes the stock layer's arguments, and:
+    # Each is called with every new subclass, for libraries that look layers up by exact type.
+    _subclass_callbacks: ClassVar[list[Callable[[type], None]]] = []
 
-    Args:
-        threshold: values further than this many deviations from the channel's mean have no say
-            in the statistics. They are still normalised, not clipped. None turns filtering off.
-        target_mean: m.
-        target_std: s.
-        variance_floor: the kept variance is at least this share of the unfiltered one.
-        activation: such as "relu", fused. `layer(x, residual=r)` is activation(norm(x) + r).
-
-    m and s are folded into `running_mean`, `running_var` and `eps`, so that in eval mode this is
-    the stock layer to any tool that reads those.
-    """
-
-    _registrars: ClassVar[list[Callable[[Any], None]]] = []
-
-    @classmethod
-    def _for_every_subclass(cls, register: Callable[[Any], None]) -> None:
-        """Those that exist, and those that are yet to be defined."""
-        cls._registrars.append(register)
-        waiting = [cls]
-        for subclass in waiting:
-            register(subclass)
-            waiting += subclass.__subclasses__()
-
-    def __init_subclass__(cls, **keywords: Any) -> None:
+    def __init_subclass__(cls, **keywords: object) -> None:
         super().__init_subclass__(**keywords)
-        for register in cls._registrars:
-            register(cls)
+        for callback in cls._subclass_callbacks:
+            callback(cls)
 
     def __init__(
         self,
@@ -56,7 +36,7 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
         momentum: float | None = 0.1,
         affine: bool = True,
         track_running_stats: bool = True,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
@@ -69,8 +49,8 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
         settings = checks.checked_settings(
             threshold, eps, target_mean, target_std, variance_floor, activation
         )
-        # The stock constructor resets the running statistics, which needs this.
-        self._target = settings.target_mean, settings.target_std
+        # The stock constructor resets the running statistics and reads `affine`, which need these.
+        self._target, self.activation = (settings.target_mean, settings.target_std), None
         folded_eps = settings.eps / settings.target_std**2
         super().__init__(
             num_features, folded_eps, momentum, affine, track_running_stats, device, dtype
@@ -80,7 +60,7 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
         self._configure(settings, num_features)
 
     def reset_running_stats(self) -> None:
-        """Back to μ = 0 and v = 1, folded."""
+        """Reset to a mean of 0 and a variance of 1, with the target folded in."""
         super().reset_running_stats()
         if self.track_running_stats and self._target != (0, 1):
             assert self.running_mean is not None
@@ -88,6 +68,14 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
             var = 1 / self.target_std**2
             self.running_var.fill_(var)
             self.running_mean.fill_(0 - self.target_mean * math.sqrt(var + self.eps))
+
+    def reset_parameters(self) -> None:
+        """Reset the running statistics, γ to 1 and β to 0."""
+        self.reset_running_stats()
+        if self.weight is not None:
+            nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
 
     def _normalise(self, input: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
         settings = self._settings(activation)
@@ -107,15 +95,22 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
             return activate(z, residual, settings.activation)
 
         if mean is not None and is_exporting():
-            _refuse_a_switch_to_eval(input.device)
-        group = self._group()
+            _assert_train_mode_in_graph(input.device)
+        group = self._group() if self.training else None
         checks.check_batch(input, settings, synchronised=group is not None)
         if group is None:
-            self._warn_once(input.numel(), channels, settings)
+            self._warn_if_too_few(input.numel(), channels, settings)
+
         steps = self.num_batches_tracked if self.training and self.track_running_stats else None
         running = None
         if self.track_running_stats and mean is not None and var is not None:
-            running = Running(mean, var, self._momentum(steps, input), steps)
+            momentum: float | Tensor = 0.0
+            if self.momentum is not None:
+                momentum = checks.number("momentum", self.momentum)
+            elif steps is not None:
+                # A tensor: reading the count would wait for the device, and recompile every step.
+                momentum = 1 / (steps.to(dispatch.table_dtype(input, dispatch.choice.forced)) + 1)
+            running = Running(mean, var, momentum, steps)
         tally = self._tally.open_for(input, channels)
         inputs = Inputs(input, weight, bias, residual)
         y = route.normalise(inputs, settings, running, tally, group)[0]
@@ -127,19 +122,109 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
         return self.eps * self._target[1] ** 2
 
     def _group(self) -> "dist.ProcessGroup | None":
+        """Return the ranks whose batches are joined in training, or None for this rank alone."""
         return None
 
-    def _momentum(self, steps: Tensor | None, x: Tensor) -> float | Tensor:
-        if self.momentum is not None:
-            return checks.number("momentum", self.momentum)
-        if steps is None:
-            return 0.0
-        # A tensor: reading the count would wait for the device, and recompile at every step.
-        return 1 / (steps.to(dispatch.table_dtype(x, dispatch.choice.forced)) + 1)
+    # Other libraries replace a batch norm by copying its attributes into a layer of their own.
+    # Reading those attributes is the only step in which this layer has a say, so the two
+    # properties below refuse where the copy would compute something else.
+
+    @property
+    def qconfig(self) -> NoReturn:
+        # Read by every `convert_sync_batchnorm`, and by torch.ao's eager quantization.
+        raise UserError(
+            "a filtered batch norm cannot go through convert_sync_batchnorm, a trainer's sync-BN "
+            "option or torch.ao.quantization, which would drop its filter. To synchronise it, "
+            "use trimnorm.convert(model, sync=True); for stock layers, call trimnorm.revert(model)"
+        )
+
+    @property
+    def affine(self) -> bool:
+        """Whether the layer has γ and β. Reading it raises if the layer has an `activation`."""
+        if self.activation is not None:
+            raise UserError(
+                f'a batch norm with activation="{self.activation}" does not give out `affine`, '
+                "since tools that freeze or replace norms read that to build a copy, which would "
+                "lack the activation. Call trimnorm.revert(model) first, or use a stock activation "
+                "and convert(model, fuse=True). To test for γ, use `layer.weight is not None`"
+            )
+        return vars(self)["affine"]
+
+    @affine.setter
+    def affine(self, value: bool) -> None:
+        vars(self)["affine"] = value
+
+    def __dir__(self) -> list[str]:
+        # torch.jit.trace and `inspect.getmembers` read every attribute that is listed.
+        refused = {"qconfig"} if self.activation is None else {"qconfig", "affine"}
+        return [name for name in super().__dir__() if name not in refused]
 
 
-def _refuse_a_switch_to_eval(device: torch.device) -> None:
-    """Make an exported training graph raise if a tool turns its batch norms to eval mode.
+class FilteredBatchNorm2d(FilteredBatchNorm, nn.BatchNorm2d):
+    """Batch norm for (N, C, H, W) input, whose statistics leave out outliers.
+
+    It computes γ·(target_std·x̂ + target_mean) + β, where x̂ is normalised by the mean and variance
+    of the values within `threshold`. Outliers are normalised like the rest, not clipped.
+
+    The target is folded into `running_mean`, `running_var` and `eps`, so in eval mode this is the
+    stock layer to any tool that reads those. At the default target, its checkpoints and those of
+    `nn.BatchNorm2d` load both ways.
+
+    Args:
+        num_features: The number of channels, C.
+        eps: Added to the variance.
+        momentum: The batch's share in the updated running statistics. None gives a plain average.
+        affine: Learn a scale γ and a shift β for each channel.
+        track_running_stats: Keep running statistics. Without them, eval mode filters too.
+        device: The device of the parameters and buffers.
+        dtype: Their type.
+        bias: With False, learn γ but no β.
+        threshold: Values further than this many standard deviations from their channel's mean are
+            left out of the statistics. It must exceed 1. None turns filtering off.
+        target_mean: The mean of the normalised values, before γ and β.
+        target_std: Their standard deviation.
+        variance_floor: The filtered variance is at least this share of the unfiltered one, which
+            bounds the output of a nearly constant channel. With 0 the filter is the paper's.
+        activation: "relu", "relu6", "leaky_relu" (slope 0.01), "hardswish", "silu" or "gelu"
+            (exact), applied last and inside the kernel. The layer then has no stock equivalent:
+            call `revert` before you freeze it, or fold it into a convolution.
+
+    Example:
+        >>> norm = trimnorm.FilteredBatchNorm2d(64, activation="relu")
+        >>> x = torch.randn(8, 64, 14, 14)
+        >>> y = norm(x)  # relu(norm(x))
+        >>> y = norm(x, residual=x)  # relu(norm(x) + x)
+    """
+
+
+class FilteredBatchNorm1d(FilteredBatchNorm, nn.BatchNorm1d):
+    """Batch norm for (N, C) or (N, C, L) input, whose statistics leave out outliers.
+
+    Args:
+        num_features: The number of channels, C. All other arguments are those of
+            `FilteredBatchNorm2d`.
+
+    Example:
+        >>> norm = trimnorm.FilteredBatchNorm1d(16, threshold=3)
+        >>> y = norm(torch.randn(128, 16))
+    """
+
+
+class FilteredBatchNorm3d(FilteredBatchNorm, nn.BatchNorm3d):
+    """Batch norm for (N, C, D, H, W) input, whose statistics leave out outliers.
+
+    Args:
+        num_features: The number of channels, C. All other arguments are those of
+            `FilteredBatchNorm2d`.
+
+    Example:
+        >>> norm = trimnorm.FilteredBatchNorm3d(16)
+        >>> y = norm(torch.randn(2, 16, 8, 8, 8))
+    """
+
+
+def _assert_train_mode_in_graph(device: torch.device) -> None:
+    """Make an exported training graph raise if a tool switches its batch norms to eval mode.
 
     torchao does so by rewriting each `batch_norm` call, and our training graph has none. So this
     adds a tiny one, which gives 0 by its batch's statistics and 1 by its running ones.
@@ -151,15 +236,3 @@ def _refuse_a_switch_to_eval(device: torch.device) -> None:
         "a filtered norm that was exported in train mode cannot be moved to eval mode; call "
         "model.eval() before exporting, or trimnorm.revert(model) to switch modes afterwards",
     )
-
-
-class FilteredBatchNorm1d(FilteredBatchNorm, nn.BatchNorm1d):
-    __doc__ = FilteredBatchNorm.__doc__
-
-
-class FilteredBatchNorm2d(FilteredBatchNorm, nn.BatchNorm2d):
-    __doc__ = FilteredBatchNorm.__doc__
-
-
-class FilteredBatchNorm3d(FilteredBatchNorm, nn.BatchNorm3d):
-    __doc__ = FilteredBatchNorm.__doc__

@@ -1,10 +1,8 @@
-"""Filtered group norm, for one or two images per device."""
-
-import warnings
-from typing import Any
+"""Filtered group norm."""
 
 import torch
 from torch import Tensor, nn
+from torch.types import Device
 
 from trimnorm.errors import UserError
 from trimnorm.kernels import checks, route
@@ -15,13 +13,22 @@ GROUPS_KEY = "num_groups"
 
 
 class FilteredGroupNorm(FilteredNorm, nn.GroupNorm):
-    """`nn.GroupNorm`'s arguments, with the keywords of `FilteredBatchNorm2d`.
+    """Group norm whose statistics leave out outliers, for one or two images per device.
 
     The filter works within each group of each sample, in training and in eval mode alike.
+
+    Args:
+        num_groups: The number of groups, which must divide `num_channels`.
+        num_channels: The number of channels, C, of an input of shape (N, C, ...). The other
+            arguments are those of `FilteredBatchNorm2d`.
+
+    Example:
+        >>> norm = trimnorm.FilteredGroupNorm(32, 256, activation="silu")
+        >>> y = norm(torch.randn(1, 256, 14, 14))
     """
 
-    # Set by `convert` where the first release made one group of each channel. No tensor shows the
-    # groups, so such a layer adds them to its state dict, and one without them is that release's.
+    # Whether the state dict records `num_groups`, which the shape of no tensor shows. `convert`
+    # sets it where a checkpoint without that entry would be ambiguous.
     _stores_groups = False
     _ATTRIBUTES = (*FilteredNorm._ATTRIBUTES, "_stores_groups")
 
@@ -31,7 +38,7 @@ class FilteredGroupNorm(FilteredNorm, nn.GroupNorm):
         num_channels: int,
         eps: float = 1e-5,
         affine: bool = True,
-        device: Any = None,
+        device: Device = None,
         dtype: torch.dtype | None = None,
         *,
         bias: bool = True,
@@ -50,6 +57,7 @@ class FilteredGroupNorm(FilteredNorm, nn.GroupNorm):
         self._configure(settings, 1)
 
     def reset_parameters(self) -> None:
+        """Reset γ to 1 and β to 0."""
         if self.weight is not None:
             nn.init.ones_(self.weight)
         if self.bias is not None:
@@ -57,45 +65,57 @@ class FilteredGroupNorm(FilteredNorm, nn.GroupNorm):
 
     def _normalise(self, input: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
         settings = self._settings(activation)
+        weight, bias, groups = self.weight, self.bias, self.num_groups
         if not torch.jit.is_tracing():  # where each check of a shape would raise a warning
-            checks.check_channels(input, self._channels())
-            checks.check_tensors(input, residual, weight=self.weight, bias=self.bias)
-        self._warn_once(input.numel(), input.shape[0] * self.num_groups, settings)
-        inputs = Inputs(input, self.weight, self.bias, residual)
+            # As in the stock layer, γ counts: pruning tools may leave `num_channels` behind.
+            channels = self.num_channels if weight is None else weight.numel()
+            if channels % groups:
+                raise UserError(
+                    f"the layer's {channels} channels do not divide into its {groups} groups; "
+                    "set num_groups to a divisor"
+                )
+            checks.check_channels(input, channels)
+            checks.check_tensors(input, residual, weight=weight, bias=bias)
+            if channels == groups and input.numel() == input.shape[0] * groups > 0:
+                raise UserError(
+                    f"an input of shape {tuple(input.shape)} has one value in each of {groups} "
+                    "groups, so the output would be constant; use fewer groups, or leave this "
+                    "layer out with convert(model, layers=...)"
+                )
+        self._warn_if_too_few(input.numel(), input.shape[0] * groups, settings)
         tally = self._tally.open_for(input, 1)
-        return route.normalise(inputs, settings, tally=tally, num_groups=self.num_groups)[0]
+        inputs = Inputs(input, weight, bias, residual)
+        return route.normalise(inputs, settings, tally=tally, num_groups=groups)[0]
 
-    def _channels(self) -> int:
-        """As in the stock layer, γ counts: pruning tools may leave `num_channels` behind."""
-        channels = self.num_channels if self.weight is None else self.weight.numel()
-        if channels % self.num_groups:
-            raise UserError(
-                f"the layer's {channels} channels do not divide into its {self.num_groups} groups; "
-                "set num_groups to a divisor"
-            )
-        return channels
-
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(
+        self, destination: dict[str, Tensor], prefix: str, keep_vars: bool
+    ) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._stores_groups:
             destination[prefix + GROUPS_KEY] = torch.tensor(self.num_groups, device=self._device())
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Tensor],
+        prefix: str,
+        local_metadata: dict[str, object],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
         state_dict = dict(state_dict)
         stored = state_dict.pop(prefix + GROUPS_KEY, None)
-        present = self.weight is None or prefix + "weight" in state_dict
-        # A batch norm's weights, loaded with strict=False, were trained with no groups at all.
-        grouped = present and prefix + "running_var" not in state_dict
-        if stored is not None and not stored.is_meta:
+        if stored is None and self._stores_groups:
+            from trimnorm.migrations.state_dicts import ambiguous_groups
+
+            if message := ambiguous_groups(self, state_dict, prefix):
+                error_msgs.append(message)
+                return
+        elif stored is not None and not stored.is_meta:
             groups = round(stored.item())  # an average of checkpoints is a float
-            self._stores_groups |= groups != self.num_groups  # as for a layer built by hand
+            self._stores_groups |= groups != self.num_groups
             self.num_groups = groups
-        elif stored is None and self._stores_groups and grouped:
-            self.num_groups = self.num_channels
-            warnings.warn(
-                f"the checkpoint does not record the groups of {prefix.rstrip('.') or 'the layer'}"
-                f", so it takes the {self.num_groups} that the first release's convert gave it; "
-                "if the weights were trained with other groups, set its num_groups",
-                stacklevel=2,
-            )
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )

@@ -1,4 +1,4 @@
-"""A layer's record of its own filtering, for `status`."""
+"""Count what a layer has filtered, for `status`."""
 
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ from trimnorm.kernels.contract import COLLAPSED, DROPPED, STEPS, TALLY_ROWS
 
 
 class Reading(NamedTuple):
+    """A tally's counts, summed up over the channels."""
+
     steps: int  # calls that used the batch's statistics
     dropped: float  # mean share of values left out
     collapsed: float  # share of steps with collapsed variance, in the worst channel
@@ -18,23 +20,25 @@ class Reading(NamedTuple):
 
 
 class Tally:
-    """Counts that the kernels add to, on the device.
+    """Per-channel counts that the kernels add to at each step, kept on the layer's device.
 
-    Not a buffer: those are cast, broadcast, averaged and compared with the stock layer's.
+    They are not a buffer, since buffers are cast, broadcast, averaged and saved.
     """
 
     def __init__(self, channels: int, device: torch.device | None) -> None:
         self.counts = _zeros(channels, device or torch.get_default_device())
-        self.served: tuple[torch.dtype, str | None] = torch.float32, None  # the last eager call
+        # The input's dtype and the forced backend in the last eager call.
+        self.served: tuple[torch.dtype, str | None] = torch.float32, None
 
-    def move(self, device: torch.device) -> None:
-        if self.counts.device != device:
+    def move(self, device: torch.device | None) -> None:
+        """Move the counts to the device, unless that is None."""
+        if device is not None and self.counts.device != device:
             old, self.counts = self.counts, _zeros(self.counts.shape[1], device)
             if not old.is_meta:
                 self.counts.copy_(old.cpu().to(self.counts.dtype))
 
     def open_for(self, x: Tensor, channels: int) -> Tensor | None:
-        """The counts to add this call to; None for a call that is only being traced."""
+        """Return the counts that a call on `x` adds to, or None if it is only being traced."""
         if route.needs_plain_torch() or x.is_meta:
             return None
         fits = self.counts.device == x.device and self.counts.shape[1] == channels
@@ -55,7 +59,7 @@ class Tally:
         return self.counts
 
     def read(self) -> Reading:
-        """Waits for the device."""
+        """Sum up the counts. This waits for the device."""
         if self.counts.is_meta or not self.counts[STEPS].any():
             return Reading(0, 0.0, 0.0, None)
         counts = self.counts.cpu()

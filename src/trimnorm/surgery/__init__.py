@@ -1,9 +1,9 @@
-"""Put filtered norms into a model, and take them out again."""
+"""Put filtered norms into an existing model, and take them out again."""
 
-from trimnorm.surgery import registries
+from trimnorm.surgery import integrations
 from trimnorm.surgery.calibration import calibrate
 from trimnorm.surgery.conversion import convert
 from trimnorm.surgery.reversion import revert
 from trimnorm.surgery.state import status
 
-registries.enter_when_imported()
+integrations.register_on_import()

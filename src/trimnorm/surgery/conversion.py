@@ -1,7 +1,7 @@
-"""Stock norms to filtered ones, in place."""
+"""Turn stock norms into filtered ones, in place."""
 
+import sys
 import warnings
-from typing import Any
 
 import torch
 from torch import nn
@@ -14,10 +14,12 @@ from trimnorm.kernels.checks import checked_settings
 from trimnorm.kernels.contract import Settings
 from trimnorm.layers import SyncFilteredBatchNorm
 from trimnorm.layers.base import FilteredNorm
-from trimnorm.surgery import alarm, folding, fusion
-from trimnorm.surgery.groups import set_groups
-from trimnorm.surgery.kinds import ORIGIN, channel_count, is_frozen, is_norm_act, kinds, stock_class
-from trimnorm.surgery.selection import Model, check_model, label, listed, named_norms
+from trimnorm.layers.norm_types import norm_type
+from trimnorm.surgery import folding, kinds, replacement_check
+from trimnorm.surgery.fused import update_fusion
+from trimnorm.surgery.groups import fitting_groups
+from trimnorm.surgery.kinds import Norm
+from trimnorm.surgery.selection import Model, describe, named_norms
 
 
 def convert(
@@ -33,139 +35,140 @@ def convert(
     layers: Layers = None,
     frozen: bool = False,
 ) -> Model:
-    """Turn the model's batch norms into filtered ones, in place, and return the model.
+    """Turn the model's batch norms into filtered ones, in place.
 
-    Parameter objects, hooks and modes stay. A trained layer keeps its eval function, and should be
-    calibrated before more training; a fresh one keeps its γ and β. Converting again applies the
-    new settings. After an error the model is as it was.
+    Each layer stays the same object, so its parameters, hooks and mode stay, and an optimizer that
+    was built earlier still trains it. A trained layer keeps its eval outputs, and should go
+    through `calibrate` before more training. An untrained one keeps its γ and β, so load weights
+    first. Converting again applies the new settings, `sync` and `fuse` included.
+
+    torch's and timm's norms are converted. Any other subclass is left, and named in a warning.
 
     Args:
-        threshold, target_mean, target_std, variance_floor: as for `FilteredBatchNorm2d`.
-        sync: filter against the joined batch of all ranks. An `nn.SyncBatchNorm` always does.
-        fuse: run activations and residual sums inside the norms, in each training call
-            where nothing could tell.
-        groups: make `FilteredGroupNorm` layers, with the most groups up to this number that divide
-            the channels and have at least two each. Only then is `nn.GroupNorm` converted; it keeps
-            its own groups.
-        layers: patterns for the names or types of the layers or of modules that hold them, such as
-            `["layer4", "*.bn1", "BatchNorm1d"]`, or a function of `(name, layer)`. By default, all.
-        frozen: also convert `FrozenBatchNorm2d` layers, which makes them trainable.
+        model: The model, before it is wrapped in DDP or FSDP.
+        threshold: Values further than this many standard deviations from their channel's mean are
+            left out of the statistics. None turns filtering off.
+        target_mean: The mean of the normalised values, before γ and β.
+        target_std: Their standard deviation.
+        variance_floor: The filtered variance is at least this share of the unfiltered one.
+        sync: Filter over the joined batch of all ranks. An `nn.SyncBatchNorm` always does.
+        fuse: In training, run each norm with its activation and residual sum as one kernel.
+        groups: Make group norms instead, each with the most groups up to this number that divide
+            its channels and have at least two each. A trained model then needs fine-tuning. Only
+            with this is an `nn.GroupNorm` converted; it keeps its own groups.
+        layers: The layers to convert, by default all. Patterns such as `["layer4", "*.bn1"]` match
+            the name of a norm or of a module that holds it; one that matches no name is tried on
+            types, as in `"BatchNorm1d"`. A function of `(name, layer)` works too.
+        frozen: Also convert torchvision's and timm's frozen batch norms, which makes them
+            trainable. Build the optimizer afterwards.
+
+    Returns:
+        The same model.
+
+    Raises:
+        ValueError: If nothing can be converted, or a trained layer cannot keep its outputs. The
+            model is then unchanged.
+
+    Example:
+        >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
+        >>> model = trimnorm.convert(model, fuse=True)
     """
+    from trimnorm.migrations.pickles import upgrade_fusion
+
     settings = checked_settings(threshold, 0.0, target_mean, target_std, variance_floor, None)
     if groups is not None and (type(groups) is not int or groups < 1):
         raise UserError(f"groups must be a positive integer such as 32, or None, got {groups!r}")
+    chosen, notes = _convertible(named_norms(model, layers), groups, frozen)
+    trained = {layer for layer in chosen if folding.is_trained(layer)}
+    if trained:
+        notes += _check_trained(chosen, trained, threshold, variance_floor, groups)
     target = folding.Target(settings.target_mean, settings.target_std)
-    check_model(model)
+    changes = {
+        layer: folding.change_target(name, layer, target, keep_function=layer in trained)
+        for layer, name in chosen.items()
+    }
+    for note in notes:  # before any change, since warnings may be set to raise
+        warnings.warn(note, stacklevel=2)
+    folding.write(model, changes)
 
-    with alarm.layers_put_back(model) as replacements:
-        chosen, notes = _convertible(named_norms(model, layers), groups, frozen)
-        trained = {layer: name for layer, name in chosen.items() if folding.is_trained(layer)}
-        if threshold is not None and groups is None:
-            _check_statistics(trained)
-        if groups is not None:
-            notes += _notes_on_groups(chosen)
-        if trained:  # then so are the layers that have no statistics to show it
-            bare = {layer: n for layer, n in chosen.items() if not folding.has_statistics(layer)}
-            notes += _notes_on_trained(trained | bare, threshold, variance_floor, groups)
-        changes = {
-            layer: folding.retargeted(name, layer, target, keep_function=layer in trained)
-            for layer, name in chosen.items()
-        }
-        for note in notes:  # before any change, since a warning may be set to raise
-            warnings.warn(note, stacklevel=2)
-        folding.write(model, changes)
-
-    alarmed = alarm.remove(model)
+    upgrade_fusion(model)
     for layer in chosen:
-        if layer in replacements:
-            vars(layer)["process_group"] = replacements[layer].process_group
-        _swap(layer, settings, sync or layer in replacements, groups)
+        _swap_class(layer, settings, sync, groups)
         vars(layer)["_fuse"] = bool(fuse)
-    for module in model.modules():
-        fusion.settle(module)
-    alarm.install(model, also=alarmed)
+    update_fusion(model)
+    replacement_check.install(model)
     return model
 
 
 def _convertible(
-    norms: dict[nn.Module, str], groups: int | None, frozen: bool
-) -> tuple[dict[nn.Module, str], list[str]]:
-    """The layers to convert, and a note on each sort of those that are left."""
-    chosen, left_frozen, unknown, group_norms = {}, [], [], []
+    norms: dict[Norm, str], groups: int | None, frozen: bool
+) -> tuple[dict[Norm, str], list[str]]:
+    """Return the layers to convert, and a warning for each sort of those that are left."""
+    chosen, left_frozen, unknown, group_norms = {}, {}, {}, {}
     for layer, name in norms.items():
         if isinstance(layer, LazyModuleMixin):
             raise UserError(
-                f"{label(name, layer)} is lazy and has not seen an input yet; run one batch "
+                f"{describe({layer: name})} is lazy and has not seen an input yet; run one batch "
                 "through the model in eval mode, then convert it"
             )
-        if groups is None and _is_stock_group_norm(layer):
-            group_norms.append(label(name, layer))
-        elif is_frozen(layer) and not frozen:
-            left_frozen.append(label(name, layer))
-        elif stock_class(layer) is None:
-            unknown.append(label(name, layer))
+        if norm_type(layer) == "group" and groups is None and not isinstance(layer, FilteredNorm):
+            group_norms[layer] = name
+        elif norm_type(layer) == "frozen" and not frozen:
+            left_frozen[layer] = name
+        elif kinds.stock_class(layer) is None:
+            unknown[layer] = name
         else:
             chosen[layer] = name
 
     notes = []
     if left_frozen:
         notes.append(
-            f"left frozen: {listed(left_frozen)}; pass frozen=True to convert and train them"
+            f"left frozen: {describe(left_frozen)}; pass frozen=True to convert and train them"
         )
     if unknown:
         notes.append(
-            f"left alone, since a subclass or a replaced forward may do anything: "
-            f"{listed(unknown)}; build these on trimnorm's layers instead"
+            "left alone, since a subclass or a replaced forward may do anything: "
+            f"{describe(unknown)}; build these on trimnorm's layers instead"
         )
     if not chosen:
         if group_norms:
-            notes.append(f"pass groups=32 to convert the group norms: {listed(group_norms)}")
+            notes.append(f"pass groups=32 to convert the group norms: {describe(group_norms)}")
         reasons = "; also ".join(notes) or "no batch norm is in the model, or among those chosen"
         raise UserError(f"nothing to convert: {reasons}")
     return chosen, notes
 
 
-def _is_stock_group_norm(layer: nn.Module) -> bool:
-    return isinstance(layer, nn.GroupNorm) and not isinstance(layer, FilteredNorm)
-
-
-def _notes_on_groups(chosen: dict[nn.Module, str]) -> list[str]:
-    single = [
-        label(name, layer)
-        for layer, name in chosen.items()
-        if stock_class(layer) is nn.BatchNorm1d and channel_count(layer) == 1
-    ]
-    note = (
-        f"only one channel in {listed(single)}: an (N, C) input will come out constant; "
-        "leave these out with layers=..."
-    )
-    return [note] if single else []
-
-
-def _check_statistics(trained: dict[nn.Module, str]) -> None:
-    for layer, name in trained.items():
-        if not isinstance(layer, FilteredNorm) and not folding.has_statistics(layer):
+def _check_trained(
+    chosen: dict[Norm, str],
+    trained: set[Norm],
+    threshold: float | None,
+    floor: float,
+    groups: int | None,
+) -> list[str]:
+    """Refuse to change a trained model's eval outputs unasked, and return advice for the rest."""
+    needs_calibration, changed = False, {}
+    for layer, name in chosen.items():
+        # In a trained model, a layer without statistics is trained even if it cannot show it.
+        if layer not in trained and folding.has_statistics(layer):
+            continue
+        old = (layer.threshold, layer.variance_floor) if isinstance(layer, FilteredNorm) else None
+        was_filtering = old is not None and old[0] is not None
+        filter_changes = old != (threshold, floor) and (was_filtering or threshold is not None)
+        if groups is not None and norm_type(layer) != "group":
+            changed[layer] = name
+        elif filter_changes and folding.has_statistics(layer):
+            needs_calibration = True
+        elif filter_changes and (groups is not None or old is not None):
+            changed[layer] = name
+        elif filter_changes:
             raise UserError(
-                f"{label(name, layer)} is trained but has no running statistics, so a filter would "
-                "change its eval outputs; leave it out with convert(model, layers=...) or, to "
-                "accept that, call convert(model, threshold=None) first. The model is unchanged"
+                f"{describe({layer: name})} is trained but has no running statistics, so a filter "
+                "would change its eval outputs; leave it out with convert(model, layers=...) or, "
+                "to accept that, call convert(model, threshold=None) first. The model is unchanged"
             )
 
-
-def _notes_on_trained(
-    trained: dict[nn.Module, str], threshold: float | None, floor: float, groups: int | None
-) -> list[str]:
-    uncalibrated: list[str] = []
-    changed: list[str] = []
-    for layer, name in trained.items():
-        before = getattr(layer, "threshold", None), getattr(layer, "variance_floor", 0.0)
-        same_filter = before == (threshold, floor) or before[0] is threshold is None
-        if groups is not None and not isinstance(layer, nn.GroupNorm):
-            changed.append(label(name, layer))
-        elif not same_filter:
-            (uncalibrated if folding.has_statistics(layer) else changed).append(label(name, layer))
     notes = []
-    if uncalibrated:
+    if needs_calibration:
         notes.append(
             "the model is trained, and its eval outputs are unchanged. Before more training it "
             "should be calibrated, or train mode will differ from what it learnt: call "
@@ -174,49 +177,49 @@ def _notes_on_trained(
     if changed:
         notes.append(
             "eval outputs change, since these trained layers will use their input's statistics, "
-            f"not running ones: {listed(changed)}; fine-tune the model"
+            f"not running ones: {describe(changed)}; fine-tune the model"
         )
     return notes
 
 
-def _swap(layer: Any, settings: Settings, sync: bool, groups: int | None) -> None:
-    """Change the class, so that whatever refers to the layer or its tensors stays right."""
-    stock, channels, eps = stock_class(layer), channel_count(layer), folding.plain_eps(layer)
+def _swap_class(layer: Norm, settings: Settings, sync: bool, groups: int | None) -> None:
+    """Change the layer's class, so that whatever refers to it or to its tensors stays right."""
+    stock, eps, attributes = kinds.stock_class(layer), folding.plain_eps(layer), vars(layer)
     assert stock is not None
     activation = layer.activation if isinstance(layer, FilteredNorm) else None
-    if is_frozen(layer):
-        _thaw(layer, channels)
+    # Pruning tools may cut the tensors and leave `num_features` behind.
+    sizes = [tensor.numel() for tensor in folding.tensors_of(layer).values()]
+    channels = sizes[0] if sizes else attributes.get("num_features", 1)
+
+    if norm_type(layer) == "frozen":
+        for name in ("weight", "bias"):
+            layer.register_parameter(name, nn.Parameter(buffer_slots(layer).pop(name)))
+        steps = torch.zeros((), dtype=torch.long, device=layer.weight.device)
+        layer.register_buffer("num_batches_tracked", steps)
+        attributes.update(
+            num_features=channels, momentum=0.1, affine=True, track_running_stats=True
+        )
+
     if groups is not None and not issubclass(stock, nn.GroupNorm):
-        stock = kinds()[stock].grouped
-        _regroup(layer, channels, groups)
+        for name in ("running_mean", "running_var", "num_batches_tracked"):
+            delattr(layer, name)
+        for name in ("num_features", "momentum", "track_running_stats"):
+            del attributes[name]
+        attributes.update(num_channels=channels, num_groups=fitting_groups(channels, groups))
+        attributes["_stores_groups"] = 1 < channels <= groups  # see migrations/state_dicts.py
+        stock = nn.GroupNorm
+        if kinds.is_timm_norm_act(layer):
+            stock = sys.modules["timm.layers"].GroupNormAct
+            attributes["_fast_norm"] = False  # that class reads it, after a revert
 
-    kind = kinds()[stock]
-    layer.__class__ = kind.synchronised if sync else kind.filtered
-    setattr(layer, ORIGIN, stock)
+    filtered, synchronised = kinds.filtered_classes()[stock]
+    layer.__class__ = synchronised if sync else filtered  # type: ignore[assignment]
+    assert isinstance(layer, FilteredNorm)
+    attributes[kinds.STOCK_CLASS] = stock
     if isinstance(layer, SyncFilteredBatchNorm):
-        vars(layer).setdefault("process_group", None)
+        attributes.setdefault("process_group", None)
     else:
-        vars(layer).pop("process_group", None)
-    grouped = isinstance(layer, nn.GroupNorm)
-    layer.eps = eps if grouped else eps / settings.target_std**2
-    layer._configure(settings._replace(activation=activation), 1 if grouped else channels)
-
-
-def _thaw(layer: Any, channels: int) -> None:
-    """Give a frozen norm the attributes of a trainable one."""
-    for name in ("weight", "bias"):
-        layer.register_parameter(name, nn.Parameter(buffer_slots(layer).pop(name)))
-    steps = torch.zeros((), dtype=torch.long, device=layer.weight.device)
-    layer.register_buffer("num_batches_tracked", steps)
-    vars(layer).update(num_features=channels, momentum=0.1, affine=True, track_running_stats=True)
-
-
-def _regroup(layer: Any, channels: int, groups: int) -> None:
-    """Give a batch norm the attributes of a group norm."""
-    for name in ("running_mean", "running_var", "num_batches_tracked"):
-        delattr(layer, name)
-    for name in ("num_features", "momentum", "track_running_stats"):
-        delattr(layer, name)
-    set_groups(layer, channels, groups)
-    if is_norm_act(layer):
-        layer._fast_norm = False  # read by timm's GroupNormAct, after a revert
+        attributes.pop("process_group", None)
+    is_group = isinstance(layer, nn.GroupNorm)
+    layer.eps = eps if is_group else eps / settings.target_std**2
+    layer._configure(settings._replace(activation=activation), 1 if is_group else channels)

@@ -1,10 +1,15 @@
-"""New values for a layer's tensors that leave its eval function as it is.
+"""Compute new values for a norm's tensors that leave its eval-mode function as it is.
 
-All are worked out in float64 and checked before any is written, so an error changes nothing.
+A batch norm with target mean m and deviation s stores its statistics μ and v folded:
+
+    running_var = v/s²      eps = plain eps/s²      running_mean = μ − m·√(running_var + eps)
+
+All values are computed in float64, and checked before any is written, so an error changes nothing.
 """
 
 from collections import defaultdict
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,122 +17,132 @@ from torch import Tensor, nn
 from trimnorm._torch import buffer_slots, parameter_slots
 from trimnorm.errors import UserError
 from trimnorm.layers.base import FilteredNorm
-from trimnorm.surgery.selection import label
+from trimnorm.surgery.kinds import Norm
+from trimnorm.surgery.selection import Model, describe
 
-Values = dict[str, Tensor]  # by attribute name
+Values = dict[str, Tensor]  # by attribute name, in float64 on the CPU
 
 
 class Target(NamedTuple):
+    """The mean and standard deviation of a norm's output before γ and β."""
+
     mean: float = 0.0
     std: float = 1.0
 
 
-def target_of(layer: nn.Module) -> Target:
-    if isinstance(layer, FilteredNorm):
-        return Target(layer.target_mean, layer.target_std)
-    return Target()
+def tensors_of(layer: Norm) -> dict[str, Tensor]:
+    """Return those of weight, bias, running_mean and running_var that the layer has."""
+    names = "weight", "bias", "running_mean", "running_var"
+    return {name: tensor for name in names if (tensor := getattr(layer, name, None)) is not None}
 
 
-def plain_eps(layer: Any) -> float:
+def has_statistics(layer: nn.Module) -> bool:
+    """Return whether the layer has running statistics, and so does not filter in eval mode."""
+    return getattr(layer, "running_mean", None) is not None
+
+
+def plain_eps(layer: Norm) -> float:
+    """Return the layer's eps without the target folded in."""
     eps = layer._plain_eps() if isinstance(layer, FilteredNorm) else layer.eps
     # Rounded, so that 1e-5 comes back as 1e-5 after a division and a product.
     return eps if eps == layer.eps else float(f"{eps:.15g}")
 
 
-def has_statistics(layer: nn.Module) -> bool:
-    return getattr(layer, "running_mean", None) is not None
-
-
-def is_trained(layer: Any) -> bool:
-    """Whether the running statistics have moved; for a layer without them, whether β has."""
-    if not has_statistics(layer):
-        return layer.bias is not None and not layer.bias.is_meta and bool(layer.bias.any())
-    if layer.running_mean.is_meta:
+def is_trained(layer: Norm) -> bool:
+    """Return whether the running statistics have moved or, in a layer without them, β has."""
+    tensors, target = tensors_of(layer), _target_of(layer)
+    if any(tensor.is_meta for tensor in tensors.values()):
         return False
-    fresh = fresh_statistics(layer, target_of(layer))
-    # Folded values are rounded; the stock 0 and 1 are exact.
-    rounding = 0 if target_of(layer) == Target() else torch.finfo(layer.running_var.dtype).eps
-    tolerance = rounding and max(rounding, 1e-6)
+    if not has_statistics(layer):
+        return "bias" in tensors and bool(tensors["bias"].any())
+    # The stock 0 and 1 are exact, but folded values have been rounded.
+    rounding = max(torch.finfo(tensors["running_var"].dtype).eps, 1e-6)
+    tolerance = 0 if target == Target() else rounding
     return not all(
-        torch.allclose(_wide(getattr(layer, name)), value, rtol=tolerance, atol=0)
-        for name, value in fresh.items()
+        torch.allclose(_float64(tensors[name]), value, rtol=tolerance, atol=0)
+        for name, value in _initial_statistics(layer, target).items()
     )
 
 
-def fresh_statistics(layer: Any, target: Target) -> Values:
-    """μ = 0 and v = 1, folded."""
-    zeros = torch.zeros(layer.running_mean.shape, dtype=torch.float64, device="cpu")
-    return _folded(layer, zeros, zeros + 1, target)
+def change_target(name: str, layer: Norm, new: Target, *, keep_function: bool) -> Values:
+    """Return the tensors that change when the layer takes on a new target.
 
-
-def retargeted(name: str, layer: Any, new: Target, *, keep_function: bool) -> Values:
-    """The tensors for another m and s. To keep the function, γ and β absorb the difference."""
-    old = target_of(layer)
-    if old == new or any(tensor.is_meta for tensor in _own_tensors(layer).values()):
+    With `keep_function`, γ and β absorb the difference. Without, the layer must be untrained: they
+    stay, and its output takes on the new target.
+    """
+    tensors, old = tensors_of(layer), _target_of(layer)
+    if old == new or any(tensor.is_meta for tensor in tensors.values()):
         return {}
     if not keep_function:
-        return fresh_statistics(layer, new) if has_statistics(layer) else {}
+        return _initial_statistics(layer, new) if has_statistics(layer) else {}
 
-    values = {}
-    if has_statistics(layer):
-        var = _wide(layer.running_var)
-        mean = _wide(layer.running_mean) + old.mean * torch.sqrt(var + layer.eps)
-        values = _folded(layer, mean, var * old.std**2, new)
     gain = old.std / new.std
     shift = old.mean - gain * new.mean
-    if layer.weight is None or (shift and layer.bias is None):
+    if "weight" not in tensors or (shift and "bias" not in tensors):
         raise UserError(
-            f"{label(name, layer)} has no {'γ and β' if layer.weight is None else 'β'} to absorb "
-            f"the change from target_mean={old.mean:g}, target_std={old.std:g} to {new.mean:g}, "
-            f"{new.std:g}, so its outputs would change; build it with affine=True and a bias, or "
-            "leave it out with convert(model, layers=...). The model is unchanged"
+            f"{describe({layer: name})} has no {'β' if 'weight' in tensors else 'γ and β'} to "
+            f"absorb the change from target_mean={old.mean:g}, target_std={old.std:g} to "
+            f"{new.mean:g}, {new.std:g}, so its outputs would change; build it with affine=True "
+            "and a bias, or leave it out with convert(model, layers=...). The model is unchanged"
         )
-    values["weight"] = _wide(layer.weight) * gain
+    now = {key: _float64(tensor) for key, tensor in tensors.items()}
+    values = {"weight": now["weight"] * gain}
     if shift:
-        values["bias"] = _wide(layer.bias) + _wide(layer.weight) * shift
+        values["bias"] = now["bias"] + now["weight"] * shift
+    if has_statistics(layer):
+        mean = now["running_mean"] + old.mean * torch.sqrt(now["running_var"] + layer.eps)
+        values |= _fold(layer, mean, now["running_var"] * old.std**2, new)
     return values
 
 
-def recentred(layer: Any, mean: Tensor, var: Tensor) -> Values:
-    """The tensors for new running statistics, given unfolded. NaN keeps a channel as it is."""
-    values = _folded(layer, mean, var, target_of(layer))
+def change_statistics(layer: Norm, mean: Tensor, var: Tensor) -> Values:
+    """Return the tensors for new, unfolded running statistics. NaN leaves a channel as it is."""
+    tensors = tensors_of(layer)
+    now = {key: _float64(tensor) for key, tensor in tensors.items()}
     # γ and β make up for the buffers as they will be stored, rounding included.
-    mean, var = (_wide(value.to(getattr(layer, name).dtype)) for name, value in values.items())
-    old_mean, old_var = _wide(layer.running_mean), _wide(layer.running_var)
+    folded = _fold(layer, mean, var, _target_of(layer))
+    mean, var = (_float64(value.to(tensors[key].dtype)) for key, value in folded.items())
     usable = mean.isfinite() & var.isfinite() & (var + layer.eps > 0)
-    mean, var = torch.where(usable, mean, old_mean), torch.where(usable, var, old_var)
-    slope = _wide(layer.weight) / torch.sqrt(old_var + layer.eps)
+    mean = torch.where(usable, mean, now["running_mean"])
+    var = torch.where(usable, var, now["running_var"])
+    slope = now["weight"] / torch.sqrt(now["running_var"] + layer.eps)
     return {
         "running_mean": mean,
         "running_var": var,
         "weight": slope * torch.sqrt(var + layer.eps),
-        "bias": _wide(layer.bias) + slope * (mean - old_mean),
+        "bias": now["bias"] + slope * (mean - now["running_mean"]),
     }
 
 
-def write(model: nn.Module, changes: dict[nn.Module, Values]) -> None:
-    """Check all the changes, then copy them into the tensors that are there."""
-    names = {layer: name for name, layer in model.named_modules()}
-    holders = defaultdict(list)
+def write(model: nn.Module, changes: Mapping[Model, Values]) -> None:
+    """Check every change, then copy the values into the layers' existing tensors."""
+    names = {module: name for name, module in model.named_modules()}
+    new = {(id(layer), key): value for layer in changes for key, value in changes[layer].items()}
+    holders = defaultdict(list)  # of each tensor: the (module, attribute) pairs that register it
     for module in names:
-        for key, tensor in _own_tensors(module).items():
-            holders[id(tensor)].append((module, key))
+        for key, tensor in (*parameter_slots(module).items(), *buffer_slots(module).items()):
+            holders[id(tensor)].append((id(module), key))
+
     for layer, values in changes.items():
         for key, value in values.items():
             tensor = getattr(layer, key)
-            wanted = [changes.get(module, {}).get(k) for module, k in holders[id(tensor)]]
-            if key not in _own_tensors(layer):
+            sharing = holders[id(tensor)]
+            if (id(layer), key) not in sharing:
                 problem = "is computed, as by pruning or a parametrization; remove that first"
-            elif any(other is None or not _same(other, value) for other in wanted):
+            elif not all(
+                holder in new and (new[holder] is value or torch.equal(new[holder], value))
+                for holder in sharing
+            ):
                 problem = "is shared with a layer that needs another value; untie them first"
-            elif (_wide(tensor).isfinite() & ~value.to(tensor.dtype).isfinite()).any():
+            elif (_float64(tensor).isfinite() & ~value.to(tensor.dtype).isfinite()).any():
                 problem = f"would not be finite in {tensor.dtype}; call model.float() first"
             else:
                 continue
             raise UserError(
-                f"the {key} of {label(names[layer], layer)} has to change, but {problem}. "
+                f"the {key} of {describe({layer: names[layer]})} has to change, but {problem}. "
                 "The model is unchanged"
             )
+
     for layer, values in changes.items():
         for key, value in values.items():
             tensor = getattr(layer, key)
@@ -135,19 +150,19 @@ def write(model: nn.Module, changes: dict[nn.Module, Values]) -> None:
                 tensor.copy_(value.to(tensor.dtype))
 
 
-def _folded(layer: Any, mean: Tensor, var: Tensor, target: Target) -> Values:
+def _target_of(layer: Norm) -> Target:
+    return Target(*layer._target) if isinstance(layer, FilteredNorm) else Target()
+
+
+def _initial_statistics(layer: Norm, target: Target) -> Values:
+    zeros = torch.zeros(tensors_of(layer)["running_mean"].shape, dtype=torch.float64, device="cpu")
+    return _fold(layer, zeros, zeros + 1, target)
+
+
+def _fold(layer: Norm, mean: Tensor, var: Tensor, target: Target) -> Values:
     var, eps = var / target.std**2, plain_eps(layer) / target.std**2
     return {"running_mean": mean - target.mean * torch.sqrt(var + eps), "running_var": var}
 
 
-def _own_tensors(module: nn.Module) -> dict[str, Tensor]:
-    tensors = {**parameter_slots(module), **buffer_slots(module)}
-    return {key: tensor for key, tensor in tensors.items() if tensor is not None}
-
-
-def _same(a: Tensor, b: Tensor) -> bool:
-    return a is b or torch.equal(a, b)
-
-
-def _wide(tensor: Tensor) -> Tensor:
+def _float64(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().double()  # some devices have no float64
