@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from tests.surgery.models import assert_close, images, net, timm_norm_act
-from trimnorm import FilteredBatchNorm1d, FilteredBatchNorm2d, convert
+from trimnorm import FilteredBatchNorm1d, FilteredBatchNorm2d, SampleGuard, add_guard, convert
 
 ModuleValidator = pytest.importorskip("opacus.validators").ModuleValidator
 
@@ -37,6 +37,31 @@ def test_model_is_invalid_and_after_the_fix_no_sample_affects_another(name):
     assert_close(fixed(x)[1:], fixed(x[1:]))
     if name in ("timm", "own activation"):
         assert fixed(x).min() == 0
+
+
+@pytest.mark.filterwarnings("ignore:Secure RNG")
+@pytest.mark.parametrize("attached", [False, True])
+def test_sample_guard_is_refused_until_it_is_taken_out(attached):
+    from opacus import PrivacyEngine
+
+    model, x = (
+        nn.Sequential(nn.Identity() if attached else SampleGuard(), nn.Linear(3, 2)),
+        torch.randn(200, 3),
+    )
+    if attached:
+        add_guard(model, [x])
+    optimizer, loader = torch.optim.SGD(model.parameters()), torch.utils.data.DataLoader(x, 8)
+    with pytest.raises(ValueError, match=r"SampleGuard '0.*nn\.Identity"):
+        PrivacyEngine().make_private(
+            module=model,
+            optimizer=optimizer,
+            data_loader=loader,
+            noise_multiplier=1.0,
+            max_grad_norm=1.0,
+        )
+    model.set_submodule("0.sample_guard" if attached else "0", nn.Identity())
+    assert ModuleValidator.is_valid(model)
+    assert torch.equal(model(x), model[1](x))
 
 
 def test_fixed_model_is_the_fixed_stock_model():

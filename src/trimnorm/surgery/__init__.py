@@ -3,7 +3,7 @@
 from trimnorm.surgery import integrations
 from trimnorm.surgery.calibration import calibrate
 from trimnorm.surgery.conversion import convert
+from trimnorm.surgery.layer_status import status
 from trimnorm.surgery.reversion import revert
-from trimnorm.surgery.state import status
 
 integrations.register_on_import()

@@ -8,6 +8,7 @@ from types import ModuleType
 from torch import nn
 from wrapt import register_post_import_hook
 
+from trimnorm.guards.samples import SampleGuard
 from trimnorm.kernels.activations import ACTIVATIONS
 from trimnorm.layers import FilteredBatchNorm2d
 from trimnorm.layers.batch import FilteredBatchNorm
@@ -23,7 +24,7 @@ def register_on_import() -> None:
 
 
 def _register_with_opacus(validators: ModuleType) -> None:
-    """Register our batch norms with Opacus, which would otherwise accept them as private."""
+    """Make Opacus reject our batch norms and sample guards, which it would accept as private."""
     validator = validators.ModuleValidator
 
     def fix(layer: FilteredBatchNorm, **options: object) -> nn.Module:
@@ -44,6 +45,24 @@ def _register_with_opacus(validators: ModuleType) -> None:
 
     register(FilteredBatchNorm)
     FilteredBatchNorm._subclass_callbacks.append(register)
+
+    # Opacus consults its tables only for modules with parameters, and a guard has none.
+    validate_layers, errors = validator.validate, validators.errors
+
+    def validate(module: nn.Module, *, strict: bool = False) -> list[Exception]:
+        found = validate_layers(module) + [
+            errors.UnsupportableModuleError(
+                f"the SampleGuard {name!r} learns from the samples without any noise, so the "
+                "model is not private; put nn.Identity() in its place"
+            )
+            for name, submodule in module.named_modules()
+            if isinstance(submodule, SampleGuard)
+        ]
+        if strict and found:
+            raise errors.UnsupportedModuleError(found)
+        return found
+
+    validator.validate = staticmethod(validate)
 
 
 def _register_with_timm(tables: ModuleType) -> None:

@@ -11,7 +11,6 @@ from trimnorm._torch import BatchNorm, child_slots
 from trimnorm.common.operations import has_replaced_forward
 from trimnorm.layers import batch, group, sync
 from trimnorm.layers.base import FilteredNorm
-from trimnorm.layers.norm_types import norm_type
 
 # A layer that `convert` can meet. A frozen norm is neither, but has a batch norm's tensors and eps.
 Norm = BatchNorm | nn.GroupNorm
@@ -53,10 +52,6 @@ def stock_class(layer: nn.Module) -> type[nn.Module] | None:
         case "timm.layers.norm_act", "FrozenBatchNormAct2d":
             return sys.modules[cls.__module__].BatchNormAct2d
     return next((stock for stock, (filtered, _) in table.items() if cls is filtered), None)
-
-
-def is_frozen(module: nn.Module) -> bool:
-    return norm_type(module) == "frozen"
 
 
 def is_timm_norm_act(layer: nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from trimnorm._torch import buffer_slots, parameter_slots
+from trimnorm._torch import buffer_slots, child_slots, parameter_slots
 from trimnorm.errors import UserError
 from trimnorm.kernels.activations import ACTIVATIONS
 from trimnorm.layers.base import FilteredNorm
@@ -90,7 +90,7 @@ def _become_sequential(layer: nn.Module, activation: nn.Module) -> None:
     """
     norm = object.__new__(type(layer))
     nn.Module.__init__(norm)
-    for slots in (parameter_slots, buffer_slots):
+    for slots in (parameter_slots, buffer_slots, child_slots):
         slots(norm).update(slots(layer))
         slots(layer).clear()
     for name in vars(layer).keys() & {*getattr(norm, "__constants__", ()), "process_group"}:

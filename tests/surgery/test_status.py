@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 from tests.surgery.models import images, small_cnn
-from trimnorm import backend
-from trimnorm.surgery import convert, status
+from trimnorm import FilteredBatchNorm1d, add_guard, backend
+from trimnorm.surgery import convert, revert, status
 
 
 def test_dropped_is_the_share_left_out_since_the_last_reset():
@@ -38,6 +38,17 @@ def test_collapsed_variance_asks_for_the_floor_until_it_is_set(floor, collapsed)
     layer(x)
     assert status(layer)[0].collapsed == collapsed
     assert ("variance_floor" in str(status(layer))) == collapsed
+
+
+def test_guard_from_add_guard_is_reported_before_and_after_revert():
+    model, x = nn.Sequential(FilteredBatchNorm1d(3, activation="relu")), torch.randn(256, 3)
+    add_guard(model, [x])
+    x[0, 0] = torch.nan
+    expected = model.eval()(x)
+    torch.testing.assert_close(revert(model)(x), expected)
+    [guard] = status(model).guards
+    assert (guard.samples, guard.not_finite) == (512, 2)
+    assert str(guard) in str(status(model))
 
 
 def test_printout_has_a_row_for_every_norm():
