@@ -1,4 +1,4 @@
-"""Draw the figures of docs/findings.md from results/findings/."""
+"""Draw the figures of docs/evidence/papers.md from results/findings/."""
 
 import json
 from collections import defaultdict

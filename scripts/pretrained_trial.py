@@ -1,4 +1,4 @@
-"""The figures of docs/converting.md: timm's ResNets before and after conversion.
+"""The figures of docs/evidence/papers.md: timm's ResNets before and after conversion.
 
     python scripts/pretrained_trial.py outputs IMAGENET_FOLDER
     python scripts/pretrained_trial.py finetune IMAGENETTE_FOLDER
@@ -8,6 +8,7 @@ Images lie in folders named by WordNet id; Imagenette's under train/ and val/.
 
 import argparse
 import copy
+import functools
 import warnings
 from pathlib import Path
 
@@ -17,7 +18,10 @@ import torch.nn.functional as F
 from timm.data import ImageNetInfo
 from torchvision.datasets import ImageFolder
 
-from trimnorm.surgery import calibrate, convert, revert
+import trimnorm
+from trimnorm import calibrate, revert
+
+convert = functools.partial(trimnorm.convert, variance_floor=0)  # the paper has no floor
 
 BATCH = 32
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the studies behind docs/findings.md, and writes their summaries to results/findings/.
+# Runs the studies behind docs/evidence/papers.md, and writes their summaries to results/findings/.
 #
 #     scripts/run_findings.sh CIFAR_FOLDER [FASHION_FOLDER]
 #

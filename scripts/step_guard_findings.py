@@ -47,7 +47,9 @@ def fashion():
 
     images = torch.cat([read(f"{split}-images-idx3", 16) for split in ("train", "t10k")])
     labels = torch.cat([read(f"{split}-labels-idx1", 8) for split in ("train", "t10k")])
-    return nn.functional.avg_pool2d(images.view(-1, 1, 28, 28) / 255, 2), torch.eye(10)[labels.long()]
+    return nn.functional.avg_pool2d(images.view(-1, 1, 28, 28) / 255, 2), torch.eye(10)[
+        labels.long()
+    ]
 
 
 def synthetic(network, heavy_tail):

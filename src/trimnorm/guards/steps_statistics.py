@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from trimnorm.layers import SampleGuard
+from trimnorm.guards.samples import SampleGuard
 
 _COUNT = "num_batches_tracked"
 
