@@ -1,9 +1,8 @@
-"""What `layers=` means, to `convert` and to the inspector alike, and `skip=` to `simulate`."""
+"""Choose layers by pattern, for `layers=` in `convert` and `inspect` and `skip=` in `simulate`."""
 
 import difflib
 from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
-from typing import Any
 
 from torch import nn
 
@@ -22,10 +21,16 @@ def choose_layers(
     argument: str = "layers",
     noun: str = "norm layer",
 ) -> Named:
-    """The modules whose name or type a pattern matches, or that a function accepts; else the norms.
+    """Return the modules that the user's patterns or function choose.
 
-    With `only_norms`, a module that matches stands for the norms in it. `argument` and `noun`
-    are for errors.
+    Args:
+        modules: All of the model's modules, as `named_modules()` yields them.
+        layers: Shell-style patterns for names or types, or a function of (name, module). None
+            chooses all that `is_norm` accepts.
+        is_norm: Says which modules are chosen by default.
+        only_norms: Choose only those. A match on any other module then chooses those inside it.
+        argument: The name of the user's argument, for errors.
+        noun: What to call the modules that `is_norm` accepts, for errors.
     """
     norms = [(name, module) for name, module in modules if is_norm(module)]
     candidates = norms if only_norms else modules
@@ -33,8 +38,7 @@ def choose_layers(
         return norms
     if callable(layers) and not isinstance(layers, type | nn.Module):
         return [(name, module) for name, module in candidates if layers(name, module)]
-    several = isinstance(layers, Iterable) and not isinstance(layers, str)
-    patterns: Any = layers if several else [layers]
+    patterns = layers if isinstance(layers, Iterable) and not isinstance(layers, str) else [layers]
     names, chosen = [name for name, _ in candidates], set()
     for pattern in patterns:
         if not isinstance(pattern, str):
@@ -58,11 +62,12 @@ def choose_layers(
 
 
 def is_conv1d(module: nn.Module) -> bool:
-    """Hugging Face's linear layer with a weight of (in, out). Others share its name."""
+    """Return whether this is Hugging Face's `Conv1D`, a linear layer with a weight of (in, out)."""
     named = any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
     return named and getattr(getattr(module, "weight", None), "ndim", None) == 2
 
 
 def _within(names: list[str], holders: set[str]) -> set[str]:
+    """Return those of `names` that are one of the `holders`, or inside one."""
     inside = tuple(f"{holder}." for holder in holders)
     return {name for name in names if name in holders or name.startswith(inside)}

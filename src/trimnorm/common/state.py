@@ -11,7 +11,7 @@ from torch import nn
 
 @contextmanager
 def in_mode(model: nn.Module, *, train: bool) -> Iterator[None]:
-    """Afterwards each module has its own mode back, since a model may mix train and eval."""
+    """Put the model in train or eval mode, and afterwards give each module its own mode back."""
     modes = [(module, module.training) for module in model.modules()]
     try:
         model.train(train)
@@ -24,7 +24,7 @@ def in_mode(model: nn.Module, *, train: bool) -> Iterator[None]:
 
 @contextmanager
 def random_state_kept(devices: Iterable[torch.device] = ()) -> Iterator[None]:
-    """The global generators of Python, NumPy and torch: on the CPU, and on these devices."""
+    """Restore the global generators of Python, NumPy and torch, on the CPU and these devices."""
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
@@ -37,7 +37,7 @@ def random_state_kept(devices: Iterable[torch.device] = ()) -> Iterator[None]:
 
 
 def seed_generators(seed: int) -> None:
-    """Those on the CPU."""
+    """Seed the global generators of Python, NumPy and torch. A GPU's is left as it is."""
     random.seed(seed)
     np.random.seed(seed)
     torch.default_generator.manual_seed(seed)
