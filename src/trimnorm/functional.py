@@ -57,7 +57,7 @@ def filtered_batch_norm(
 
     Example:
         >>> x = torch.randn(32, 8, 4, 4)
-        >>> y = filtered_batch_norm(x, None, None, training=True, activation="relu")
+        >>> y = trimnorm.functional.filtered_batch_norm(x, None, None, training=True)
     """
     settings = checks.checked_settings(
         threshold, eps, target_mean, target_std, variance_floor, activation

@@ -133,6 +133,15 @@ def test_reverting_a_slice_through_a_pair_keeps_both_functions(model, expected, 
     assert_close(models.evaluate(trimnorm.revert(model), x), expected["eval"])
 
 
+@pytest.mark.parametrize(("release", "name"), [(V1, "fused")])
+def test_replacing_a_first_release_activation_raises_and_the_advice_works(folders, model, expected):
+    x, stock = expected["input"], torch.load(folders[V1] / "fused.whole.pt", weights_only=False)
+    trimnorm.revert(stock)[0][2] = model[0][2] = nn.Tanh()
+    with pytest.raises(ValueError, match=r"activation '0\.2' has been moved or replaced"):
+        models.evaluate(model, x)
+    assert_close(models.evaluate(CASES["fused"].convert(model), x), models.evaluate(stock, x))
+
+
 def test_every_old_name_leads_to_something():
     for path, names in OLD_MODULES.items():
         module = importlib.import_module(path)

@@ -131,7 +131,7 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
 
     @property
     def qconfig(self) -> NoReturn:
-        # Read by every `convert_sync_batchnorm`, and by torch.ao's eager quantization.
+        # Read by torch's and timm's `convert_sync_batchnorm`, and by torch.ao's eager quantization.
         raise UserError(
             "a filtered batch norm cannot go through convert_sync_batchnorm, a trainer's sync-BN "
             "option or torch.ao.quantization, which would drop its filter. To synchronise it, "
@@ -200,9 +200,12 @@ class FilteredBatchNorm2d(FilteredBatchNorm, nn.BatchNorm2d):
 class FilteredBatchNorm1d(FilteredBatchNorm, nn.BatchNorm1d):
     """Batch norm for (N, C) or (N, C, L) input, whose statistics leave out outliers.
 
+    It also takes `eps`, `momentum`, `affine`, `track_running_stats`, `device`, `dtype`, `bias`,
+    `threshold`, `target_mean`, `target_std`, `variance_floor` and `activation`, which
+    `FilteredBatchNorm2d` describes.
+
     Args:
-        num_features: The number of channels, C. All other arguments are those of
-            `FilteredBatchNorm2d`.
+        num_features: The number of channels, C.
 
     Example:
         >>> norm = trimnorm.FilteredBatchNorm1d(16, threshold=3)
@@ -213,9 +216,12 @@ class FilteredBatchNorm1d(FilteredBatchNorm, nn.BatchNorm1d):
 class FilteredBatchNorm3d(FilteredBatchNorm, nn.BatchNorm3d):
     """Batch norm for (N, C, D, H, W) input, whose statistics leave out outliers.
 
+    It also takes `eps`, `momentum`, `affine`, `track_running_stats`, `device`, `dtype`, `bias`,
+    `threshold`, `target_mean`, `target_std`, `variance_floor` and `activation`, which
+    `FilteredBatchNorm2d` describes.
+
     Args:
-        num_features: The number of channels, C. All other arguments are those of
-            `FilteredBatchNorm2d`.
+        num_features: The number of channels, C.
 
     Example:
         >>> norm = trimnorm.FilteredBatchNorm3d(16)

@@ -17,10 +17,12 @@ class FilteredGroupNorm(FilteredNorm, nn.GroupNorm):
 
     The filter works within each group of each sample, in training and in eval mode alike.
 
+    It also takes `eps`, `affine`, `device`, `dtype`, `bias`, `threshold`, `target_mean`,
+    `target_std`, `variance_floor` and `activation`, which `FilteredBatchNorm2d` describes.
+
     Args:
         num_groups: The number of groups, which must divide `num_channels`.
-        num_channels: The number of channels, C, of an input of shape (N, C, ...). The other
-            arguments are those of `FilteredBatchNorm2d`.
+        num_channels: The number of channels, C, of an input of shape (N, C, ...).
 
     Example:
         >>> norm = trimnorm.FilteredGroupNorm(32, 256, activation="silu")

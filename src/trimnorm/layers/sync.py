@@ -33,10 +33,13 @@ class SyncFilteredBatchNorm(_Synchronised, nn.BatchNorm2d, metaclass=ABCMeta):
     In training it gives what one process would on the joined batch, also with uneven or empty
     ranks, on the CPU as on GPUs. In eval mode, or without a process group, it is the plain layer.
 
+    It also takes `eps`, `momentum`, `affine`, `track_running_stats`, `device`, `dtype`, `bias`,
+    `threshold`, `target_mean`, `target_std`, `variance_floor` and `activation`, which
+    `FilteredBatchNorm2d` describes.
+
     Args:
         num_features: The number of channels, C.
-        process_group: The ranks to join; by default all. The other arguments are those of
-            `FilteredBatchNorm2d`.
+        process_group: The ranks to join; by default all.
 
     Example:
         >>> norm = trimnorm.SyncFilteredBatchNorm(64)

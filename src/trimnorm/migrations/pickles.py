@@ -14,6 +14,7 @@ from typing import NamedTuple
 from torch import nn
 
 from trimnorm._torch import child_slots
+from trimnorm.errors import UserError
 from trimnorm.layers import SyncFilteredBatchNorm
 from trimnorm.surgery.fused import fused_class, update_fusion
 from trimnorm.surgery.kinds import STOCK_CLASS, filtered_classes
@@ -99,11 +100,19 @@ class OldFusedBlock(nn.Module):
 
 
 class OldReplacementCheck(ReplacementCheck):
-    """Stands in for both releases' hook, and turns into today's on load."""
+    """Both releases' hook. The first one's also notices an edit to a fused activation."""
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(parents=state["owners"], handle=state["handle"])
-        self.__class__ = ReplacementCheck  # type: ignore[assignment]
+        vars(self).update(handle=state["handle"], parents=state.get("parents", state.get("owners")))
+
+    def check(self, parent: nn.Module, old: nn.Module, path: tuple[str, ...]) -> None:
+        if _FUSION in vars(old):
+            raise UserError(
+                f"the activation {'.'.join(path)!r} has been moved or replaced, but the first "
+                "release fused it into the norm before it; call trimnorm.convert(model, fuse=True) "
+                "with the model's settings, or trimnorm.revert(model)"
+            )
+        super().check(parent, old, path)
 
 
 def new_fused(stock: type[nn.Module]) -> nn.Module:

@@ -34,7 +34,28 @@ class ReplacementCheck:
             if parent is not None:
                 for name, layer in parent.__dict__.get(_EXPECTED, {}).items():
                     if child_slots(parent).get(name) is not layer:
-                        _check_replacement(parent, layer, (*path, name))
+                        self.check(parent, layer, (*path, name))
+
+    def check(self, parent: nn.Module, old: nn.Module, path: tuple[str, ...]) -> None:
+        """Raise if the child that took the old layer's place lacks its filter or its activation."""
+        new = child_slots(parent).get(path[-1])
+        kept = any(module is old for module in parent.modules())  # `in` breaks a compiled graph
+        if new is None or kept or not isinstance(old, FilteredNorm):
+            return  # deleted, moved, wrapped or reverted
+        message = f"filtered norm {'.'.join(path)!r} has been replaced by a {type(new).__name__}"
+        new_type = None if isinstance(new, FilteredNorm) else norm_type(new)
+        holds_act = is_timm_norm_act(old) and not isinstance(old.act, nn.Identity)
+        loses_activation = old.activation is not None or (holds_act and not is_timm_norm_act(new))
+        if loses_activation and (new_type or isinstance(new, nn.Identity)):
+            raise UserError(
+                f"{message}, and the activation inside it is lost; call trimnorm.revert(model) "
+                "before folding, freezing or replacing such layers"
+            )
+        if new_type == "batch":
+            raise UserError(
+                f"{message}, which does not filter. Call trimnorm.convert(model) to filter again, "
+                "or trimnorm.revert(model) to go on with stock layers"
+            )
 
 
 def install(model: nn.Module) -> None:
@@ -62,26 +83,3 @@ def remove(model: nn.Module) -> list[nn.Module]:
                 hook.handle.remove()
                 hosts.append(module)
     return hosts
-
-
-def _check_replacement(parent: nn.Module, old: nn.Module, path: tuple[str, ...]) -> None:
-    """Raise if the child that took the old layer's place lacks its filter or its activation."""
-    new = child_slots(parent).get(path[-1])
-    still_there = any(module is old for module in parent.modules())  # `in` breaks a compiled graph
-    if new is None or still_there or not isinstance(old, FilteredNorm):
-        return  # deleted, moved, wrapped or reverted
-    if isinstance(new, FilteredNorm):
-        return
-    message = f"the filtered norm {'.'.join(path)!r} has been replaced by a {type(new).__name__}"
-    holds_act = is_timm_norm_act(old) and not isinstance(old.act, nn.Identity)
-    loses_activation = old.activation is not None or (holds_act and not is_timm_norm_act(new))
-    if loses_activation and (norm_type(new) or isinstance(new, nn.Identity)):
-        raise UserError(
-            f"{message}, and the activation inside it is lost; call trimnorm.revert(model) "
-            "before folding, freezing or replacing such layers"
-        )
-    if norm_type(new) == "batch":
-        raise UserError(
-            f"{message}, which does not filter. Call trimnorm.convert(model) to filter again, or "
-            "trimnorm.revert(model) to go on with stock layers"
-        )
