@@ -73,7 +73,7 @@ def test_a_users_model_is_inspected_and_inputs_are_named_by_file(run, tmp_path):
     outs = "--out", "a.html", "--out", "a.json"
     code, said = run("inspect", "inspected_model:build", "--data", "images", *outs)
     assert code == 0
-    assert "Outliers sway" in said
+    assert "Outliers dominate" in said
     assert "dogs/odd one.png" in (tmp_path / "a.html").read_text()
     hit = json.loads((tmp_path / "a.json").read_text())["layers"][0]["top_inputs"][0]
     assert (hit["id"], hit["label"], hit["position"]) == ("dogs/odd one.png", "dogs", [3, 4])

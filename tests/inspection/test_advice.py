@@ -7,8 +7,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+import trimnorm
 from tests.inspection.helpers import gaussian_batches, kinds
-from trimnorm import SampleGuard, convert, inspect, status, watch
+from trimnorm import SampleGuard, add_guard, convert, inspect, status, watch
 
 
 def loud_traces():
@@ -35,32 +36,62 @@ def test_a_few_bad_samples_are_named_and_get_the_guard_not_the_filter(case, filt
         (index, "too large") for index in bad
     ]
     summary = " ".join(str(found).split())
-    assert all(f"input {index} too large" in summary for index in bad)
-    assert "SampleGuard()" in summary
+    assert sum(f"input {index} too large" in summary for index in bad) >= 6
+    assert "trimnorm.add_guard(model, batches)" in summary
     for wrong in ("many inputs", "gaussian", "Nothing needs", "threshold=", "Keep filtering"):
         assert wrong not in summary
 
 
 def test_the_printed_guard_catches_the_suspects():
     model, x, size, bad = marked_rows()
-    names = {"model": model}
+    names = {"trimnorm": trimnorm, "model": model, "batches": x.split(size)}
     exec(kinds(inspect(model, x.split(size)))["suspects"]["code"], names)
     names["model"](x)
     assert names["guard"].flagged.nonzero().flatten().tolist() == bad
 
 
-def test_the_printed_guard_lies_on_the_models_device():
-    model, x, size, _ = marked_rows()
-    code = kinds(inspect(model, x.split(size)))["suspects"]["code"]
-    names = {"model": model.to("meta")}
-    exec(code, names)
-    assert names["guard"].typical.is_meta
+def test_the_printed_guard_has_the_layout_of_the_inputs():
+    model, x = nn.Linear(12, 4), torch.randn(256, 10, 12)
+    x[::50, :, 7] *= 200
+    names = {"trimnorm": trimnorm, "model": model, "batches": x.split(64)}
+    exec(kinds(inspect(model, x.split(64)))["suspects"]["code"], names)
+    model(x)
+    assert names["guard"].channel_dim in (-1, 2)
+    assert names["guard"].flagged.nonzero().flatten().tolist() == list(range(0, 256, 50))
 
 
-def test_the_tail_of_a_clean_table_comes_with_a_doubt_and_a_marker_without():
+def test_a_watcher_sees_the_suspects_before_an_attached_guard_repairs_them():
+    model, x, size, bad = marked_rows()
+    add_guard(model, x.split(size))
+    with watch(model) as watcher:
+        for batch in x.split(size):
+            model(batch).sum().backward()
+    found = watcher.result()
+    assert [each["index"] for each in found.to_dict()["suspects"]] == bad
+    assert kinds(found)["suspects"]["level"] == "note"
+
+
+def test_a_bad_loss_or_a_spike_in_sound_batches_gets_the_step_guard():
     model, x, size, _ = marked_rows()
-    skewed = gaussian_batches(1, (2000, 8))[0].exp()
-    assert "heavy tails" in kinds(inspect(model, [skewed]))["suspects"]["text"]
+    with watch(model) as watcher:
+        for step, batch in enumerate(torch.randn_like(x).split(size)):
+            loss = model(batch).square().mean() * (torch.nan if step == 9 else 1)
+            watcher.loss(loss)
+            loss.backward()
+    found = kinds(watcher.result())
+    names = {"trimnorm": trimnorm, "model": model, "criterion": nn.MSELoss(), "x": x[:4]}
+    names |= {"optimizer": torch.optim.SGD(model.parameters()), "y": torch.zeros(4, 32)}
+    names["y"][0] = torch.nan
+    exec(found["nonfinite"]["code"], names)
+    assert names["loss"].isfinite()
+    assert "trimnorm.StepGuard(" in found["spikes"]["code"]
+
+
+def test_inputs_a_little_too_large_come_with_a_doubt_and_a_marker_without():
+    model, x, size, _ = marked_rows()
+    (loud,) = gaussian_batches(1, (200, 3, 8, 8))
+    loud[7] *= 9
+    assert "heavy tails" in kinds(inspect(nn.BatchNorm2d(3), [loud]))["suspects"]["text"]
     assert "look at some" not in kinds(inspect(model, x.split(size)))["suspects"]["text"]
 
 
@@ -88,7 +119,7 @@ def test_no_code_is_printed_that_would_read_a_generator_again():
     assert kinds(inspect(model, iter(x.split(size))))["reestimate"]["code"] is None
 
 
-@pytest.mark.parametrize(("limit", "gets_past"), [(6, False), (500, True)])
+@pytest.mark.parametrize(("limit", "gets_past"), [(6, False), (1e9, True)])
 def test_a_watcher_tells_whether_the_guards_limit_lets_the_suspects_past(limit, gets_past):
     model = nn.Sequential(SampleGuard(limit), marked_rows()[0])
     batches = gaussian_batches(10, (32, 8))

@@ -119,7 +119,8 @@ def test_format_figures_agree_with_rounding_by_ml_dtypes(dtype, scale):
     x[0] = 0
     x[1] = x[1].bfloat16()  # full of ties
     values = x.double().numpy().ravel()
-    fits = layer_of([x[:7], x[7:]], dtype, formats=FORMATS)["formats"]
+    floats = [name for name, each in FORMATS.items() if not each.is_integer]
+    fits = layer_of([x[:7], x[7:]], dtype, formats=floats)["formats"]
     for name, fit in fits.items():
         rounded, each = saturated(values, name), FORMATS[name]
         # Halved, a value beyond the range shows what it would have rounded to.

@@ -24,7 +24,7 @@ def test_the_advice_converts_just_the_layer_with_planted_outliers():
     batches = planted_batches()
     advice = kinds(inspect(model, batches))["convert"]
     assert advice["layers"] == ["0"]
-    assert "threshold=2.0, variance_floor=0.01" in advice["code"]
+    assert "threshold=2.0" in advice["code"]
     exec(advice["code"], {"trimnorm": surgery, "model": model, "batches": batches})
     assert [type(model[0]), type(model[2])] == [FilteredBatchNorm2d, nn.BatchNorm2d]
     after = kinds(inspect(model, batches))

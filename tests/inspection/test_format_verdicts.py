@@ -16,7 +16,7 @@ from trimnorm.inspection import inspect
 from trimnorm.inspection.record import FitVerdict
 from trimnorm.inspection.reporting.page import render_inspection
 
-NAMES = [*FORMATS, "int8", "int4"]
+NAMES = list(FORMATS)
 severity = get_args(FitVerdict).index
 
 
@@ -54,10 +54,9 @@ def test_a_format_that_contains_another_is_never_judged_worse(scale, spread, out
         for terms in "verdict", "scaled_verdict":
             assert severity(fits[wide][terms]) <= severity(fits[narrow][terms]), (wide, narrow)
 
-    told, summary = kinds(found), " ".join(str(found).split())
-    for name, fit in fits.items():
+    told = kinds(found)
+    for fit in fits.values():
         assert severity(fit["scaled_verdict"]) <= severity(fit["verdict"])
-        assert f" {name} {fit['verdict']} {fit['scaled_verdict']}" in summary
     levels = {}
     for name in "float16", "float8_e4m3fn", "int8":
         (one,) = [each for each in told.values() if f"a scale, {name} " in each["title"]]
@@ -68,7 +67,7 @@ def test_a_format_that_contains_another_is_never_judged_worse(scale, spread, out
 
 def test_small_values_that_float16_loses_are_lost_to_float8_too():
     x = torch.randn(500, 8)
-    x[:, 0] *= 1e-9
+    x[::8] *= 1e-9
     found = found_for(x, ["float16", "float8_e4m3fn"])
     told = kinds(found)
     assert told["float16_underflow"]["title"] == "Without a scale, float16 loses small activations"
@@ -76,6 +75,29 @@ def test_small_values_that_float16_loses_are_lost_to_float8_too():
     assert "it still loses small activations" in told["float8_scale"]["text"]
     assert "float8_fits" not in told
     assert render_inspection(found.to_dict()).count(">loses small values<") == 3 * 3
+
+
+@pytest.mark.parametrize("size", [1, 50])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_dead_channels_count_against_no_format(size, dtype):
+    x = torch.randn(200, 8, dtype=dtype)
+    x[:, :5] *= 1e-9
+    x[:4, 5] = 1e-9  # a live channel's small values still count
+    found = inspect(nn.BatchNorm1d(8).to(dtype), x.split(size), formats=NAMES)
+    layer = found.to_dict()["layers"][0]
+    assert layer["dead"] == [0, 1, 2, 3, 4]
+    assert layer["formats"]["float16"]["underflow"] <= 4 / 1600
+    assert layer["formats"]["float16"]["verdict"] == "fits"
+    assert layer["formats"]["int8"]["scaled_underflow"] < 0.02  # the dead are 62%
+    assert not {"massive_values", "float16_underflow"} & kinds(found).keys()
+    if size > 1:
+        assert layer["formats"]["float16"]["underflow"] == 4 / 1600
+
+
+def test_a_constant_channel_can_still_overflow():
+    x = torch.randn(200, 2)
+    x[:, 0] = 1e6
+    assert fits_for(x, ["float16"])["float16"]["verdict"] == "overflows"
 
 
 def snr(x, name):

@@ -24,8 +24,15 @@ def page(found):
 
 
 def test_the_page_opens_with_findings_and_has_two_charts_a_layer(page):
-    assert page.index("Outliers sway") < page.index("<table") < page.index("<svg")
+    assert page.index("Outliers dominate") < page.index("<table") < page.index("<svg")
     assert page.count("<svg") == 4
+
+
+def test_layers_share_one_drawing_of_their_axes(page):
+    shared = re.findall(r'<use href="#(.*?)"/>', page)
+    assert len(shared) == 2
+    assert all(page.count(f'<g id="{name}">') == 1 for name in shared)
+    assert page.count(">density</text>") == 1
 
 
 def test_the_page_is_self_contained(page):

@@ -76,7 +76,7 @@ def test_a_value_that_z_hides_is_plain_in_summary_and_page():
     assert record["layers"][0]["max_z"] < 10
     assert told["title"].startswith("A value of 2,835 where the median size is 0.")
     assert "the input of layer 1: channel 5 at position 2 of input 3" in told["text"]
-    assert re.search(r"layer 1 input +input 3 +2 +5 +2,835 ", str(found))
+    assert told["title"] in str(found)
     assert "<b>2,835</b>, in channel 5 at position 2 of input 3" in render_inspection(record)
 
 
@@ -95,18 +95,18 @@ def test_a_model_without_batch_norms_hears_nothing_of_filters():
     assert not re.search("convert|filter|threshold", page, re.IGNORECASE)
 
 
-def test_linear_layers_follow_the_norms_unless_there_are_batch_norms():
+def test_linear_layers_are_watched_in_order_of_use_unless_there_are_batch_norms():
     def names(model, batch):
         record = inspect(model, [batch]).to_dict()
         assert all("output" in layer["tensors"] for layer in record["layers"])
         return [layer["name"] for layer in record["layers"]] + record["layers_not_run"]
 
     model = nn.Sequential(Conv1D(8, 4), nn.LayerNorm(8), nn.Linear(8, 3))
-    assert names(model, torch.randn(5, 6, 4)) == ["1", "0", "2"]
+    assert names(model, torch.randn(5, 6, 4)) == ["0", "1", "2"]
     assert names(nn.Linear(4, 4), torch.randn(5, 4)) == [""]
     assert names(small_net(), torch.randn(2, 3, 8, 8)) == ["1", "5"]
     block = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
-    assert names(block, torch.randn(5, 6, 4)) == ["norm1", "norm2", "linear1", "linear2"]
+    assert names(block, torch.randn(5, 6, 4)) == ["norm1", "linear1", "linear2", "norm2"]
 
 
 def test_a_gradient_that_comes_after_the_next_forward_pass_keeps_its_input():

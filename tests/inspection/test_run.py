@@ -62,6 +62,16 @@ def test_looking_changes_nothing(train):
     np.testing.assert_equal(np.random.get_state()[1:3], states[2])
 
 
+def test_a_model_offloaded_to_disk_gives_the_same_record(tmp_path):
+    from accelerate import disk_offload
+
+    model, batches = small_net().eval(), planted_batches()
+    expected = inspect(model, batches).to_dict()
+    disk_offload(model, tmp_path, execution_device="cpu")
+    assert model[0].weight.is_meta
+    assert inspect(model, batches).to_dict() == expected
+
+
 def test_a_lazy_norm_keeps_fresh_statistics():
     norm = nn.LazyBatchNorm2d()
     inspect(norm, [5 + x for x in gaussian_batches()], train=True)

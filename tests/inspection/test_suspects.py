@@ -8,7 +8,7 @@ from torch import nn
 
 from tests.inspection.helpers import gaussian_batches, kinds
 from trimnorm.inspection import inspect
-from trimnorm.inspection.measure import screen
+from trimnorm.inspection.measure import suspects
 from trimnorm.inspection.reporting.page import render_inspection
 
 MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).view(2, 3, 1, 1)
@@ -45,9 +45,10 @@ def test_suspects_do_not_depend_on_the_batches_which_are_read_once(size, dtype):
 
 def test_sizes_are_over_the_typical_one():
     x = spoiled_images().double().nan_to_num()
-    sizes = x.square().mean((1, 2, 3)).sqrt()
+    by_channel = x.square().mean((2, 3)).sqrt()
+    sizes = (by_channel / by_channel.median(0).values).square().mean(1).sqrt()
     found = [each["size"] for each in suspects_in(spoiled_images().split(8))]
-    assert found == pytest.approx((sizes[[0, 17, 33]] / sizes.median()).tolist(), rel=0.02)
+    assert found == pytest.approx(sizes[[0, 17, 33]].tolist(), rel=0.02)
 
 
 def test_a_first_batch_that_is_wholly_bad_is_named_whole():
@@ -105,8 +106,54 @@ def test_a_fault_in_a_column_of_small_units_is_sized_by_that_column():
     x = noise(200, 4) * torch.tensor([1e5, 1e5, 1e5, 1])
     x[3, 3] = -9999
     (suspect,) = suspects_in([x])
-    assert (suspect["index"], suspect["reason"]) == (3, "too large")
-    assert suspect["size"] == pytest.approx(9999 / x[:, 3].abs().quantile(0.9).item(), rel=0.1)
+    assert [suspect[key] for key in ("index", "channel", "value")] == [3, 3, -9999]
+    assert suspect["size"] == pytest.approx(9999 / x[:, 3].abs().quantile(0.75).item(), rel=0.1)
+
+
+def raw_table(rows=4000):
+    """Columns in their own units: a skewed price, a budget with gaps, a year, flags and scores."""
+    z = noise(rows, 14).double()
+    x = torch.cat([z[:, :4], (z[:, 4:9] > 1).double(), (3 + z[:, 9:]).round()], 1)
+    x[:, 0], x[:, 1] = (9 + 1.5 * z[:, 0]).exp(), (16 + 2 * z[:, 1]).exp()
+    x[:, 2], x[:, 3] = 1_700_000_037 + z[:, 2], 6 + z[:, 3]
+    return x
+
+
+@pytest.mark.parametrize("gap", [0.0, torch.nan])
+@pytest.mark.parametrize("share", [0, 0.1, 0.45, 0.9])
+def test_a_raw_table_has_no_suspect_but_a_typo_in_a_small_column(gap, share):
+    x = raw_table()
+    x[torch.rand(len(x)) < share, 1] = gap
+    x[77, 3] = 650
+    found = inspect(nn.Identity(), x.split(500), layers="*")
+    assert [(s["index"], s["channel"], s["value"]) for s in found.to_dict()["suspects"]] == [
+        (77, 3, 650)
+    ]
+    assert ("gaps" in kinds(found)) == (share > 0 and gap != 0)
+
+
+def test_a_column_with_many_gaps_is_reported_once_and_hides_no_other_fault():
+    x = noise(1000, 4)
+    x[::2, 1] = torch.nan
+    x[3, 2], x[5, 1], x[7] = torch.nan, torch.inf, torch.nan
+    found = inspect(nn.Linear(4, 2), [x])
+    record = found.to_dict()
+    assert record["screening"]["gaps"] == [{"channel": 1, "share": 0.5}]
+    assert [(s["index"], s["channel"]) for s in record["suspects"]] == [(3, 2), (5, 1), (7, 0)]
+    assert "channel 1 in 50%" in str(found)
+
+
+@pytest.mark.parametrize("time", [10, 12, 50])
+@pytest.mark.parametrize("layer", [nn.Linear, nn.LSTM, nn.Conv1d])
+def test_one_loud_feature_of_a_sequence_is_named_in_either_layout(layer, time):
+    x = noise(200, time, 12) * torch.logspace(0, 4, 12)
+    x[::40, :, 1] *= 200
+    model = nn.Conv1d(12, 4, 1) if layer is nn.Conv1d else layer(12, 4)
+    found = inspect(model, (x.mT if layer is nn.Conv1d else x).split(50), layers="*").to_dict()
+    assert [(s["index"], s["channel"]) for s in found["suspects"]] == [
+        (index, 1) for index in range(0, 200, 40)
+    ]
+    assert abs(found["suspects"][0]["value"]) == x[0, :, 1].abs().max()
 
 
 def test_a_detectors_images_may_differ_in_size_and_colour():
@@ -119,7 +166,7 @@ def test_sequences_may_differ_in_length():
     batches = [x.view(8, 12, 16)[:, : 12 - i // 2] for i, x in enumerate(spoiled_images().split(8))]
     found = inspect(nn.LayerNorm(16), batches)
     assert {each["index"]: each["reason"] for each in found.to_dict()["suspects"]} == SPOILED
-    assert "SampleGuard(channel_dim=-1)" in kinds(found)["suspects"]["code"]
+    assert "add_guard(model, batches, channel_dim=-1)" in kinds(found)["suspects"]["code"]
 
 
 def test_inputs_are_judged_before_the_model_overwrites_them():
@@ -155,12 +202,12 @@ def test_odd_inputs_still_get_an_inspection(odd):
 
 def test_too_few_inputs_for_a_typical_size_can_still_be_not_finite():
     assert suspects_in([torch.tensor([[1.0, 2], [torch.inf, 3]])]) == [
-        {"index": 1, "id": None, "reason": "not finite", "size": None}
+        {"index": 1, "id": None, "reason": "not finite", "size": None, "channel": 0, "value": None}
     ]
 
 
 def test_data_past_what_is_held_are_judged_by_all_that_came_before(monkeypatch):
-    monkeypatch.setattr(screen, "MOST_HELD", 50)
+    monkeypatch.setattr(suspects, "MOST_HELD", 50)
     x = noise(400, 3, 4, 4)
     x[[3, *range(300, 350)]] *= 100
     found = suspects_in(x.split(64), ids=range(1000, 1400))
@@ -170,7 +217,7 @@ def test_data_past_what_is_held_are_judged_by_all_that_came_before(monkeypatch):
 
 
 def test_very_wide_rows_are_taken_as_one_channel(monkeypatch):
-    monkeypatch.setattr(screen, "MOST_CHANNELS", 100)
+    monkeypatch.setattr(suspects, "MOST_NUMBERS", 100)
     assert reasons_in(spoiled_images().flatten(1).split(8)) == SPOILED
 
 
@@ -188,7 +235,10 @@ def test_the_csv_has_every_suspect_and_runs_no_formula(found, tmp_path):
     found.save(tmp_path / "suspects.csv")
     with open(tmp_path / "suspects.csv", newline="", encoding="utf-8") as file:
         rows = list(csv.DictReader(file))
-    expected = [{key: str(x) for key, x in each.items()} for each in found.to_dict()["suspects"]]
+    expected = [
+        {key: "" if x is None else str(x) for key, x in each.items()}
+        for each in found.to_dict()["suspects"]
+    ]
     expected[0]["id"] = "'=1+1"
     assert rows == expected
     assert len(rows) == 62
@@ -204,6 +254,6 @@ def test_the_page_has_every_suspect_and_pictures_for_each_reason(found):
 
 
 def test_the_summary_has_each_reason_and_says_how_to_get_the_rest(found):
-    assert 'and 35 more; save("suspects.csv")' in str(found)
+    assert "more suspects; save a .csv file" in str(found)
     assert "café?[2J.png" in str(found)
     assert "café" in kinds(found)["nonfinite"]["text"]

@@ -1,34 +1,59 @@
-"""The JSON of an inspection and of a watcher, from the first release."""
+"""The JSON of an inspection and of a watcher, as each release wrote it."""
 
+import csv
 import html
 
 import pytest
 
-from tests.release.stored import V1, read_json, stored_part
+from tests.release.stored import V1, V1_EXTENDED, read_json, stored_part, unpack
 from trimnorm.errors import UserError
 from trimnorm.inspection import Inspection
 
-pytestmark = pytest.mark.parametrize("name", ["inspection.json", "watcher.json"])
+NAMES = ["inspection.json", "watcher.json"]
 
 
-def test_every_figure_is_read_and_saved_again(tmp_path, name):
-    stored, found = read_json(V1 / name), Inspection.load(V1 / name)
-    found.save(tmp_path / name)
-    for now in found.to_dict(), Inspection.load(tmp_path / name).to_dict():
+@pytest.fixture(scope="module")
+def extended(tmp_path_factory):
+    return unpack("results", tmp_path_factory.mktemp("results"), V1_EXTENDED)
+
+
+@pytest.fixture(params=[(release, name) for release in ("first", "extended") for name in NAMES])
+def path(request, extended):
+    release, name = request.param
+    return (V1 if release == "first" else extended) / name
+
+
+def test_every_figure_is_read_and_saved_again(path, tmp_path):
+    stored, found = read_json(path), Inspection.load(path)
+    found.save(tmp_path / "again.json")
+    for now in found.to_dict(), Inspection.load(tmp_path / "again.json").to_dict():
         assert stored_part(now, stored) == stored | {"format_version": now["format_version"]}
 
 
-def test_no_empty_list_of_suspects_passes_for_a_clean_bill(tmp_path, name):
-    with pytest.raises(UserError, match="inspect the model again"):
-        Inspection.load(V1 / name).save(tmp_path / "suspects.csv")
-
-
-def test_summary_and_page_give_every_finding(tmp_path, name):
-    stored, found = read_json(V1 / name), Inspection.load(V1 / name)
+def test_the_page_gives_every_finding_and_the_summary_every_warning(path, tmp_path):
+    stored, found = read_json(path), Inspection.load(path)
     found.save(tmp_path / "page.html")
     page = html.unescape((tmp_path / "page.html").read_text(encoding="utf-8"))
     assert "<svg" in page
-    assert stored["findings"]
-    for finding in stored["findings"]:
-        assert finding["text"] in page
-        assert finding["text"] in " ".join(str(found).split())
+    assert all(finding["text"] in page for finding in stored["findings"])
+    warnings = [each for each in stored["findings"] if each["level"] in ("warn", "bad")]
+    assert warnings
+    assert all(finding["title"] in str(found) for finding in warnings)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_inputs_that_were_never_checked_do_not_pass_for_sound(tmp_path, name):
+    found = Inspection.load(V1 / name)
+    assert found.to_dict()["suspects"] is None
+    with pytest.raises(UserError, match="inspect the model again"):
+        found.save(tmp_path / "suspects.csv")
+
+
+def test_the_suspects_are_those_that_the_release_listed(extended, tmp_path):
+    Inspection.load(extended / "inspection.json").save(tmp_path / "suspects.csv")
+    now, stored = (
+        list(csv.DictReader((folder / "suspects.csv").read_text(encoding="utf-8").splitlines()))
+        for folder in (tmp_path, extended)
+    )
+    assert stored
+    assert now == [row | {"channel": "", "value": ""} for row in stored]

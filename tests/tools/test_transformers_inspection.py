@@ -1,11 +1,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 from tests.inspection.padding import assert_same_figures
 from trimnorm import inspect
-
-transformers = pytest.importorskip("transformers")
 
 SIZES = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 TEXT = SIZES | {"vocab_size": 99, "intermediate_size": 24}

@@ -56,17 +56,23 @@ def inspect(
     from trimnorm.datasets.examples import Feed
     from trimnorm.formats.catalog import USUAL_FORMATS
     from trimnorm.inspection.command import report_inspection
-    from trimnorm.inspection.result import checked_destination
+    from trimnorm.inspection.result import Inspection
     from trimnorm.simulation.command import report_simulation
     from trimnorm.simulation.rounder import checked_scheme
     from trimnorm.study.training.trained import load_subject
 
-    destinations = [checked_destination(path) for path in out or [Path("inspection.html")]]
+    destinations = list(map(Inspection.check_destination, out or ["inspection.html"]))
     scheme = checked_scheme(simulate, simulate, "best", None)
     narrow = scheme.weights
     subject = load_subject(model, weights, data, Feed(batch_size, limit), device)
     formats = [*USUAL_FORMATS, narrow.name] if narrow and narrow.is_integer else USUAL_FORMATS
-    options = {"threshold": threshold, "layers": layers or None, "train": train}
-    found = report_inspection(subject, destinations, formats=formats, **options)
+    found = report_inspection(
+        subject,
+        destinations,
+        threshold=threshold,
+        layers=layers or None,
+        train=train,
+        formats=formats,
+    )
     if narrow is not None:
         report_simulation(subject, scheme, found, destinations)

@@ -3,11 +3,10 @@
 import csv
 import io
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 
-def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> str:
-    """A value that is missing or None leaves its cell empty."""
+def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, object]]) -> str:
+    """Write a header and rows as CSV. A value that is missing or None leaves its cell empty."""
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(map(_as_cell, columns))
@@ -15,7 +14,7 @@ def csv_text(columns: Sequence[str], rows: Iterable[Mapping[str, Any]]) -> str:
     return text.getvalue()
 
 
-def _as_cell(value: Any) -> Any:
+def _as_cell(value: object) -> object:
     """Keep a spreadsheet from running text that looks like a formula."""
     if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
         return f"'{value}"

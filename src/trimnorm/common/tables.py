@@ -5,7 +5,7 @@
 
 import io
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:  # rich loads on use, since `import trimnorm` comes here for `status`
     from rich.console import Console
@@ -20,6 +20,8 @@ _UNLIMITED = 10_000  # columns
 
 @dataclass(frozen=True)
 class Cell:
+    """One cell or heading of a `Table`."""
+
     text: str
     style: str = ""  # classes of style.css
     detail: str = ""  # smaller, under the text
@@ -29,7 +31,7 @@ class Cell:
 
 @dataclass(frozen=True)
 class Table:
-    """The first cell of a row names it. A heading's style applies to its whole column."""
+    """Rows of cells, each named by its first. A heading's style applies to its whole column."""
 
     title: str
     headings: list[Cell]
@@ -37,31 +39,32 @@ class Table:
 
 
 def numeric(heading: str) -> Cell:
+    """Make the heading of a column of numbers, which are aligned on the right."""
     return Cell(heading, "num")
 
 
 def printable(text: str, replacement: str = " ") -> str:
-    """Names come from users and their files, and must not steer the terminal."""
+    """Replace control characters, so that a user's names cannot steer the terminal."""
     return "".join(character if character.isprintable() else replacement for character in text)
 
 
 def styled(text: str, classes: str = "") -> "Text":
+    """Turn text into rich's, never read as markup, in the colours of these `Cell` styles."""
     from rich.text import Text
 
     return Text(printable(text), " ".join(filter(None, map(_STYLES.get, classes.split()))))
 
 
 def print_line(console: "Console", text: str) -> None:
-    """Never broken, so that a path in it can be copied."""
+    """Print one line without wrapping it, so that a path in it can be copied."""
     console.print(styled(text), soft_wrap=True)
 
 
 def print_table(table: Table, console: "Console") -> None:
-    from rich import box
-
+    """Print a table under its title, fitted to the console's width."""
     if table.title:
         console.print(styled(table.title, "best"))
-    grid = _grid(table, box=box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    grid = _grid(table, ruled=True)
     unlimited = console.options.update_width(_UNLIMITED)
     if console.measure(grid, options=unlimited).maximum > console.width:
         # Headings break first. Left alone, rich folds the widest column, which holds the names.
@@ -73,19 +76,22 @@ def print_table(table: Table, console: "Console") -> None:
 
 
 def table_lines(table: Table) -> list[str]:
-    """For a `repr`, which knows no terminal: no title, no colour and no wrapping."""
+    """Lay out a table as plain lines for a `repr`: without its title, colour or wrapping."""
     from rich.console import Console
 
     text = io.StringIO()
     plain = Console(file=text, width=_UNLIMITED, color_system=None, force_jupyter=False)
-    plain.print(_grid(table, box=None))
+    plain.print(_grid(table, ruled=False))
     return [line.rstrip() for line in text.getvalue().splitlines()]
 
 
-def _grid(table: Table, **look: Any) -> "Grid":
+def _grid(table: Table, *, ruled: bool) -> "Grid":
+    """Build rich's table, if `ruled` with a line under the headings."""
+    from rich.box import SIMPLE_HEAD
     from rich.table import Table as Grid
 
-    grid = Grid(pad_edge=False, **look)
+    box = SIMPLE_HEAD if ruled else None
+    grid = Grid(box=box, pad_edge=False, show_edge=False, collapse_padding=ruled)
     for heading in table.headings:
         right = "num" in heading.style
         grid.add_column(

@@ -1,111 +1,98 @@
-"""What an inspection found, and the ways to look at it."""
+"""`Inspection`, which `inspect` and a watcher return."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from os import PathLike
-from pathlib import Path
-from typing import Any, Self, cast
+from typing import Annotated, Self
 
 from trimnorm.common.spreadsheet import csv_text
 from trimnorm.errors import UserError
-from trimnorm.inspection.record import FORMAT_VERSION, Record, Suspect
-from trimnorm.inspection.reporting.text import summarise
-from trimnorm.report.page import in_frame, save_text
+from trimnorm.inspection.record import CHANNEL_LISTS, FORMAT_VERSION, Record, Suspect, tensors_of
+from trimnorm.inspection.reporting.summary import summarise
+from trimnorm.report.result import Result, read_record
+
+MOST_SAVED_NUMBERS = 300_000  # in a JSON file's lists by channel; GPT-2 has two million
 
 
-class Inspection:
-    """`print` it for a summary, `save` it for the page, or show it in a notebook."""
+class Inspection(Result[Record]):
+    """The suspect inputs, each layer's outliers, and how each number format fits.
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
-        self._file: str | PathLike[str] | None = None
+    `print` it for what calls for action, in at most 30 lines. A notebook shows the whole page.
+    `save` writes the page (.html), the figures (.json) or the suspects (.csv), and `to_dict` gives
+    the figures, whose keys `trimnorm.inspection.record` declares.
+
+    A JSON file holds at most 300,000 numbers in its lists by channel. Past that it rounds them to
+    five digits and leaves out the lists that do not fit: outputs' and gradients' before inputs',
+    and the widest first. The summary and the page need none of them, and `to_dict` has them all.
+
+    Example:
+        >>> found = trimnorm.inspect(model, batches)
+        >>> found.save("suspects.csv")
+        >>> found.to_dict()["suspects"][0]
+        {'index': 41, 'id': None, 'reason': 'too large', 'size': 6120.5, 'channel': 2, 'value': -9999.0}
+    """  # noqa: E501
+
+    noun = "inspection"
+    suffixes = (*Result.suffixes, ".csv")
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
-        """Read back what `save` wrote as JSON."""
-        try:
-            record = json.loads(Path(path).expanduser().read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
-            raise UserError(f"cannot read {path} as an inspection's JSON: {error}") from error
-        fields = {"format_version", "findings", "layers"}
-        if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
-            raise UserError(f"{path} has no format_version; give a .json file that save() wrote")
-        if record["format_version"] > FORMAT_VERSION:
-            raise UserError(
-                f"{path} has format_version {record['format_version']}, but this release reads "
-                f"up to {FORMAT_VERSION}; upgrade trimnorm"
-            )
-        if not fields <= record.keys():
-            raise UserError(f"{path} is not an inspection; give a .json file that save() wrote")
-        found = cls(cast(Record, record))
-        found._file = path
-        with found._blaming_the_file():
-            summarise(found._record)
-            json.dumps(record, allow_nan=False)
-        return found
+        """Read a JSON file that `save` wrote, in this release or an earlier one.
 
-    def to_dict(self) -> dict[str, Any]:
-        """A copy of every figure, as JSON's types. None stands for a number that is not finite."""
-        return _copied(self._record)
+        Args:
+            path: The file.
 
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write a self-contained page (.html), the figures (.json), or the suspects (.csv)."""
-        path = checked_destination(path)
-        writers = {".json": self._json, ".csv": self._suspects_csv}
-        save_text(path, writers.get(path.suffix.lower(), self._page)())
+        Returns:
+            The inspection, to print, show or save again.
 
-    def __repr__(self) -> str:
+        Example:
+            >>> Inspection.load("found.json").save("found.html")
+        """
+        from pydantic import Discriminator
+
+        from trimnorm.migrations.inspections import upgrade_inspection
+
+        schema = Annotated[Record, Discriminator("mode")]
+        return cls(read_record(path, schema, FORMAT_VERSION, upgrade_inspection))  # type: ignore[arg-type]
+
+    def _summary(self) -> str:
         return summarise(self._record)
-
-    def _repr_html_(self) -> str:
-        return in_frame(self._page(), "trimnorm inspection")
-
-    def _json(self) -> str:
-        return json.dumps(self._record, allow_nan=False)
-
-    def _suspects_csv(self) -> str:
-        if "suspects" not in self._record:
-            raise UserError(
-                f"{self._file} is from a release without suspects; inspect the model again"
-            )
-        with self._blaming_the_file():
-            return csv_text(list(Suspect.__annotations__), self._record["suspects"])
 
     def _page(self) -> str:
         from trimnorm.inspection.reporting.page import render_inspection  # loads matplotlib
 
-        with self._blaming_the_file():
-            return render_inspection(self._record)
+        return render_inspection(self._record)
 
-    @contextmanager
-    def _blaming_the_file(self) -> Iterator[None]:
-        """A damaged record can fail in any way, and some of it is read only by the page."""
-        try:
-            yield
-        except Exception as error:
-            if self._file is None:
-                raise
-            raise UserError(
-                f"{self._file} is damaged ({type(error).__name__}: {error}); "
-                "give a .json file as save() wrote it, or inspect the model again"
-            ) from error
+    def _file_text(self, suffix: str) -> str:
+        if suffix == ".json":
+            return json.dumps(_abridged(self._record), allow_nan=False, separators=(",", ":"))
+        if suffix != ".csv":
+            return self._page()
+        if self._record["suspects"] is None:
+            raise UserError("this file's inputs were not checked; inspect the model again")
+        return csv_text(list(Suspect.__annotations__), self._record["suspects"])
 
 
-def checked_destination(path: str | PathLike[str]) -> Path:
-    path = Path(path).expanduser()
-    if path.suffix.lower() not in (".html", ".htm", ".json", ".csv") or path.is_dir():
-        raise UserError(
-            f"cannot save an inspection as {path}; name a .html or a .json file, "
-            "or a .csv for the suspects"
-        )
-    return path
+def _abridged(record: Record) -> Record:
+    """Return the record, or a copy whose lists by channel fit `MOST_SAVED_NUMBERS`."""
+    layers = [layer.copy() for layer in record["layers"]]
+    for layer in layers:
+        layer["tensors"] = {role: tensor.copy() for role, tensor in layer["tensors"].items()}
+    tensors = [
+        (role, tensor)
+        for layer in layers
+        for role, tensor in tensors_of(layer).items()
+        if "mean" in tensor  # it may come from a file
+    ]
+    room = MOST_SAVED_NUMBERS // len(CHANNEL_LISTS)
+    if sum(tensor["channels"] for _, tensor in tensors) <= room:
+        return record
 
-
-def _copied(value: Any) -> Any:
-    """Like deepcopy, but without visiting each of a few hundred thousand numbers."""
-    if isinstance(value, dict):
-        return {key: _copied(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_copied, value)) if value and isinstance(value[0], dict) else value.copy()
-    return value
+    for _, tensor in sorted(tensors, key=lambda each: (each[0] != "input", each[1]["channels"])):
+        room -= tensor["channels"]
+        for key in CHANNEL_LISTS:
+            values = tensor.pop(key)
+            if room >= 0:
+                tensor[key] = [value and float(f"{value:.5g}") for value in values]
+    abridged = record.copy()
+    abridged["layers"] = layers
+    return abridged

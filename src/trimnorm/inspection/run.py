@@ -1,121 +1,145 @@
-"""`inspect`: run a model over batches, and leave no trace."""
+"""`inspect`: run a model over batches and measure it, without changing it."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.backends import mha
 
 from trimnorm.common import hooks
+from trimnorm.common.batches import (
+    Forward,
+    call_model,
+    check_batches,
+    evaluating,
+    split_batch,
+    state_kept,
+)
 from trimnorm.common.layer_patterns import Layers
 from trimnorm.errors import UserError
 from trimnorm.formats.catalog import USUAL_FORMATS
 from trimnorm.inspection.findings import judge
 from trimnorm.inspection.measure.collector import Collector
-from trimnorm.inspection.measure.guards import guard_of
-from trimnorm.inspection.measure.hooks import watch_layer
-from trimnorm.inspection.measure.masks import padded_inputs
-from trimnorm.inspection.measure.origin import NonFiniteOrigin, input_peaks
-from trimnorm.inspection.measure.portraits import Portraits
-from trimnorm.inspection.measure.samples import file_names, inputs_of, labels_of, listed_ids
-from trimnorm.inspection.measure.screen import Screen, Sketch, sketch
+from trimnorm.inspection.measure.layers import hook_layers
+from trimnorm.inspection.measure.nonfinite import NonFiniteFinder
+from trimnorm.inspection.measure.samples import as_labels, as_list, file_names, find_inputs
+from trimnorm.inspection.measure.suspects import Screener, describe_guard, find_guard, has_nonfinite
+from trimnorm.inspection.record import InspectRecord
 from trimnorm.inspection.result import Inspection
-from trimnorm.layers import SampleGuard
-from trimnorm.surgery.batches import Forward, check_batches, run_batches, state_kept
 
 
 def inspect(
     model: nn.Module,
-    batches: Iterable[Any],
+    batches: Iterable[object],
     threshold: float = 4.0,
     *,
     layers: Layers = None,
     forward: Forward | None = None,
     train: bool = False,
-    ids: Sequence[Any] | None = None,
+    ids: Sequence[object] | None = None,
     formats: Iterable[str] = USUAL_FORMATS,
 ) -> Inspection:
     """Find the suspect inputs, the model's outliers, and the number formats that fit it.
 
+    Afterwards the model's buffers and modes and the random state are as they were, also after an
+    exception. No activation is kept, so memory levels off however many batches there are.
+
     Args:
-        batches: tensors, dicts of the model's arguments, or tuples of (inputs, labels, ids) of
-            which only the first is needed. Padding that an `attention_mask` marks is left out.
-        threshold: a value further than this many deviations from its channel's mean is an outlier.
-        layers: patterns for the layers' names or types, or a function of (name, module).
-            By default all norm layers, and in a model without batch norms the linear ones too.
-        forward: called as `forward(model, batch)`, for batches of any other kind.
-        train: run in train mode. The running statistics still stay as they are.
-        ids: a name for each input, in the order seen.
-        formats: the number formats to try.
+        model: Any module that takes hooks: not a scripted or an exported one.
+        batches: Tensors, dicts of the model's arguments, or tuples of (inputs, labels, ids) of
+            which only the first is needed. They are read once. Padding that a 2-D
+            `attention_mask` or `src_key_padding_mask` marks is left out of every figure; a
+            decoder's is marked by `decoder_attention_mask`, `tgt_key_padding_mask`, or the
+            trailing −100s of `labels`.
+        threshold: A value further than this many deviations from its channel's mean is an outlier.
+        layers: Patterns for the layers' names or types, such as "layer4.*" or "Conv2d", or a
+            function of (name, module). By default all norm layers, and in a model without batch
+            norms the linear ones too.
+        forward: Called as `forward(model, batch)`, for batches of any other kind. Suspects are
+            still sought in the batch as it comes.
+        train: Run in train mode and not in eval mode.
+        ids: A name for each input, in the order seen. A `DataLoader` that reads an `ImageFolder`
+            in order gives file names by itself.
+        formats: The number formats to try: "int8", "int4", "float16", "bfloat16", and signed ones
+            of up to 8 exponent and 5 mantissa bits. By default seven, from float16 to float4.
+
+    Returns:
+        An `Inspection`, to print, save or show in a notebook.
+
+    Example:
+        >>> model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16))
+        >>> x = torch.randn(256, 8)
+        >>> x[41, 2] = -9999
+        >>> (suspect,) = trimnorm.inspect(model, x.split(64)).to_dict()["suspects"]
+        >>> suspect["index"], suspect["channel"], suspect["value"]
+        (41, 2, -9999.0)
     """
     collector = Collector(model, layers, threshold, formats)
-    origin, tracker = NonFiniteOrigin(collector), collector.masks
-    screen, portraits = Screen(), Portraits()
-    shapes: set[torch.Size | None] = set()  # None for inputs that are no plain tensor
-    guarded = any(isinstance(module, SampleGuard) for module in model.modules())
+    masks, nonfinite, screener = collector.masks, NonFiniteFinder(collector), Screener(model)
     check_batches(batches)
-    names = file_names(batches) if ids is None else listed_ids(ids)
+    all_ids = file_names(batches) if ids is None else as_list(ids)
+    guard = find_guard(model)
+    shapes: set[torch.Size | None] = set()  # of one input; None where a batch is no plain tensor
 
-    def collected() -> Iterator[Any]:
-        for batch in batches:
-            parts = list(batch) if isinstance(batch, tuple | list) else [batch]
-            inputs = inputs_of([batch] if forward else parts[:1])
-            first = collector.inputs
-            collector.start_batch(first, None if inputs is None else len(inputs))
-            tracker.start_batch(parts[0] if parts else None)
-            masks = tracker.of_inputs
-            # Before the model can overwrite them.
-            rows, peaks = sketch(inputs, masks), input_peaks(inputs, masks)
-            if rows is not None:
-                assert inputs is not None
-                portraits.add(inputs, first, Sketch.of(rows).span.cpu().numpy())
-                if len(shapes) < 2:
-                    shapes.add(inputs[0].shape if torch.is_tensor(parts[0]) else None)
-            yield batch
-            if padded_inputs(inputs, tracker.of_inputs) and not masks:  # `forward` gave a mask
-                masks = tracker.of_inputs
-                rows, peaks = sketch(inputs, masks), input_peaks(inputs, masks)
-            if not guarded:
-                origin.check_batch(peaks)
-            size = collector.batch_size
-            labels, own_ids = (labels_of(part, size) for part in [*parts, None, None][1:3])
-            if isinstance(batch, Mapping):
-                labels = labels_of(batch.get("labels"), size)
-            batch_ids = own_ids if names is None else names[first : first + size]
-            collector.finish_batch(inputs, labels, batch_ids)
-            if rows is not None:
-                screen.add(rows, first, batch_ids, bool(padded_inputs(inputs, masks)))
-
-    def see(name: str, role: str, x: Tensor, source: Any) -> None:
-        collector.add(name, role, x, tracker.of(x, source))
+    def observe(name: str, role: str, x: Tensor, source: object) -> None:
+        collector.add(name, role, x, masks.masks_for(x, source))
 
     with ExitStack() as stack:
         stack.enter_context(state_kept(model))
+        stack.enter_context(evaluating(model, train=train))
         # A transformer's fast path packs a padded batch, whose rows are then no longer inputs.
         stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
-        tracker.follow(stack)
-        for name, module in collector.layers.items():
-            watch_layer(stack, name, module, see)
+        masks.hook(stack)
+        hook_layers(stack, collector.layers, observe)
         for name, module in model.named_modules():
             if not isinstance(module, torch.jit.ScriptModule):
-                hooks.after(stack, module, partial(origin.check_layer, name, module))
-        run_batches(model, collected(), forward, train=train)
-        guard = guard_of(model, counted=True)
+                hooks.after(stack, module, partial(nonfinite.check_layer, name, module))
 
-    record = collector.record("train" if train else "eval")
+        for batch in batches:
+            parts, first, number = split_batch(batch), collector.inputs, collector.batches
+            inputs = find_inputs([batch if forward else parts.inputs])
+            collector.start_batch(first, None if inputs is None else len(inputs))
+            masks.start_batch(parts.inputs)
+            given_masks = masks.input_masks
+            summary = screener.summarise(inputs, given_masks)  # before the model can overwrite them
+            call_model(model, batch, forward)
+            if masks.input_masks and not given_masks:  # `forward` made a mask
+                summary = screener.summarise(inputs, masks.input_masks)
+
+            size = collector.batch_size or 0
+            batch_ids = (
+                as_labels(parts.ids, size) if all_ids is None else all_ids[first : first + size]
+            )
+            collector.finish_batch(inputs, as_labels(parts.targets, size), batch_ids)
+            if summary is not None and inputs is not None:
+                on_host = summary.cpu().numpy()
+                screener.add(on_host, first, batch_ids)
+                screener.draw_candidates(on_host, first, inputs)
+                # A layer is not to blame for what the batch held.
+                unexplained = nonfinite.first is None or nonfinite.first["batch"] == number
+                if unexplained and guard is None and has_nonfinite(on_host):
+                    nonfinite.first = {"layer": None, "tensor": "batch", "batch": number}
+                if len(shapes) < 2:
+                    shapes.add(inputs[0].shape if torch.is_tensor(parts.inputs) else None)
+        # `state_kept` began the guard's counts afresh.
+        guard_figures = None if guard is None else describe_guard(guard, guard.counts)
+
+    if not collector.batches:
+        raise UserError("batches is empty; pass at least one batch (a generator runs only once)")
+    record: InspectRecord = {**collector.record(), "mode": "train" if train else "eval"}
     if not record["layers"]:
         raise UserError(
             f"none of the {len(collector.layers)} chosen layers was called with a floating-point "
             "tensor; choose layers that the forward pass calls as modules"
         )
-    record["suspects"], record["screening"] = screen.result()
-    record["thumbnails"] |= portraits.of(record["suspects"])
-    record["guard"] = guard
-    used_up = isinstance(batches, Iterator)
-    record["plain_batches"] = forward is None and len(shapes) == 1 and None not in shapes
-    record["plain_batches"] &= not used_up
-    return Inspection(judge({**record, "first_nonfinite": origin.found}))
+    suspects, record["screening"] = screener.result()
+    record["suspects"], record["guard"] = suspects, guard_figures
+    record["thumbnails"] |= screener.thumbnails_of(suspects)
+    record["first_nonfinite"] = nonfinite.first
+    rereadable = forward is None and not isinstance(batches, Iterator)
+    record["plain_batches"] = rereadable and len(shapes) == 1 and None not in shapes
+    judge(record)
+    return Inspection(record)

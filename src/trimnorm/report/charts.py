@@ -1,4 +1,4 @@
-"""One look for every chart, as inline SVG whose text stays text.
+"""Charts in one style, drawn by matplotlib as inline SVG whose text stays text.
 
 with chart() as axes:
     draw_lines(axes, [Line("control", steps, losses, style=0)])
@@ -8,18 +8,21 @@ with chart() as axes:
 import io
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import matplotlib
+import matplotlib.style
 import numpy as np
 from markupsafe import Markup
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
+
+Keywords = dict[str, Any]  # for one of matplotlib's functions
 
 INK, MUTED, GRID = "#1c2330", "#5b6575", "#e4e7ec"
 # Dark enough to serve as label text on white, and distinct under the common colour deficiencies.
@@ -29,8 +32,8 @@ MARKERS = ("o", "s", "^", "D", "v", "P", "X", "<", ">")
 FONTS = "'DejaVu Sans', Verdana, sans-serif"
 LABEL_POINTS = 9.0
 
-_LONGEST_LABEL = 34
-_STYLE: Any = {
+_ELEMENT = Markup('<div class="chart" role="img" aria-label="{}">{}</div>')
+_STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "trimnorm",  # the same records give the same bytes
     "text.parse_math": False,  # a "$" in a user's name is a dollar sign
@@ -60,39 +63,79 @@ class Line:
     y: Sequence[float]
     low: Sequence[float] | None = None
     high: Sequence[float] | None = None
-    style: int = 0
+    style: int = 0  # the argument of `line_style`
 
 
 @contextmanager
-def chart(width: float = 6.0, height: float = 3.3, style: Any = ()) -> Iterator[Axes]:
-    """Axes in the house style, sized in inches. Call `to_svg` before leaving the block."""
-    with matplotlib.rc_context(), warnings.catch_warnings():
-        matplotlib.rcdefaults()
-        matplotlib.rcParams.update(_STYLE | dict(style))
+def chart(
+    width: float = 6.0, height: float = 3.3, style: Mapping[str, object] | None = None
+) -> Iterator[Axes]:
+    """Make axes in the project's style, whatever the user's own matplotlib settings are.
+
+    Call `to_svg` or `small_multiples` before leaving the block.
+
+    Args:
+        width: Of the figure, in inches.
+        height: Of the figure, in inches.
+        style: Further `rcParams`.
+    """
+    settings = {**_STYLE, **(style or {})}
+    with matplotlib.style.context(settings, after_reset=True), warnings.catch_warnings():
         # The browser draws the text, with whichever font has the glyph.
         warnings.filterwarnings("ignore", message="Glyph .* missing")
-        figure = Figure(figsize=(width, height))
-        yield figure.add_subplot()
+        yield Figure(figsize=(width, height)).add_subplot()
 
 
 def to_svg(axes: Axes, description: str) -> Markup:
-    """The chart as an element of a page; `description` is what a screen reader says."""
-    text = io.StringIO()
-    figure = axes.figure
+    """Return the chart as an element of a page. `description` is what a screen reader says."""
+    return _ELEMENT.format(description, Markup(_render(axes, crop=True)))
+
+
+def small_multiples(
+    axes: Axes, name: str, panels: Iterable[tuple[str, Sequence[Artist]]]
+) -> Iterator[Markup]:
+    """Draw many charts that differ only in their data, many times faster than `to_svg` would.
+
+    Ticks and text take nearly all of matplotlib's time. So the axes are drawn once, into the
+    first chart, and the later charts refer to that drawing.
+
+    Args:
+        axes: With their limits, labels, legend and margins set. They are used up.
+        name: An id for the shared drawing, unique within the page.
+        panels: For each chart, what a screen reader says, and its artists in data coordinates.
+
+    Yields:
+        An element for each chart. They must all go on one page.
+    """
+    axes.figure.set_gid(name)
+    svg = _render(axes, crop=False)
+    background = svg[svg.index(">") + 1 : svg.rindex("</svg>")]
+    axes.figure.set_gid("data")
+    axes.figure.set_frameon(False)
+    axes.set_visible(False)
+    for description, artists in panels:
+        for artist in artists:
+            artist.set(transform=axes.transData, clip_box=axes.bbox)
+            axes.figure.add_artist(artist)
+        opening, data = _render(axes, crop=False).split(">", 1)
+        yield _ELEMENT.format(description, Markup(f"{opening}>{background}{data}"))
+        background = f'<use href="#{name}"/>'
+        for artist in artists:
+            artist.remove()
+
+
+def _render(axes: Axes, *, crop: bool) -> str:
+    """Return the figure's <svg> element, cropped to what it shows if asked."""
+    text, figure = io.StringIO(), axes.figure
     assert isinstance(figure, Figure)
     no_metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-    figure.savefig(text, format="svg", bbox_inches="tight", metadata=no_metadata)
+    figure.savefig(text, format="svg", bbox_inches="tight" if crop else None, metadata=no_metadata)
     svg = text.getvalue()
-    svg = svg[svg.index("<svg") :].replace("'DejaVu Sans', sans-serif", FONTS)
-    return as_element(Markup(svg), description)
+    return svg[svg.index("<svg") :].replace("'DejaVu Sans', sans-serif", FONTS)
 
 
-def as_element(svg: Markup, description: str) -> Markup:
-    return Markup('<div class="chart" role="img" aria-label="{}">{}</div>').format(description, svg)
-
-
-def line_style(index: int) -> dict[str, Any]:
-    """Keywords for `Axes.plot`; only 0 is black. Dash and marker alone tell 36 lines apart."""
+def line_style(index: int) -> Keywords:
+    """Return keywords for `Axes.plot`. Only 0 is black; dash and marker tell 36 lines apart."""
     return {
         "color": COLOURS[1 + (index - 1) % (len(COLOURS) - 1)] if index else INK,
         "linestyle": DASHES[index % len(DASHES)],
@@ -113,7 +156,7 @@ def log_axis(axes: Axes, which: str = "y") -> None:
     axis.set_minor_formatter("")
 
 
-def shorten(label: str, longest: int = _LONGEST_LABEL) -> str:
+def shorten(label: str, longest: int = 34) -> str:
     """Cut the middle out of a label that would crowd out its chart."""
     if len(label) <= longest:
         return label
@@ -122,19 +165,31 @@ def shorten(label: str, longest: int = _LONGEST_LABEL) -> str:
 
 
 def draw_lines(axes: Axes, lines: Sequence[Line], *, log: bool = False) -> None:
-    """Draw the curves and name each in the right margin. Set any x scale first."""
+    """Draw the curves, and name each in the right margin. Set any x scale first."""
     ends = []
     for line in lines:
-        if drawn := [y for y in line.y if math.isfinite(y)]:
+        if finite := [y for y in line.y if math.isfinite(y)]:
             draw_line(axes, line, line_style(line.style))
-            ends.append((drawn[-1], line))
+            ends.append((finite[-1], line))
     if log:
         log_axis(axes)
-    _label_ends(axes, sorted(ends, key=lambda end: end[0]))
+    axes.autoscale_view()
+
+    ends.sort(key=lambda end: end[0])
+    to_height = axes.transScale + axes.transLimits
+    wanted = [to_height.transform((axes.get_xlim()[1], y))[1] for y, _ in ends]
+    axes_points = axes.bbox.height * 72 / axes.figure.dpi
+    heights = spread(wanted, gap=1.25 * LABEL_POINTS / axes_points)
+    margin: Keywords = {"transform": axes.transAxes, "clip_on": False}
+    for (_, line), start, height in zip(ends, wanted, heights, strict=True):
+        style = line_style(line.style)
+        axes.plot([1, 1.035], [start, height], color=style["color"], linewidth=0.5, **margin)
+        axes.plot([1.035, 1.07, 1.105], [height] * 3, markevery=[1], **style, **margin)
+        axes.text(1.12, height, shorten(line.label), color=style["color"], va="center", **margin)
 
 
-def draw_line(axes: Axes, line: Line, style: dict[str, Any], markers: int = 10) -> Line2D:
-    """The line must have a finite point."""
+def draw_line(axes: Axes, line: Line, style: Keywords, markers: int = 10) -> Line2D:
+    """Draw one curve, which must have a finite point, with its band and up to `markers` markers."""
     drawn = np.flatnonzero(np.isfinite(line.y))
     # Staggered, so that lines which run together do not hide each other's markers.
     every = math.ceil(drawn.size / markers)
@@ -147,20 +202,6 @@ def draw_line(axes: Axes, line: Line, style: dict[str, Any], markers: int = 10) 
         if drawn.size == 1:  # a band without width
             axes.vlines(line.x, line.low, line.high, color=colour, alpha=0.25, linewidth=6)
     return curve
-
-
-def _label_ends(axes: Axes, ends: Sequence[tuple[float, Line]]) -> None:
-    axes.autoscale_view()
-    to_height = axes.transScale + axes.transLimits
-    wanted = [to_height.transform((axes.get_xlim()[1], y))[1] for y, _ in ends]
-    axes_points = axes.bbox.height * 72 / axes.figure.dpi
-    heights = spread(wanted, gap=1.25 * LABEL_POINTS / axes_points)
-    margin: dict[str, Any] = {"transform": axes.transAxes, "clip_on": False}
-    for (_, line), start, height in zip(ends, wanted, heights, strict=True):
-        style = line_style(line.style)
-        axes.plot([1, 1.035], [start, height], color=style["color"], linewidth=0.5, **margin)
-        axes.plot([1.035, 1.07, 1.105], [height] * 3, markevery=[1], **style, **margin)
-        axes.text(1.12, height, shorten(line.label), color=style["color"], va="center", **margin)
 
 
 def spread(wanted: Sequence[float], gap: float) -> list[float]:

@@ -12,6 +12,8 @@ from trimnorm.report import charts
 
 @dataclass(frozen=True)
 class LineChart:
+    """Curves over a common x axis."""
+
     name: tuple[str, ...]  # the words of its file's name
     title: str
     lines: Sequence[charts.Line]
@@ -22,10 +24,12 @@ class LineChart:
 
     @property
     def description(self) -> str:
+        """What a screen reader says of the chart."""
         return f"{self.title}, by {self.x_title}"
 
     @property
     def svg(self) -> Markup:
+        """The chart as an element of a page."""
         with charts.chart(5.2, 3.2) as axes:
             self.x_axis(axes)
             axes.set_xlabel(self.x_title)
@@ -36,6 +40,8 @@ class LineChart:
 
 @dataclass(frozen=True)
 class Interval:
+    """A mean with its confidence interval, if it has one, and the samples behind it."""
+
     label: str
     mean: float
     ends: tuple[float, float] | None
@@ -54,7 +60,7 @@ class IntervalChart:
     x_title: str
 
     def draw(self, axes: Axes, labels: Sequence[str], size: float = 1.0) -> float:
-        """`size` scales the marks. Returns the height that the rows need, in lines of text."""
+        """Draw the rows, with marks scaled by `size`; return their height in lines of text."""
         heights = np.array([label.count("\n") + 1.7 for label in labels])
         centres = heights.cumsum() - heights / 2
         axes.axvline(0, color=charts.INK, linewidth=size)
@@ -72,6 +78,7 @@ class IntervalChart:
 
     @property
     def svg(self) -> Markup:
+        """The chart as an element of a page."""
         with charts.chart(5.2, 0.45 + 0.3 * len(self.rows)) as axes:
             self.draw(axes, [charts.shorten(row.label) for row in self.rows])
             axes.set_xlabel(self.x_title)

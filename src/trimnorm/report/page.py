@@ -16,6 +16,8 @@ _TEMPLATES = Path(__file__).with_name("templates")
 
 @dataclass(frozen=True)
 class Figure:
+    """A chart and its caption, for the `show_figures` macro."""
+
     title: str
     svg: Markup
 
@@ -41,7 +43,7 @@ def render_page(template: Path, *, title: str, **context: object) -> str:
 
 
 def in_frame(page: str, title: str) -> str:
-    """The page for a notebook. A frame keeps the styles of each out of the other."""
+    """Wrap a page in a frame for a notebook, so that neither gets the other's styles."""
     style = "width: 100%; height: 48rem; border: 0"
     # Without a base of its own, its links would load the notebook inside it.
     source = html.escape(page.replace("<head>", '<head><base href="about:srcdoc">', 1))

@@ -8,9 +8,6 @@ import io
 import math
 import re
 import textwrap
-from collections.abc import Sequence
-from functools import cache
-from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -19,7 +16,7 @@ from matplotlib.textpath import text_to_path
 
 from trimnorm.common.tables import printable
 from trimnorm.report import charts
-from trimnorm.report.drawings import Chart, IntervalChart, LineChart
+from trimnorm.report.drawings import Chart, LineChart
 
 FORMATS = ("pdf", "svg")
 WIDTH = 3.3  # inches, as are the next four
@@ -45,18 +42,44 @@ _STYLE = {
 
 
 def printed(chart: Chart, suffix: str, creator: str) -> bytes:
-    """The same chart gives the same bytes."""
+    """Draw a chart for print. The same chart always gives the same bytes.
+
+    Args:
+        chart: What to draw.
+        suffix: One of `FORMATS`.
+        creator: For the file's metadata.
+
+    Returns:
+        The file's contents.
+    """
     with charts.chart(WIDTH, _HEIGHT, _STYLE) as axes:
         figure = axes.figure
         assert isinstance(figure, Figure)
-        text = _Text(embedded=suffix == "pdf")
+        labels = _LabelFitter(embedded=suffix == "pdf")
         if isinstance(chart, LineChart):
-            height = _draw_lines(chart, axes, text)
+            height = _draw_lines(chart, axes, labels)
         else:
-            height = _draw_intervals(chart, axes, text)
+            names = [labels.wrapped(row.label, _ROW_LABEL_WIDTH) for row in chart.rows]
+            lines = chart.draw(axes, names, size=0.7)
+            axes.locator_params(axis="x", nbins=4)
+            taken = max(_width(line, _SMALL) for name in names for line in name.split("\n"))
+            title = labels.wrapped(chart.x_title, WIDTH - taken - 0.25, _LARGE)
+            axes.set_xlabel(title)
+            height = 0.55 + 0.14 * title.count("\n") + _LINE * lines
         figure.set_size_inches(WIDTH, height)
         figure.draw_without_rendering()
-        _thin_ticks(axes)
+
+        # Hide each label of the x axis that would run into the one before it.
+        gap, end = 0.4 * _SMALL * figure.dpi / 72, -math.inf
+        low, high = axes.get_xlim()
+        for label in axes.get_xticklabels():
+            if low <= label.get_position()[0] <= high:
+                box = label.get_window_extent()
+                # Slanted labels end at their ticks, and need only the room of a line between them.
+                start = box.x1 - 3.5 * gap if label.get_rotation() else box.x0
+                label.set_visible(start > end + gap)
+                end = box.x1 if label.get_visible() else end
+
         date = "CreationDate" if suffix == "pdf" else "Date"
         metadata = {"Creator": creator, "Title": printable(chart.description), date: None}
         file = io.BytesIO()
@@ -70,20 +93,22 @@ class _Wrapper(textwrap.TextWrapper):
     wordsep_re = re.compile(r"(\s+|(?<==))")  # also after an =, rather than within its value
 
 
-class _Text:
+class _LabelFitter:
     """Fits users' labels to a width, in letters that the file can show."""
 
     def __init__(self, embedded: bool) -> None:
-        self._embedded = embedded  # else the viewer draws the text, in any font that has the letter
+        # Where the font is not embedded, the viewer draws each letter in any font that has it.
+        self._letters = get_font(findfont(_FONT)).get_charmap() if embedded else None
 
     def legible(self, text: str) -> str:
-        """Empty boxes would make different names look alike."""
+        """Write letters that the font lacks as codes; empty boxes would make names look alike."""
         return "".join(
-            letter if ord(letter) in _letters() or not self._embedded else f"[U+{ord(letter):04X}]"
-            for letter in printable(text)
+            x if self._letters is None or ord(x) in self._letters else f"[U+{ord(x):04X}]"
+            for x in printable(text)
         )
 
     def wrapped(self, text: str, width: float, size: float = _SMALL) -> str:
+        """Break text of `size` points into lines of at most `width` inches."""
         text = charts.shorten(self.legible(text), _LONGEST_LABEL)
         lines, letters = [text], len(text)
         while letters > 1 and (widest := max(_width(line, size) for line in lines)) > width:
@@ -93,17 +118,23 @@ class _Text:
         return "\n".join(lines)
 
 
-def _draw_lines(chart: LineChart, axes: Axes, text: _Text) -> float:
-    """Returns the height that the figure needs."""
+def _draw_lines(chart: LineChart, axes: Axes, text: _LabelFitter) -> float:
+    """Draw the curves with a legend below them, and return the figure's height in inches."""
     chart.x_axis(axes)
     ticks = [label.get_text() for label in axes.get_xticklabels()]
     if (legible := list(map(text.legible, ticks))) != ticks:
         axes.set_xticks(axes.get_xticks(), legible)
     lines = [line for line in chart.lines if any(map(math.isfinite, line.y))]
-    curves = [
-        charts.draw_line(axes, line, style, markers=len(line.x) if len(line.x) <= 12 else 6)
-        for line, style in zip(lines, _styles(lines), strict=True)
-    ]
+    # No two lines share a marker, filled or hollow, since a line of one point shows no dashes.
+    shapes, taken, curves = len(charts.MARKERS), set[int](), []
+    for line in lines:
+        choices = range(line.style, line.style + 2 * shapes)
+        index = next((one for one in choices if one % (2 * shapes) not in taken), line.style)
+        taken.add(index % (2 * shapes))
+        style = charts.line_style(index) | {"linewidth": 1.0, "markersize": 3.8}
+        if (index % shapes + index // shapes) % 2:
+            style["markerfacecolor"] = "white"
+        curves.append(charts.draw_line(axes, line, style, len(line.x) if len(line.x) <= 12 else 6))
     if chart.log:
         charts.log_axis(axes)
     axes.set_xlabel(text.wrapped(chart.x_title, WIDTH - 0.8, _LARGE))
@@ -129,49 +160,8 @@ def _draw_lines(chart: LineChart, axes: Axes, text: _Text) -> float:
     return _HEIGHT - 0.3 + sum(box.height for box in below if box) / axes.figure.dpi
 
 
-def _draw_intervals(chart: IntervalChart, axes: Axes, text: _Text) -> float:
-    labels = [text.wrapped(row.label, _ROW_LABEL_WIDTH) for row in chart.rows]
-    lines = chart.draw(axes, labels, size=0.7)
-    axes.locator_params(axis="x", nbins=4)
-    taken = max(_width(line, _SMALL) for label in labels for line in label.split("\n"))
-    title = text.wrapped(chart.x_title, WIDTH - taken - 0.25, _LARGE)
-    axes.set_xlabel(title)
-    return 0.55 + 0.14 * title.count("\n") + _LINE * lines
-
-
-def _styles(lines: Sequence[charts.Line]) -> list[dict[str, Any]]:
-    """No two share a marker, since a line of one point shows no dashes."""
-    shapes, styles = len(charts.MARKERS), []
-    taken: list[int] = []  # of the shapes, each filled and hollow
-    for line in lines:
-        choices = range(line.style, line.style + 2 * shapes)
-        index = next((one for one in choices if one % (2 * shapes) not in taken), line.style)
-        taken.append(index % (2 * shapes))
-        hollow = {"markerfacecolor": "white"} if (index % shapes + index // shapes) % 2 else {}
-        styles.append(charts.line_style(index) | {"linewidth": 1.0, "markersize": 3.8} | hollow)
-    return styles
-
-
-def _thin_ticks(axes: Axes) -> None:
-    """Hide each label of the x axis that would run into the one before it."""
-    gap, end = 0.4 * _SMALL * axes.figure.dpi / 72, -math.inf
-    low, high = axes.get_xlim()
-    for label in axes.get_xticklabels():
-        if low <= label.get_position()[0] <= high:
-            box = label.get_window_extent()
-            # Slanted labels end at their ticks, and need only the room of a line between them.
-            start = box.x1 - 3.5 * gap if label.get_rotation() else box.x0
-            label.set_visible(start > end + gap)
-            end = box.x1 if label.get_visible() else end
-
-
 def _width(line: str, size: float) -> float:
-    """In inches."""
+    """Measure a line of text at `size` points, in inches."""
     font = _FONT.copy()
     font.set_size(size)
     return text_to_path.get_text_width_height_descent(line, font, ismath=False)[0] / 72
-
-
-@cache
-def _letters() -> frozenset[int]:
-    return frozenset(get_font(findfont(_FONT)).get_charmap())

@@ -7,10 +7,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
-
+from trimnorm.common.files import write_file
 from trimnorm.errors import UserError
-from trimnorm.report.page import in_frame, save_text
+from trimnorm.report.page import in_frame
 
 RecordT = TypeVar("RecordT")
 Json = dict[str, Any]  # an object as `json.loads` returns it
@@ -63,7 +62,7 @@ class Result(ABC, Generic[RecordT]):
             >>> found.save("reports/found.html")
         """
         path = self.check_destination(path)
-        save_text(path, self._file_text(path.suffix.lower()))
+        write_file(path, self._file_text(path.suffix.lower()))
 
     @classmethod
     def check_destination(cls, path: str | PathLike[str]) -> Path:
@@ -116,9 +115,14 @@ def read_record(
     Raises:
         UserError: If the file is unreadable, damaged, of another kind, or from a later release.
     """
+    from pydantic import TypeAdapter, ValidationError  # `trimnorm bench` runs without it
+
+    def refuse(constant: str) -> None:
+        raise ValueError(f"it holds {constant}")
+
     remedy = "give a .json file as save() wrote it"
     try:
-        stored = json.loads(Path(path).expanduser().read_bytes())
+        stored = json.loads(Path(path).expanduser().read_bytes(), parse_constant=refuse)
     except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"cannot read {path} as JSON: {error}; {remedy}") from error
     if not isinstance(stored, dict) or not isinstance(stored.get("format_version"), int):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from trimnorm._torch import tree_map_only
 from trimnorm.common import hooks
 from trimnorm.errors import UserError
-from trimnorm.inspection.measure.selection import float_tensors
+from trimnorm.inspection.measure.layers import float_tensors
 from trimnorm.surgery.batches import Forward, run_batches
 
 FEW_BATCHES = 4

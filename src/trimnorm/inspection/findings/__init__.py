@@ -1,27 +1,27 @@
-"""From figures to findings in plain words, each with what to do about it."""
+"""Turn an inspection's figures into verdicts, and into findings in plain words."""
 
-from trimnorm.inspection.findings import formats, peaks, stability, suspects, tails
-from trimnorm.inspection.record import FORMAT_VERSION, Record
+from trimnorm.inspection.findings import formats, stability, suspects, tails
+from trimnorm.inspection.record import Record
 
-# Each takes the record and yields its findings, which are shown in this order.
+# Each takes the record and yields its findings, which are listed in this order.
 _RULES = (
     suspects.suspects,
+    suspects.gaps,
     stability.nonfinite,
     stability.spikes,
     suspects.spoiled_statistics,
-    peaks.massive_values,
+    formats.massive_values,
     tails.outliers,
-    tails.unjudged,
+    tails.unjudged_layers,
     tails.flat_channels,
     tails.causes,
-    formats.formats,
+    formats.format_fits,
 )
 
 
-def judge(record: Record) -> Record:
-    """The record with a verdict for each layer and for each format's fit, and the findings."""
-    record = record.copy()
-    record["layers"] = [{**layer, "verdict": tails.verdict(layer)} for layer in record["layers"]]
+def judge(record: Record) -> None:
+    """Fill in the record's verdicts on each layer and each format, and then its findings."""
+    for layer in record["layers"]:
+        layer["verdict"] = tails.verdict(layer)
     formats.add_verdicts(record)
-    findings = [found for rule in _RULES for found in rule(record)]
-    return {"format_version": FORMAT_VERSION, "findings": findings, **record}
+    record["findings"] = [found for rule in _RULES for found in rule(record)]

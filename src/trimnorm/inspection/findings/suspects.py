@@ -1,34 +1,20 @@
 """Findings about the inputs themselves: which are suspect, and what to do about them."""
 
 import statistics
-from collections import Counter
 from collections.abc import Iterator
 
 from trimnorm.common.words import count, listed
+from trimnorm.guards.scoring import DEFAULT_LIMIT
 from trimnorm.inspection.findings.finding import finding
-from trimnorm.inspection.record import (
-    REASONS,
-    Finding,
-    GuardFigures,
-    Level,
-    Reason,
-    Record,
-    suspects_for,
-)
-from trimnorm.inspection.words import input_name, percent, size_text
-from trimnorm.layers.sample_scores import DEFAULT_LIMIT
-from trimnorm.surgery.state import MANY_TOO_LARGE
+from trimnorm.inspection.record import REASONS, Finding, Level, Reason, Record, suspects_for
+from trimnorm.inspection.words import figure, input_name, percent, size_text
 
-_NAMED = 4  # for each reason; the list has them all
+_MANY = 0.05  # of the inputs; so many may well be a sound class of their own
 _MEANINGS = {
     "too large": "too large",
     "too small": "too small (nearly flat, as when divided by 255 twice)",
     "not finite": "not finite (with a NaN or an inf)",
 }
-_GUARD = """\
-import torch, trimnorm
-guard = trimnorm.SampleGuard({}).to(next(model.parameters()).device)
-model = torch.nn.Sequential(guard, model)  # or x = guard(x)"""
 # It looks for the suspects afresh, since a loader that shuffles gives other indices each time.
 _REESTIMATE = """\
 import torch, trimnorm
@@ -40,110 +26,110 @@ rest = rest.tensor_split(max(1, len(rest) // 64))
 torch.optim.swa_utils.update_bn(rest, model, next(model.buffers()).device)"""
 
 
-def unguarded(record: Record) -> list[Reason]:
-    """The reasons for which some suspects reach the layers as they are."""
-    found = Counter(each["reason"] for each in record["suspects"])
+def unguarded_reasons(record: Record) -> set[Reason]:
+    """Return the reasons of those suspects that reach the layers with no guard to repair them."""
+    reasons = {each["reason"] for each in record["suspects"] or []}
     if guard := record["guard"]:
-        del found["not finite"]
-        if guard["has_learnt"] and _shrinks_all(guard, _large_sizes(record)):
-            del found["too large"]
-    return [reason for reason in REASONS if found[reason]]
-
-
-def _large_sizes(record: Record) -> list[float]:
-    return [each["size"] or 0 for each in record["suspects"] if each["reason"] == "too large"]
-
-
-def _shrinks_all(guard: GuardFigures, sizes: list[float]) -> bool:
-    """A watcher has no count of what the guard shrank, so it goes by the guard's limit."""
-    if guard["shrunk"] is None:
-        return all(size > guard["limit"] for size in sizes)
-    return guard["shrunk"] >= len(sizes)
+        reasons.discard("not finite")
+        if (guard["shrunk"] or 0) >= len(suspects_for(record, "too large")):
+            reasons.discard("too large")
+    return reasons
 
 
 def suspects(record: Record) -> Iterator[Finding]:
-    found, judged = record["suspects"], record["screening"]["judged"]
+    """Count the suspects, name the worst of each kind, and say what would deal with them."""
+    found, screening, guard = record["suspects"], record["screening"], record["guard"]
+    judged = screening["judged"]
     if not found:
-        if judged and not record["screening"]["isolated"]:
+        if judged and not screening["isolated"]:
             text = (
-                f"None of the {count(judged, 'input')} is too large, too small or not finite. "
-                "Labels and targets are not checked."
+                f"None of the {count(judged, 'input')} is out of scale or holds a stray NaN or "
+                "inf. Labels and targets are not checked; in training, trimnorm.StepGuard covers "
+                "bad targets."
             )
             yield finding("no_suspects", "good", "No input is suspect", text)
         return
-    text = " ".join(_examples(record, reason) for reason in REASONS if suspects_for(record, reason))
+
+    sentences = []
+    for reason in REASONS:
+        if some := suspects_for(record, reason):
+            worst, details = some[0], []
+            if reason != "not finite":
+                details.append(f"{size_text(worst)} the usual")
+            if worst["channel"] is not None:
+                value = "" if worst["value"] is None else f"{figure(worst['value'])} "
+                details.append(f"{value}in channel {worst['channel']}")
+            example = input_name(worst) + (f" ({', '.join(details)})" if details else "")
+            verb, joint = ("is", ":") if len(some) == 1 else ("are", ", such as")
+            sentences.append(f"{len(some):,} {verb} {_MEANINGS[reason]}{joint} {example}.")
+    if screening["channel_dim"] != 1:
+        sentences.append("The channels are the inputs' last dimension.")
     out_of_scale = len(found) - len(suspects_for(record, "not finite"))
-    if judged and out_of_scale > max(MANY_TOO_LARGE * judged, _NAMED):
-        text += (
-            f" {percent(out_of_scale / judged)} is many, so look at some first: size alone cannot "
+    sizes = [each["size"] or 0 for each in suspects_for(record, "too large")]
+    if judged and out_of_scale > max(_MANY * judged, 4):
+        sentences.append(
+            f"{percent(out_of_scale / judged)} is many, so look at some first: size alone cannot "
             "tell a broken input from one that is rightly loud or quiet."
         )
-    elif (sizes := _large_sizes(record)) and statistics.median(sizes) < 2 * DEFAULT_LIMIT:
-        text += " Sound data with heavy tails reach such sizes too, so look at some first."
-    title = count(len(found), "suspect input") + (f" among {judged:,}" if judged else "")
-    left, guard, code = unguarded(record), record["guard"], None
+    elif sizes and statistics.median(sizes) < 2 * DEFAULT_LIMIT:
+        sentences.append("Sound data with heavy tails reach such sizes too, so look at some first.")
+
+    left, code = unguarded_reasons(record), None
     if guard:
-        text += f" {_what_it_catches(guard)}"
-        action = "Mend them when you can." if not left else _beyond_the_guard(left, guard)
-    elif left == ["too small"]:
-        action = "If they are broken, mend or remove them. A SampleGuard lets small inputs pass."
+        shrunk, repaired = guard["shrunk"], guard["repaired"]
+        sentences.append(f"The model's SampleGuard shrank {shrunk:,} and repaired {repaired:,}.")
+        advice = [] if left else ["Mend them when you can."]
+        if "too large" in left and guard["has_learnt"]:
+            advice.append("Some large ones got past it: mend them, or lower its limit.")
+        elif "too large" in left:
+            advice.append("It shrinks nothing until it has seen some batches in train mode.")
+        if "too small" in left:
+            advice.append("It lets small inputs pass, so mend or remove those.")
+        action = " ".join(advice)
+    elif left == {"too small"}:
+        action = "If they are broken, mend or remove them. A guard lets small inputs pass."
     else:
+        small = ", the small ones too" if "too small" in left else ""
         action = (
-            "Mend or remove them, or train with a guard in front of the model. It shrinks inputs "
-            "that are too large, repairs NaN and inf, and lets all others pass"
-            f"{', the small ones too' * ('too small' in left)}."
+            "Mend or remove them, or add a guard. It shrinks inputs that are too large, repairs "
+            f"NaN and inf, and lets all others pass{small}."
         )
-        code = _GUARD.format("channel_dim=-1" * record["screening"]["widths_vary"])
-    harmful = set(left) - {"too small"}
-    level: Level = "bad" if harmful else "warn" if left else "note"
-    yield finding("suspects", level, title, text, action, code=code)
+        code = _add_guard(record)
+    level: Level = "bad" if left - {"too small"} else "warn" if left else "note"
+    title = count(len(found), "suspect input") + (f" among {judged:,}" if judged else "")
+    yield finding("suspects", level, title, " ".join(sentences), action=action, code=code)
 
 
-def _examples(record: Record, reason: Reason) -> str:
-    found = suspects_for(record, reason)
-    names = [
-        input_name(each) + (f" ({size_text(each)})" if reason != "not finite" else "")
-        for each in found
-    ]
-    verb = "is" if len(found) == 1 else "are"
-    return f"{len(found):,} {verb} {_MEANINGS[reason]}: {listed(names, _NAMED, '{:,} more')}."
+def gaps(record: Record) -> Iterator[Finding]:
+    """Report a table's columns that are often NaN, whose rows are not listed as suspects."""
+    if not (found := record["screening"]["gaps"]):
+        return
+    ordered = sorted(found, key=lambda gap: -gap["share"])
+    columns = [f"channel {gap['channel']} in {percent(gap['share'])}" for gap in ordered]
+    title = f"Values are missing in {count(len(found), 'column')}"
+    text = f"Of the rows, NaN stands in {listed(columns, 4)}. Those rows do not count as suspects."
+    if record["guard"]:
+        yield finding("gaps", "note", title, f"{text} The model's SampleGuard fills the gaps.")
+    else:
+        action = "Fill the gaps before they reach the model, or add a guard, which does that."
+        yield finding("gaps", "bad", title, text, action=action, code=_add_guard(record))
 
 
-def _what_it_catches(guard: GuardFigures) -> str:
-    text = "The model's SampleGuard repairs NaN and inf"
-    if guard["has_learnt"]:
-        text += (
-            f", and shrinks an input beyond {guard['limit']:g} times the size that it has learnt"
-        )
-    if guard["shrunk"] is None:
-        return f"{text}; trimnorm.status(model) counts them."
-    return f"{text}. Here it shrank {guard['shrunk']:,} and repaired {guard['repaired']:,}."
-
-
-def _beyond_the_guard(left: list[Reason], guard: GuardFigures) -> str:
-    advice = []
-    if "too large" in left:
-        advice.append(
-            "Some large ones got past it: mend them, or lower its limit."
-            if guard["has_learnt"]
-            else "It shrinks nothing until it has seen some batches in train mode."
-        )
-    if "too small" in left:
-        advice.append("It lets small inputs pass, so mend or remove those.")
-    return " ".join(advice)
+def _add_guard(record: Record) -> str:
+    """Return the line of code that guards the model, for the layout that its inputs have."""
+    layout = ", channel_dim=-1" if record["screening"]["channel_dim"] == -1 else ""
+    return f"guard = trimnorm.add_guard(model, batches{layout})"
 
 
 def spoiled_statistics(record: Record) -> Iterator[Finding]:
-    if not record["batch_norms"] or "too large" not in unguarded(record):
+    """Say how to mend batch norms' statistics that were gathered on inputs that are too large."""
+    if not record["batch_norms"] or "too large" not in unguarded_reasons(record):
         return
-    text = (
-        "Inputs that are too large inflate the batch norms' running variances, which spoils the "
-        "results on sound inputs too."
-    )
+    title = "If the model was trained on these inputs"
+    text = "They inflated its batch norms' running variances, which spoils sound inputs' results."
     action = (
         "Re-estimate the statistics on the other inputs, with torch.optim.swa_utils.update_bn. "
         "That cannot undo harm to the weights."
     )
-    title = "If the model was trained on these inputs"
     code = _REESTIMATE if record["plain_batches"] else None
-    yield finding("reestimate", "note", title, text, action, code=code)
+    yield finding("reestimate", "note", title, text, action=action, code=code)

@@ -1,11 +1,10 @@
-"""Full statistics of the watched layers: tensors go in, one plain record comes out."""
+"""Collect the full statistics of the watched layers, batch by batch, in bounded memory."""
 
 import math
-import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import cast
 
 import numpy as np
 from torch import Tensor, nn
@@ -15,33 +14,41 @@ from trimnorm.common.layer_patterns import Layers
 from trimnorm.errors import UserError
 from trimnorm.inspection.measure.causes import Causes
 from trimnorm.inspection.measure.fit import checked_formats, summarise_fit
-from trimnorm.inspection.measure.masks import Masks, MaskTracker, padded
-from trimnorm.inspection.measure.passes import BatchTails, BitCounts, Inbox, measure_tensor
-from trimnorm.inspection.measure.peak import Grid, Peak
-from trimnorm.inspection.measure.samples import Inputs, Sample, data_uri, make_samples, thumbnails
-from trimnorm.inspection.measure.selection import channel_axis, is_linear, select_layers
+from trimnorm.inspection.measure.layers import channel_axis, is_linear, select_layers
+from trimnorm.inspection.measure.padding import Masks, MaskTracker, match_mask
+from trimnorm.inspection.measure.passes import BatchTails, BitCounts, measure_tensor
+from trimnorm.inspection.measure.peak import FeatureMap, Peak
+from trimnorm.inspection.measure.samples import Inputs, Sample, data_uri, thumbnails
 from trimnorm.inspection.measure.tails import Tails
-from trimnorm.inspection.record import Label, Layer, Mode, Record
+from trimnorm.inspection.measure.transfer import HostQueue
+from trimnorm.inspection.record import FORMAT_VERSION, Label, Layer, RecordBase, TensorFigures
 from trimnorm.layers.base import FilteredNorm
 
 THRESHOLDS = (2.0, 3.0, 4.0, 6.0)  # compared for each layer's input, beside the user's own
 MOST_THUMBNAILS = 512  # but those that the report shows are always kept
-MOST_WIDTHS = 8  # of one reused layer
+MOST_WIDTHS = 8  # numbers of channels that one reused layer is measured at
 _DEFAULT_EPS = 1e-5
 _LINEAR_EPS = 1e-12  # it has none, and a transformer's may get live inputs of 1e-3
 
 
 @dataclass
-class Probe:
-    """All that is known about one tensor of one layer."""
+class TensorStats:
+    """The running statistics of one tensor of one layer."""
 
     tails: Tails
-    causes: Causes | None
+    causes: Causes | None  # only for a layer's input
     bits: BitCounts = field(default_factory=BitCounts)
+    dead_bits: BitCounts = field(default_factory=BitCounts)  # the dead channels' part of `bits`
     peak: Peak = field(default_factory=Peak)
 
 
 class Collector:
+    """Accumulates the tensors of the chosen layers, and turns them into a record.
+
+    For each batch, call `start_batch`, then `add` for each tensor, then `finish_batch`. The
+    arguments are those of `inspect`.
+    """
+
     def __init__(
         self, model: nn.Module, layers: Layers, threshold: float, formats: Iterable[str]
     ) -> None:
@@ -50,184 +57,218 @@ class Collector:
                 f"threshold must be a finite number greater than 1, got {threshold!r}; "
                 "it counts deviations, and the default is 4"
             )
-        self.threshold = float(threshold)
-        self.formats = checked_formats(formats)
+        self._model, self._threshold = model, float(threshold)
+        self._formats = checked_formats(formats)
         self.layers = select_layers(model, layers)
-        self.model_name = type(model).__name__
-        self.batch_norms = sum(isinstance(module, BatchNorm) for module in model.modules())
-        self.filterable = bool(self.batch_norms) or any(map(_filters, model.modules()))
         self.masks = MaskTracker(model)
-        self._norms_first = layers is None
-        self._with_padding: dict[str, None] = {}
-        self.batches = self.inputs = 0
-        self.inbox = Inbox()
+        self.queue = HostQueue()
+        self.batches = self.inputs = 0  # finished so far
+        self.batch_size: int | None = None
+        self._first = 0  # the index of the current batch's first input
         # By layer, in the order of first use; then by role; then by number of channels.
-        self._probes: dict[str, dict[str, dict[int, Probe]]] = {}
-        self._pictured: weakref.WeakSet[Sample] = weakref.WeakSet()
-        self._first = 0
-        self._size: int | None = None
+        self._stats: dict[str, dict[str, dict[int, TensorStats]]] = {}
+        self._every_stats: list[TensorStats] = []
+        self._samples: dict[int, Sample] = {}  # by index: those that are some channel's top inputs
+        self._with_padding: dict[str, None] = {}  # an ordered set of layers that no mask fitted
 
     def start_batch(self, first: int, size: int | None) -> None:
-        """`first` numbers the first input. Without a size, the first layer's input gives it."""
-        self._first, self._size = first, size
+        """Begin a batch whose first input has the index `first`.
 
-    @property
-    def batch_size(self) -> int:
-        return self._size or 0
+        Without a `size`, the first tensor that is added gives it.
+        """
+        self._first, self.batch_size = first, size
 
     def add(self, name: str, role: str, x: Tensor, masks: Masks, first: int | None = None) -> None:
-        """`first` is for a gradient that comes after a later batch has started."""
-        x, grid, real = self._laid_out(name, x.detach(), masks)
-        probe = self._probe(name, role, x.shape[1])
-        if probe is None:
-            return
-        # Rows of another kind (regions, windows) cannot be traced back to inputs.
-        shape, traced = x.shape, len(x) == self._size
-        start = (self._first if first is None else first) if traced else None
-        tails: list[BatchTails] = []
+        """Measure one tensor.
 
-        def take(value: float, at: int, real: np.ndarray | None) -> None:
-            values, own = math.prod(shape), Grid(grid.height, grid.width, real, grid.tokens_down)
+        Args:
+            name: Of its layer.
+            role: Such as "input", "output[0]" or "gradient".
+            x: The tensor, which is not kept.
+            masks: Those that apply to it.
+            first: The index of its first input, if its batch is no longer the current one.
+        """
+        module = self.layers[name]
+        x, layout, real = self._as_channels(name, x.detach(), masks)
+        shape, channels = x.shape, x.shape[1]
+        by_width = self._stats.setdefault(name, {}).setdefault(role, {})
+        if channels not in by_width:
+            if len(by_width) == MOST_WIDTHS:
+                return
+            if role.startswith("gradient"):
+                eps = 0.0
+            elif isinstance(module, FilteredNorm):
+                eps = module._plain_eps()
+            elif not isinstance(eps := getattr(module, "eps", None), int | float):
+                eps = _LINEAR_EPS if is_linear(module) else _DEFAULT_EPS
+            others = [each for each in THRESHOLDS if role == "input" and each != self._threshold]
+            tails = Tails(channels, (self._threshold, *others), eps)
+            causes = Causes(channels) if role == "input" and not by_width else None
+            by_width[channels] = TensorStats(tails, causes)
+            self._every_stats.append(by_width[channels])
+        stats = by_width[channels]
+        # Rows of another kind (regions, windows) cannot be traced back to inputs.
+        start = (self._first if first is None else first) if len(x) == self.batch_size else None
+
+        def accumulate(real: np.ndarray | None, peak: float, at: int, *fields: np.ndarray) -> None:
+            batch, values = BatchTails(*fields), math.prod(shape)
             if real is not None:
                 values = values // real.size * int(real.sum())
-            probe.tails.add(tails[0], values)
-            probe.peak.add(float(value), int(at), shape, own, start)
-            if probe.causes is not None and traced:
-                probe.causes.add(tails[0], own)
+            stats.tails.add(batch, values)
+            stats.peak.add(float(peak), int(at), shape, layout._replace(real=real), start)
+            if stats.causes is not None and start is not None:
+                stats.causes.add(batch, layout._replace(real=real))
 
-        settings = probe.tails.thresholds, probe.tails.eps
-        peak = measure_tensor(x, *settings, probe.bits, tails.append, self.inbox)
-        self.inbox.post(take, [*peak, real])
+        settings = stats.tails.thresholds, stats.tails.eps
+        results = measure_tensor(x, *settings, stats.bits, stats.dead_bits, self.queue)
+        self.queue.put(accumulate, [real, *results])
 
-    def _laid_out(self, name: str, x: Tensor, masks: Masks) -> tuple[Tensor, Grid, Tensor | None]:
-        """As (N, C, S). Padding becomes NaN, which every pass leaves out."""
+    def _as_channels(
+        self, name: str, x: Tensor, masks: Masks
+    ) -> tuple[Tensor, FeatureMap, Tensor | None]:
+        """Reshape a layer's tensor to (N, C, S), with NaN at the padding, which every pass skips.
+
+        Returns:
+            That tensor, the layout of its last dimension, and the mask that fitted it, if any.
+        """
         module = self.layers[name]
         if x.dim() < 2:
             one_input = is_linear(module) or isinstance(module, nn.LayerNorm | nn.RMSNorm)
             x = x.reshape((1, -1) if one_input else (-1, 1))
-        channels = channel_axis(module, x)
-        if found := padded(x, channels, masks):
-            x, channels = found.filled(math.nan), found.channels
-        x = x.movedim(channels, 1)
-        if self._size is None:
-            self._size = len(x)
-        if not found and x.dim() == 3 and len(x) != self._size == x.shape[2]:  # sequence first
-            x = x.transpose(0, 2)
-        if not found and (x.dim(), len(x)) != (2, self._size):  # pooled rows have no padding
+        channel_dim = channel_axis(module, x)
+        if padded := match_mask(x, channel_dim, masks):
+            x, channel_dim = padded.filled(math.nan), padded.channel_dim
+        x = x.movedim(channel_dim, 1)
+        if self.batch_size is None:
+            self.batch_size = len(x)
+        if not padded and x.dim() == 3 and len(x) != self.batch_size == x.shape[2]:
+            x = x.transpose(0, 2)  # it came sequence first
+        if not padded and (x.dim(), len(x)) != (2, self.batch_size):  # pooled rows have no padding
             for mask in masks.values():
-                self.inbox.post(partial(self._note_padding, name), [mask.real])
+                self.queue.put(partial(self._note_unmatched_mask, name), [mask.real])
         height, width = x.shape[2:] if x.dim() == 4 else (0, math.prod(x.shape[2:]))
-        grid = Grid(height, width, tokens_down=bool(found and height and found.tokens == 1))
-        return x.reshape(*x.shape[:2], -1), grid, found.real if found else None
+        tokens_down = bool(padded and height and padded.token_dim == 1)
+        layout = FeatureMap(height, width, tokens_down=tokens_down)
+        return x.reshape(*x.shape[:2], -1), layout, padded.real if padded else None
 
-    def _note_padding(self, name: str, real: np.ndarray) -> None:
+    def _note_unmatched_mask(self, name: str, real: np.ndarray) -> None:
         if not real.all():
             self._with_padding[name] = None
 
-    def _probe(self, name: str, role: str, channels: int) -> Probe | None:
-        widths = self._probes.setdefault(name, {}).setdefault(role, {})
-        if channels not in widths and len(widths) < MOST_WIDTHS:
-            others = [each for each in THRESHOLDS if role == "input" and each != self.threshold]
-            eps = 0.0 if role.startswith("gradient") else _eps(self.layers[name])
-            causes = Causes(channels) if role == "input" and not widths else None
-            widths[channels] = Probe(Tails(channels, (self.threshold, *others), eps), causes)
-        return widths.get(channels)
-
     def finish_batch(
-        self,
-        inputs: Inputs | None,
-        labels: Sequence[Label] | None,
-        ids: Sequence[Any] | None,
+        self, inputs: Inputs | None, labels: Sequence[Label] | None, ids: Sequence[object] | None
     ) -> None:
-        self.inbox.deliver()
-        samples = make_samples(self._first, self.batch_size, labels, ids)
-        for causes in self._causes():
-            causes.finish_batch(samples)
-        if ids is not None:
-            for probe in self._every_probe():
-                probe.peak.name(self._first, ids)
+        """Wait for the batch's results, name its top inputs, and draw their thumbnails."""
+        self.queue.flush()
+        first, size = self._first, self.batch_size or 0
+        if ids is not None and len(ids) != size:
+            raise UserError(
+                f"ids has {first + len(ids)} entries, but there are at least {first + size} "
+                "inputs; give one id per input, in the order of the batches"
+            )
+        batch = [
+            Sample(first + row, str(ids[row]) if ids else None, labels[row] if labels else None)
+            for row in range(size)
+        ]
+        for stats in self._every_stats:
+            if stats.causes:
+                stats.causes.finish_batch(batch)
+            if stats.peak.index is not None and stats.peak.index - first in range(size):
+                stats.peak.id = batch[stats.peak.index - first].id
         self.batches += 1
-        self.inputs += len(samples)
-        if inputs is None or len(inputs) != len(samples):
+        self.inputs += size
+
+        known = self._samples | {sample.index: sample for sample in batch}
+        self._samples = {index: known[index] for index in self._top_inputs(only_reported=False)}
+        if inputs is None or len(inputs) != size:
             return
-
-        # Draw only the inputs that some channel has kept hold of.
-        kept = weakref.WeakSet(samples)
-        del samples
-        candidates = {*self._pictured, *kept}
-        if len(candidates) > MOST_THUMBNAILS:
-            shown = {sample for causes in self._causes() for sample in causes.shown()}
-            spare = sorted(candidates - shown, key=lambda sample: (-sample.peak, sample.index))
-            for sample in spare[max(0, MOST_THUMBNAILS - len(shown)) :]:
+        wanted = [s for s in self._samples.values() if s.index >= first or s.thumbnail is not None]
+        if len(wanted) > MOST_THUMBNAILS:
+            reported = set(self._top_inputs(only_reported=True))
+            wanted.sort(key=lambda sample: (sample.index not in reported, -sample.max_z))
+            room = max(MOST_THUMBNAILS, len(reported))
+            for sample in wanted[room:]:
                 sample.thumbnail = None
-                self._pictured.discard(sample)
-                kept.discard(sample)
-        drawn = list(kept)
-        pictures = thumbnails(inputs, [sample.index - self._first for sample in drawn])
-        for sample, picture in zip(drawn, pictures, strict=True):
-            if picture is not None:
-                sample.thumbnail = picture
-                self._pictured.add(sample)
+            del wanted[room:]
+        rows = [sample.index - first for sample in wanted if sample.index >= first]
+        for row, thumbnail in zip(rows, thumbnails(inputs, rows), strict=True):
+            batch[row].thumbnail = thumbnail
 
-    def _every_probe(self) -> list[Probe]:
-        by_role = (widths for roles in self._probes.values() for widths in roles.values())
-        return [probe for widths in by_role for probe in widths.values()]
+    def _top_inputs(self, *, only_reported: bool) -> list[int]:
+        """List the indices of all layers' top inputs, in ascending order."""
+        causes = [stats.causes for stats in self._every_stats if stats.causes]
+        indices = [each.input_indices(only_reported=only_reported) for each in causes]
+        return np.unique(np.concatenate(indices)).tolist() if indices else []
 
-    def _causes(self) -> list[Causes]:
-        return [probe.causes for probe in self._every_probe() if probe.causes]
-
-    def record(self, mode: Mode) -> Record:
-        self.inbox.deliver()
-        shown = {sample for causes in self._causes() for sample in causes.shown()}
-        # The first release watched only the norms, and programs may count on their places.
-        names = sorted(self._probes, key=lambda x: self._norms_first and is_linear(self.layers[x]))
+    def record(self) -> RecordBase:
+        """Summarise all batches so far. The verdicts, findings and suspects are left to fill in."""
+        self.queue.flush()
+        modules = list(self._model.modules())
+        batch_norms = sum(isinstance(module, BatchNorm) for module in modules)
+        reported = [self._samples[index] for index in self._top_inputs(only_reported=True)]
         return {
-            "model": self.model_name,
-            "batch_norms": self.batch_norms,
-            "filterable": self.filterable,
-            "threshold": self.threshold,
+            "format_version": FORMAT_VERSION,
+            "findings": [],
+            "model": type(self._model).__name__,
+            "batch_norms": batch_norms,
+            "filterable": bool(batch_norms) or any(map(_filters, modules)),
+            "threshold": self._threshold,
             "batches": self.batches,
             "inputs": self.inputs,
-            "layers": [self._layer(name) for name in names],
-            "layers_not_run": [name for name in self.layers if name not in self._probes],
+            "suspects": None,
+            "screening": {
+                "judged": 0,
+                "isolated": 0,
+                "channel_dim": 1,
+                "widths_vary": False,
+                "gaps": [],
+            },
+            "guard": None,
+            "first_nonfinite": None,
+            "plain_batches": False,
+            "layers": [self._layer_record(name) for name in self._stats],
+            "layers_not_run": [name for name in self.layers if name not in self._stats],
             "layers_with_padding": list(self._with_padding),
             "thumbnails": {
                 str(sample.index): data_uri(sample.thumbnail)
-                for sample in sorted(shown, key=lambda sample: sample.index)
+                for sample in reported
                 if sample.thumbnail is not None
             },
-            "mode": mode,
         }
 
-    def _layer(self, name: str) -> Layer:
-        """The input's figures stand at the top level, and other tensors' under `tensors`."""
+    def _layer_record(self, name: str) -> Layer:
+        """Summarise one layer: its input's figures at the top level, the rest under "tensors"."""
         module = self.layers[name]
-        tensors: dict[str, Any] = {}
-        for role, widths in self._probes[name].items():
-            for order, (channels, probe) in enumerate(widths.items()):
-                tensors[f"{role} ({channels} channels)" if order else role] = {
-                    **probe.tails.summary(),
-                    **summarise_fit(probe.bits, abs(probe.peak.value), self.formats),
-                    "peak": probe.peak.summary(probe.bits),
-                    **(probe.causes.summary() if probe.causes else {}),
+        tensors: dict[str, TensorFigures] = {}
+        of_input: dict[str, object] = {"max_z": None, "tail_fraction": None}
+        of_input |= {"kurtosis": [], "top_inputs": []}
+        for role, by_width in self._stats[name].items():
+            for order, (channels, stats) in enumerate(by_width.items()):
+                tails, live = stats.tails.summary(), stats.bits.sizes()
+                # If every channel is flat, the whole tensor is small, and a format may lose it.
+                if 0 < len(tails["dead"]) < channels:
+                    live = live - stats.dead_bits.sizes()
+                figures: TensorFigures = {
+                    **tails,
+                    **summarise_fit(stats.bits, live, abs(stats.peak.value), self._formats),
+                    "peak": stats.peak.summary(live),
                 }
-        no_input: Any = {"max_z": None, "tail_fraction": None, "kurtosis": [], "top_inputs": []}
-        return {
+                if stats.causes:
+                    of_input = {**figures, **stats.causes.summary(self._samples, tails)}
+                else:
+                    tensors[f"{role} ({channels} channels)" if order else role] = figures
+        layer = {
             "name": name,
             "type": type(module).__name__,
             "batch_norm": isinstance(module, BatchNorm),
             "filtering": _filters(module),
-            **tensors.pop("input", no_input),
+            "variance_floor": module.variance_floor if _filters(module) else None,
+            "verdict": "unknown",
+            **of_input,
             "tensors": tensors,
         }
+        return cast(Layer, layer)
 
 
 def _filters(module: nn.Module) -> bool:
     return isinstance(module, FilteredNorm) and module.threshold is not None
-
-
-def _eps(module: nn.Module) -> float:
-    if isinstance(module, FilteredNorm):
-        return module._plain_eps()
-    eps = getattr(module, "eps", _LINEAR_EPS if is_linear(module) else None)
-    return float(eps) if isinstance(eps, int | float) else _DEFAULT_EPS

@@ -1,98 +1,99 @@
-"""A tensor's largest |value|, where it lies, and the median |value| to set it against."""
+"""A tensor's largest |value|, where it lies, and the median |value| to compare it with."""
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from trimnorm.inspection.measure.passes import BitCounts
-from trimnorm.inspection.measure.passes.definition import FINITE_PATTERNS, PATTERN_SIZES
+from trimnorm.inspection.measure.passes.reference import PATTERN_SIZES
 from trimnorm.inspection.record import PeakFigures, json_number
 
 
-class Grid(NamedTuple):
-    """The shape of one input's values in one channel. A sequence has a height of 0."""
+class FeatureMap(NamedTuple):
+    """The shape of one input's values in one channel, and the batch's padding."""
 
-    height: int
+    height: int  # 0 for a sequence
     width: int
     real: np.ndarray | None = None  # (N, S): False at the padding
-    tokens_down: bool = False  # the mask runs along the height
+    tokens_down: bool = False  # the mask runs along the height, and not the width
 
-    def unpadded(self, place: np.ndarray) -> tuple[np.ndarray, Any, Any]:
-        """Places, of shape (N, C), and the height and width, as if no input had been padded."""
+    def without_padding(self, place: np.ndarray) -> Sequence[np.ndarray]:
+        """Convert flat places of shape (N, C) to what they would be if no input were padded.
+
+        Returns:
+            The places, and the heights and widths of their feature maps, each of shape (N, C).
+        """
         if self.real is None:
-            return place, self.height, self.width
+            return np.broadcast_arrays(place, self.height, self.width)
         ranks, lengths = (self.real.cumsum(1) - 1).clip(0), self.real.sum(1, keepdims=True)
         down, across = np.divmod(place, self.width)
         if self.tokens_down:
-            return np.take_along_axis(ranks, down, 1) * self.width + across, lengths, self.width
-        return down * lengths + np.take_along_axis(ranks, across, 1), self.height, lengths
+            place = np.take_along_axis(ranks, down, 1) * self.width + across
+            return np.broadcast_arrays(place, lengths, self.width)
+        place = down * lengths + np.take_along_axis(ranks, across, 1)
+        return np.broadcast_arrays(place, self.height, lengths)
 
 
-def position_in(place: int, height: int, width: int) -> tuple[list[int], list[int]]:
-    """A position and its grid, as the record has them."""
+def position_and_grid(place: int, height: int, width: int) -> tuple[list[int], list[int]]:
+    """Convert a flat place and its feature map's size to the record's `position` and `grid`."""
     return (list(divmod(place, width)), [height, width]) if height else ([place], [width])
 
 
+@dataclass
 class Peak:
-    """The first of equal ones stays."""
+    """The finite value of largest size so far. Of equal ones, the first stays."""
 
-    def __init__(self) -> None:
-        self.value = 0.0
-        self._channel = 0
-        self._index: int | None = None
-        self._id: str | None = None
-        self._position: tuple[list[int], list[int]] = [], []
+    value: float = 0.0
+    channel: int = 0
+    index: int | None = None  # of its input
+    id: str | None = None
+    position: list[int] = field(default_factory=list)
+    grid: list[int] = field(default_factory=list)
 
     def add(
-        self, value: float, at: int, shape: Sequence[int], grid: Grid, first: int | None
+        self, value: float, at: int, shape: Sequence[int], layout: FeatureMap, first: int | None
     ) -> None:
-        """`at` is a flat index into (N, C, S). `first` numbers row 0, if the rows are inputs."""
+        """Take in one batch's value of largest size.
+
+        Args:
+            value: With its sign.
+            at: Its flat index in the batch.
+            shape: The batch's (N, C, S).
+            layout: How the S values of a channel are laid out.
+            first: The index of the input in row 0, or None if the rows are not the inputs.
+        """
         if not abs(self.value) < abs(value) < math.inf:
             return
-        row, self._channel, place = map(int, np.unravel_index(at, shape))
-        self.value, self._id, self._index, self._position = value, None, None, ([], [])
+        row, self.channel, place = map(int, np.unravel_index(at, shape))
+        self.value, self.id, self.index, self.position, self.grid = value, None, None, [], []
         if first is not None:
-            found = grid.unpadded(np.full((shape[0], 1), place))
-            own = [int(np.broadcast_to(each, (shape[0], 1))[row, 0]) for each in found]
-            self._index, self._position = first + row, position_in(*own)
+            unpadded = layout.without_padding(np.full((shape[0], 1), place))
+            self.position, self.grid = position_and_grid(*(int(each[row, 0]) for each in unpadded))
+            self.index = first + row
 
-    def name(self, first: int, ids: Sequence[Any]) -> None:
-        """Take the input's id, if it is in this batch."""
-        if self._index is not None and 0 <= self._index - first < len(ids):
-            self._id = str(ids[self._index - first])
-
-    def summary(self, counts: BitCounts) -> PeakFigures | None:
-        if not (median := median_size(counts)):
+    def summary(self, counts: np.ndarray) -> PeakFigures | None:
+        """Compare the peak with the median of the values whose sizes `counts` holds, by pattern."""
+        running = counts.cumsum()
+        if not (total := int(running[-1])):
             return None
+        middle = []
+        for rank in (total - 1) // 2, total // 2:
+            pattern = int(running.searchsorted(rank, "right"))
+            size = PATTERN_SIZES[pattern]
+            if pattern % 2:  # an interval under 1.6% wide, whose values count as evenly spread
+                share = (rank - running[pattern - 1] + 0.5) / counts[pattern]
+                size += (2 * share - 1) * (size - PATTERN_SIZES[pattern - 1])
+            middle.append(float(size))
+        median = sum(middle) / 2
         return {
             "value": self.value,
             "median": median,
             "ratio": json_number(abs(self.value) / median),
-            "index": self._index,
-            "id": self._id,
-            "channel": self._channel,
-            "position": self._position[0],
-            "grid": self._position[1],
+            "index": self.index,
+            "id": self.id,
+            "channel": self.channel,
+            "position": self.position,
+            "grid": self.grid,
         }
-
-
-def median_size(counts: BitCounts) -> float:
-    """Of the finite values but zero, which a ReLU would make the median. 0 if there are none.
-
-    An odd pattern is an interval, under 1.6% wide, whose values are taken as evenly spread.
-    """
-    running = counts.patterns.reshape(2, -1)[:, :FINITE_PATTERNS].sum(0)
-    running[0] = 0
-    total = int(running.cumsum(out=running)[-1])
-
-    def size_at(rank: int) -> float:
-        pattern = int(running.searchsorted(rank, "right"))
-        below, size = running[pattern - 1], PATTERN_SIZES[pattern]
-        if pattern % 2 == 0:
-            return float(size)
-        low, share = PATTERN_SIZES[pattern - 1], (rank - below + 0.5) / (running[pattern] - below)
-        return float(low + 2 * (size - low) * share)
-
-    return (size_at((total - 1) // 2) + size_at(total // 2)) / 2 if total else 0.0

@@ -1,11 +1,10 @@
-"""The inputs of a batch: how many there are, what they are called, and what they look like."""
+"""The samples of a batch: where they are in it, what they are called, and their thumbnails."""
 
 import base64
 import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,52 +12,51 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from trimnorm.errors import UserError
-from trimnorm.inspection.measure.masks import MASK_NAMES
+from trimnorm.inspection.measure.padding import MASK_NAMES
 from trimnorm.inspection.record import Label
 
 THUMBNAIL_SIDE = 80
 
-Inputs = Tensor | Sequence[Tensor]  # a batch, or a detector's list of images
+Inputs = Tensor | Sequence[Tensor]  # a batch of samples, or a detector's list of images
+Names = Iterable[object] | Tensor | np.ndarray  # an id or a label for each sample
 
 
-@dataclass(eq=False)
+@dataclass
 class Sample:
-    """One input. It lives for as long as some channel counts it among its top inputs."""
+    """What is kept of an input while some channel counts it among its top inputs."""
 
-    index: int
-    id: str | None = None
-    label: Label | None = None
+    index: int  # in the order seen
+    id: str | None
+    label: Label | None
     thumbnail: np.ndarray | None = None
-    peak: float = 0.0  # its largest |z| anywhere
+    max_z: float = 0.0  # in any layer
 
 
-def inputs_of(candidates: Iterable[Any]) -> Inputs | None:
-    """The first tensor among nested values, or a detector's list of images.
+def find_inputs(arguments: Iterable[object]) -> Inputs | None:
+    """Pick the samples out of a model's arguments: the first tensor, or list of images.
 
-    Vectors come last, since they tend to be labels, weights or time steps.
+    Masks are skipped. Vectors come last, since they tend to be labels, weights or time steps.
     """
-    return min(_batched(candidates), key=lambda x: getattr(x, "ndim", None) == 1, default=None)
+
+    def candidates(items: Iterable[object]) -> Iterator[Inputs]:
+        for item in items:
+            if isinstance(item, Tensor) and item.dim() and not item.is_nested:
+                yield item.detach()
+            elif isinstance(item, list | tuple):
+                yield from [item] if item and all(map(_is_image, item)) else candidates(item)
+            elif isinstance(item, Mapping):
+                yield from candidates(value for key, value in item.items() if key not in MASK_NAMES)
+
+    return min(candidates(arguments), key=lambda x: getattr(x, "ndim", 0) == 1, default=None)
 
 
-def _batched(candidates: Iterable[Any]) -> Iterator[Inputs]:
-    for item in candidates:
-        if isinstance(item, Tensor) and item.dim() and not item.is_nested:
-            yield item.detach()
-        elif isinstance(item, list | tuple) and item and all(map(_is_image, item)):
-            yield item
-        elif isinstance(item, list | tuple):
-            yield from _batched(item)
-        elif isinstance(item, Mapping):
-            yield from _batched(value for key, value in item.items() if key not in MASK_NAMES)
+def as_list(names: Names) -> list[object]:
+    """Copy ids or labels into a list of Python's own types."""
+    return names.tolist() if isinstance(names, Tensor | np.ndarray) else list(names)
 
 
-def listed_ids(ids: Iterable[Any]) -> list[Any]:
-    return ids.tolist() if isinstance(ids, Tensor | np.ndarray) else list(ids)
-
-
-def labels_of(candidate: Any, size: int) -> list[Label] | None:
-    """`candidate` as one whole number or string per input, if that is what it is."""
+def as_labels(candidate: object, size: int) -> list[Label] | None:
+    """Return `candidate` as a whole number or a string for each of `size` samples, if it is so."""
     if isinstance(candidate, Tensor | np.ndarray):
         candidate = candidate.tolist() if candidate.shape == (size,) else None
     if not isinstance(candidate, list | tuple) or len(candidate) != size:
@@ -68,39 +66,26 @@ def labels_of(candidate: Any, size: int) -> list[Label] | None:
     return [item if isinstance(item, int) else str(item) for item in candidate]
 
 
-def file_names(batches: Any) -> list[str] | None:
-    """The files behind a DataLoader that reads an ImageFolder in order."""
+def file_names(batches: object) -> list[object] | None:
+    """Return the paths behind a DataLoader that reads an ImageFolder in order, or else None."""
     sampler = getattr(getattr(batches, "batch_sampler", None), "sampler", None)
     files = getattr(getattr(batches, "dataset", None), "samples", None)
     if not isinstance(sampler, torch.utils.data.SequentialSampler) or not isinstance(files, list):
         return None
     if not all(isinstance(file, tuple) and isinstance(file[0], str | PathLike) for file in files):
         return None
-    return [str(file[0]) for file in files]
+    return [file[0] for file in files]
 
 
-def make_samples(
-    first: int, size: int, labels: Sequence[Label] | None, ids: Sequence[Any] | None
-) -> np.ndarray:
-    if ids is not None and len(ids) != size:
-        raise UserError(
-            f"ids has {first + len(ids)} entries, but there are at least {first + size} inputs; "
-            "give one id per input, in the order of the batches"
-        )
-    samples = np.empty(size, object)
-    samples[:] = [
-        Sample(first + row, None if ids is None else str(ids[row]), labels[row] if labels else None)
-        for row in range(size)
-    ]
-    return samples
-
-
-def _is_image(x: Any) -> bool:
+def _is_image(x: object) -> bool:
     return isinstance(x, Tensor) and x.dim() == 3 and x.shape[0] in (1, 3) and x.numel() > 0
 
 
 def thumbnails(inputs: Inputs, rows: list[int]) -> list[np.ndarray | None]:
-    """Small (H, W, C) pictures, each stretched to full contrast since its scale is unknown."""
+    """Shrink some of the samples to (H, W, C) bytes, or give None for each if they are no images.
+
+    Each is stretched to full contrast, since its scale is unknown.
+    """
     if not rows or not _is_image(inputs[0]):
         return [None] * len(rows)
     if not isinstance(inputs, Tensor):  # each has its own size
@@ -117,9 +102,9 @@ def thumbnails(inputs: Inputs, rows: list[int]) -> list[np.ndarray | None]:
     return [picture.copy() for picture in pixels]  # a view would keep the whole batch alive
 
 
-def data_uri(pixels: np.ndarray) -> str:
+def data_uri(thumbnail: np.ndarray) -> str:
+    """Encode a thumbnail as a JPEG that a page can hold."""
     file = io.BytesIO()
-    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(
-        file, "JPEG", quality=80
-    )
+    image = Image.fromarray(thumbnail[..., 0] if thumbnail.shape[2] == 1 else thumbnail)
+    image.save(file, "JPEG", quality=80)
     return "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()

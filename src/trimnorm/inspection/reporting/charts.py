@@ -1,17 +1,21 @@
-"""The inspection page's charts."""
+"""The charts of an inspection's page."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import numpy as np
 from markupsafe import Markup
-from matplotlib.ticker import LogLocator, MaxNLocator
+from matplotlib.artist import Artist
+from matplotlib.lines import Line2D
+from matplotlib.patches import Polygon
+from matplotlib.ticker import NullLocator
 
 from trimnorm.formats import get_format
 from trimnorm.inspection.record import (
     LOSS,
     Histogram,
     Layer,
+    Record,
     SpikeNote,
     Timeline,
     kind_of,
@@ -19,65 +23,131 @@ from trimnorm.inspection.record import (
 )
 from trimnorm.inspection.words import layer_name
 from trimnorm.report import charts
-from trimnorm.report.charts import COLOURS, DASHES, INK, MUTED, Line, chart, to_svg
-from trimnorm.report.plot import Axis, Plot
+from trimnorm.report.charts import COLOURS, DASHES, INK, MUTED, Line
 
-_MOST_TENSORS = 4
-_MOST_SERIES = 4
-_LINEAR_UP_TO = 8  # |z|; the axis is logarithmic beyond
-_Z_TICKS = (0, -4, 4, -8, 8, -16, 16, -32, 32, -64, 64)
+_MOST_CURVES = 4  # in one chart
+_EXPONENT_STEP = 20  # an axis of exponents ends at multiples of this, so that layers can share it
 
 
-def tails_chart(layer: Layer, threshold: float) -> Markup:
-    """The density of z, on a log scale, against the Gaussian's."""
-    reach, lowest, outlines = max(6.0, min(threshold, 64) + 1), 1e-3, []
-    for style, (role, tensor) in enumerate([*tensors_of(layer).items()][:_MOST_TENSORS]):
-        counts, edges = _bins(tensor["z_histogram"])
-        if counts.size:
-            unit = 1 / (counts.sum() * tensor["z_histogram"]["step"])
-            outlines.append((counts * unit, edges, style, role))
-            reach, lowest = max(reach, *np.abs(edges[[0, -1]])), min(lowest, unit)
-    bottom, top = lowest / 3, 5.0
-    decades = {tick: f"{tick:g}" for tick in LogLocator(numticks=6).tick_values(bottom, top)}
-    across = Axis(-1.1 * reach, 1.1 * reach, _labelled(_Z_TICKS), "z", _shrinking)
-    plot = Plot(312, 139, across, Axis(bottom, top, decades, "density", np.log))
-    for outline in outlines:
-        _outline(plot, *outline)
-    z = np.linspace(-7, 7, 57)
-    gaussian = np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
-    plot.line(z, gaussian, INK, dashes=DASHES[1], label="Gaussian")
-    for side in (-threshold, threshold):
-        plot.line([side, side], [bottom, top], MUTED, width=0.8, dashes=DASHES[2])
-    return plot.to_svg(f"Histogram of z in {layer_name(layer['name'])}, and a Gaussian")
+def layer_charts(record: Record) -> dict[str, tuple[Markup, Markup]]:
+    """Draw each layer's chart of tails and its chart of exponents, and return them by its name.
+
+    Layers with the same tensors and range of exponents share their axes. That makes their charts
+    comparable, and hundreds of them quick to draw.
+    """
+    groups: dict[tuple[tuple[str, ...], int, int], list[Layer]] = {}
+    for layer in record["layers"]:
+        tensors, low, high = tensors_of(layer), -2 * _EXPONENT_STEP, _EXPONENT_STEP
+        for tensor in tensors.values():
+            start = tensor["exponent_histogram"]["start"]
+            if counts := tensor["exponent_histogram"]["counts"]:
+                mode = start + counts.index(max(counts))  # the axis need not reach the tiniest
+                low = min(low, _EXPONENT_STEP * (math.floor(mode / _EXPONENT_STEP + 0.5) - 1))
+                high = max(high, _EXPONENT_STEP * math.ceil((start + len(counts)) / _EXPONENT_STEP))
+        groups.setdefault((tuple(tensors)[:_MOST_CURVES], low, high), []).append(layer)
+
+    drawn = {}
+    for number, ((roles, low, high), layers) in enumerate(groups.items()):
+        tails = _tails_charts(layers, roles, record["threshold"], f"tails-{number}")
+        exponents = _exponents_charts(layers, roles, low, high, f"exponents-{number}")
+        for layer, pair in zip(layers, zip(tails, exponents, strict=True), strict=True):
+            drawn[layer["name"]] = pair
+    return drawn
 
 
-def exponents_chart(layer: Layer) -> Markup:
-    """Where the values lie, above a bar for each format's range."""
-    drawn = [*tensors_of(layer).items()][:_MOST_TENSORS]
-    rows = {-0.8 - row: get_format(name) for row, name in enumerate(drawn[0][1]["formats"])}
-    low, high, height, outlines = -26, 17, max(len(rows), 4) * 0.8, []
-    for style, (_, tensor) in enumerate(drawn):
-        counts, edges = _bins(tensor["exponent_histogram"])
-        if counts.size:
-            outlines.append((counts / counts.max() * height, edges, style))
-            low, high = min(low, edges[0] - 1), max(high, edges[-1] + 1)
-    ticks = MaxNLocator(9, steps=[1, 2, 5, 10]).tick_values(low, high)
-    names = {row: each.name for row, each in rows.items()}
-    across = Axis(low, high, _labelled(ticks), "log₂ |x|")
-    plot = Plot(279, 150, across, Axis(-len(rows) - 0.6, height * 1.05, names, ruled=False))
-    for outline in outlines:
-        _outline(plot, *outline)
-    for row, each in rows.items():
-        smallest_normal = each.smallest_subnormal if each.is_integer else each.smallest_normal
-        tiniest, normal, top = np.log2([each.smallest_subnormal, smallest_normal, each.largest])
-        plot.line([tiniest, normal], [row, row], "#c5cad3", width=5)
-        plot.line([normal, top], [row, row], MUTED, width=5)
-    return plot.to_svg(f"Exponents in {layer_name(layer['name'])}, and each format's range")
+def _tails_charts(
+    layers: Sequence[Layer], roles: Sequence[str], threshold: float, name: str
+) -> list[Markup]:
+    """For each layer, draw the density of z on a logarithmic axis, against a Gaussian's."""
+    panels, lowest = [], 1e-3
+    for layer in layers:
+        outlines = []
+        for style, role in enumerate(roles):
+            histogram = tensors_of(layer)[role]["z_histogram"]
+            if total := sum(histogram["counts"]):
+                one_value = 1 / (total * histogram["step"])
+                lowest = min(lowest, one_value)
+                outlines.append(_outline(histogram, one_value, style))
+        panels.append((f"Histogram of z in {layer_name(layer['name'])}, and a Gaussian", outlines))
+
+    with charts.chart(5.4, 2.7) as axes:
+        axes.figure.subplots_adjust(left=0.15, right=0.98, bottom=0.17, top=0.89)
+        axes.set_xscale("symlog", base=2, linthresh=8, linscale=1.5)
+        axes.set(xlim=(-70, 70), ylim=(lowest / 3, 5), xlabel="z", ylabel="density")
+        charts.log_axis(axes)
+        ticks = -64, -32, -16, -8, -4, 0, 4, 8, 16, 32, 64
+        axes.set_xticks(ticks, [str(tick).replace("-", "−") for tick in ticks])
+        axes.yaxis.set_minor_locator(NullLocator())
+        z = np.linspace(-7, 7, 57)
+        density = np.exp(-z * z / 2) / math.sqrt(2 * math.pi)
+        (gaussian,) = axes.plot(z, density, color=INK, linewidth=1, linestyle=DASHES[1])
+        for side in -threshold, threshold:
+            axes.axvline(side, color=MUTED, linewidth=0.8, linestyle=DASHES[2])
+        empty = Histogram(start=0, step=1, counts=[])
+        samples = [_outline(empty, 1, style) for style in range(len(roles))]
+        labels = [charts.shorten(role, 44 // len(roles)) for role in roles]
+        axes.figure.legend(
+            [*samples, gaussian], [*labels, "Gaussian"], loc="upper center", ncols=5, borderpad=0
+        )
+        return list(charts.small_multiples(axes, name, panels))
 
 
-def timeline_chart(timeline: Timeline, spikes: list[SpikeNote], kind: str) -> Markup | None:
-    """Maxima by step, for the tensors where spikes began and those that rose most."""
-    began = {(spike["layer"], spike["tensor"]) for spike in spikes}
+def _exponents_charts(
+    layers: Sequence[Layer], roles: Sequence[str], low: int, high: int, name: str
+) -> list[Markup]:
+    """For each layer, draw the histogram of log₂ |x| above a bar for each format's range."""
+    formats = [get_format(each) for each in tensors_of(layers[0])[roles[0]]["formats"]]
+    height, panels = 0.8 * max(len(formats), 4), []
+    for layer in layers:
+        histograms = [tensors_of(layer)[role]["exponent_histogram"] for role in roles]
+        outlines = [
+            _outline(histogram, height / max(histogram["counts"]), style)
+            for style, histogram in enumerate(histograms)
+            if histogram["counts"]
+        ]
+        panels.append((f"Exponents in {layer_name(layer['name'])}, and formats' ranges", outlines))
+
+    with charts.chart(5.4, 2.7) as axes:
+        axes.figure.subplots_adjust(left=0.25, right=0.97, bottom=0.17, top=0.97)
+        axes.set(xlim=(low, high), ylim=(-len(formats) - 0.6, 1.05 * height), xlabel="log₂ |x|")
+        rows = -0.8 - np.arange(len(formats))
+        axes.set_yticks(rows, [each.name for each in formats])
+        axes.tick_params(axis="y", length=0)
+        axes.grid(axis="y", visible=False)
+        for row, each in zip(rows, formats, strict=True):
+            normal = each.smallest_subnormal if each.is_integer else each.smallest_normal
+            ends = np.log2([each.smallest_subnormal, normal, each.largest])
+            axes.hlines([row, row], ends[:2], ends[1:], colors=["#c5cad3", MUTED], linewidth=5)
+        return list(charts.small_multiples(axes, name, panels))
+
+
+def _outline(histogram: Histogram, unit: float, style: int) -> Artist:
+    """Trace a histogram in which one count is `unit` high.
+
+    Style 0 is filled and the others are lines, so that they differ without colour.
+    """
+    counts = np.array([0, *histogram["counts"], 0])
+    steps = np.flatnonzero(np.diff(counts)) if counts.any() else np.array([0])
+    x = np.repeat(histogram["start"] + histogram["step"] * steps, 2)
+    heights = unit * np.stack([counts[steps], counts[steps + 1]], 1).ravel()
+    y, colour = heights.clip(min=1e-30), COLOURS[style + 1]  # a logarithmic axis has no zero
+    if style == 0:
+        return Polygon(np.stack([x, y], 1), facecolor=colour, alpha=0.45)
+    return Line2D(x, y, color=colour, linewidth=1, linestyle=DASHES[2 * (style - 1) % 3])
+
+
+def timeline_chart(timeline: Timeline, spikes: Sequence[SpikeNote], kind: str) -> Markup | None:
+    """Draw the maxima by step, of the tensors in which spikes began and of those that rose most.
+
+    Args:
+        timeline: The steps to draw.
+        spikes: Those to mark with a band.
+        kind: "activations", "gradients" or "loss".
+
+    Returns:
+        The chart, or None if no tensor of that kind has a finite maximum other than zero.
+    """
+    origins = {(spike["layer"], spike["tensor"]) for spike in spikes}
     ranked = []
     for series in timeline["series"]:
         peaks = np.array(series["peak"], np.float64)
@@ -85,47 +155,21 @@ def timeline_chart(timeline: Timeline, spikes: list[SpikeNote], kind: str) -> Ma
         if kind_of(series["tensor"]) == kind and np.isfinite(peaks).any():
             rise = np.nanmax(peaks) / np.nanmedian(peaks)
             label = LOSS if kind == LOSS else f"{layer_name(series['layer'])} {series['tensor']}"
-            ranked.append((((series["layer"], series["tensor"]) in began, rise), label, peaks))
+            ranked.append((((series["layer"], series["tensor"]) in origins, rise), label, peaks))
     if not ranked:
         return None
     ranked.sort(key=lambda entry: entry[0], reverse=True)
     steps = timeline["steps"]
-    with chart(4.8, 2.6) as axes:
+    with charts.chart(4.8, 2.6) as axes:
         for spike in spikes:
             if spike["step"] >= steps[0]:
                 axes.axvline(spike["step"], color=COLOURS[2], linewidth=6, alpha=0.2)
         lines = [
             Line(label, steps, peaks.tolist(), style=style)
-            for style, (_, label, peaks) in enumerate(ranked[:_MOST_SERIES])
+            for style, (_, label, peaks) in enumerate(ranked[:_MOST_CURVES])
         ]
         charts.draw_lines(axes, lines, log=True)
         axes.locator_params("x", integer=True)
         axes.set(xlabel="step", ylabel="largest |x|")
-        return to_svg(axes, "Loss by step" if kind == LOSS else f"Largest {kind[:-1]} by step")
-
-
-def _bins(histogram: Histogram) -> tuple[np.ndarray, np.ndarray]:
-    counts = np.array(histogram["counts"], np.float64)
-    return counts, histogram["start"] + histogram["step"] * np.arange(len(counts) + 1)
-
-
-def _shrinking(z: np.ndarray) -> np.ndarray:
-    """Beyond the linear part, each doubling takes a third of that part's length."""
-    within = np.clip(z, -_LINEAR_UP_TO, _LINEAR_UP_TO)
-    beyond = np.log2(np.maximum(np.abs(z) / _LINEAR_UP_TO, 1))
-    return within / _LINEAR_UP_TO + np.sign(z) * beyond / 3
-
-
-def _labelled(ticks: Iterable[float]) -> dict[float, str]:
-    return {tick: f"{tick:g}".replace("-", "−") for tick in ticks}
-
-
-def _outline(
-    plot: Plot, heights: np.ndarray, edges: np.ndarray, style: int, label: str = ""
-) -> None:
-    """The first tensor is filled, the others are lines, so that they differ without colour."""
-    x, y, colour = np.repeat(edges, 2), np.pad(np.repeat(heights, 2), 1), COLOURS[style + 1]
-    if style == 0:
-        plot.area(x, y, colour, label=label)
-    else:
-        plot.line(x, y, colour, dashes=DASHES[2 * (style - 1) % 3], label=label)
+        title = "Loss by step" if kind == LOSS else f"Largest {kind[:-1]} by step"
+        return charts.to_svg(axes, title)

@@ -10,11 +10,11 @@ from numpy import float32, int32
 from torch import Tensor
 
 from trimnorm.common.jit import serial_kernel
-from trimnorm.inspection.measure.passes.definition import BitCounts
-from trimnorm.inspection.measure.passes.threads import share_out
+from trimnorm.inspection.measure.passes.reference import BitCounts
+from trimnorm.inspection.measure.passes.threads import run_in_threads
 
 _BLOCK = 1024  # values whose temporaries stay in L1
-_NOT_A_NUMBER = 0x7FFF  # in both wide formats
+_NOT_A_NUMBER = 0x7FFF  # in both 16-bit formats
 
 # Sizes as the bits of a float32, which sort as the sizes do.
 _INFINITY = 0x7F800000
@@ -23,36 +23,41 @@ _BFLOAT16_LARGEST, _BFLOAT16_OVERFLOW = 0x7F7F0000, 0x7F7F8000
 
 
 def count_bits(x: Tensor, counts: BitCounts) -> None:
+    """Add the finite values of `x` to `counts`."""
     bits = x.numpy().reshape(-1).view(np.int32)
 
     def count(first: int, last: int) -> tuple[np.ndarray, ...]:
         patterns = counts.patterns if first == 0 else np.zeros_like(counts.patterns)
-        return patterns, *_count(bits[first:last], patterns, counts.wide_seen)
+        return patterns, *_count(bits[first:last], patterns, counts.half_seen)
 
-    for patterns, overflow, noise in share_out(count, bits.size, bits.size // 2):
+    for patterns, overflow, noise in run_in_threads(count, bits.size, bits.size // 2):
         if patterns is not counts.patterns:
             counts.patterns += patterns
-        counts.wide_overflow += overflow
-        counts.wide_noise += noise
+        counts.half_overflow += overflow
+        counts.half_noise += noise
 
 
 def largest_size(x: Tensor) -> float:
+    """Return the largest |x|, which is an inf or a NaN if `x` holds one."""
     bits = x.numpy().reshape(-1).view(np.int32)
-    parts = share_out(lambda first, last: _largest(bits[first:last]), bits.size, bits.size // 32)
+    parts = run_in_threads(
+        lambda first, last: _largest(bits[first:last]), bits.size, bits.size // 32
+    )
     return float(_as_float(max(parts)))
 
 
 def find_peak(x: Tensor) -> tuple[float, int]:
+    """Return the first finite value of largest size, and its flat index."""
     values = x.numpy().reshape(-1)
     bits = values.view(np.int32)
-    parts = share_out(partial(_peak_between, bits), bits.size, bits.size // 32)
+    parts = run_in_threads(partial(_peak_between, bits), bits.size, bits.size // 32)
     _, at = max(parts, key=lambda part: part[0])
     return float(values[at]), at
 
 
 @serial_kernel
 def _peak_between(bits: np.ndarray, first: int, last: int) -> tuple[int32, int]:
-    """The largest finite size, and where it first stands. Only its block is read twice."""
+    """Return the bits of the largest finite size, and its first index in the range."""
     peak, at = int32(0), first
     for start in range(first, last, _BLOCK):
         block, largest = bits[start : min(start + _BLOCK, last)], int32(0)
@@ -80,8 +85,8 @@ def _count(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Work out a block's codes with vector instructions, then tally them one by one."""
     codes, errors = np.empty((3, _BLOCK), np.uint16), np.empty(_BLOCK, np.float32)
-    pattern, half, brain = codes[0], codes[1], codes[2]
-    seen_half, seen_brain = seen[0], seen[1]
+    pattern, half, bfloat = codes[0], codes[1], codes[2]
+    seen_half, seen_bfloat = seen[0], seen[1]
     overflow, noise = np.zeros(2, np.int64), np.zeros(2)
     for start in range(0, bits.size, _BLOCK):
         block = bits[start : start + _BLOCK]
@@ -89,15 +94,15 @@ def _count(
             pattern[i] = (block[i] >> 16) | ((block[i] & 0xFFFF) != 0)
         overflow[0] += _to_float16(block, half, errors)
         noise[0] += _sum_of_squares(errors, block.size)
-        overflow[1] += _to_bfloat16(block, brain, errors)
+        overflow[1] += _to_bfloat16(block, bfloat, errors)
         noise[1] += _sum_of_squares(errors, block.size)
         for i in range(block.size):
             patterns[pattern[i]] += 1
             # Threads share these flags; writing only once keeps them from fighting over lines.
             if not seen_half[half[i]]:
                 seen_half[half[i]] = True
-            if not seen_brain[brain[i]]:
-                seen_brain[brain[i]] = True
+            if not seen_bfloat[bfloat[i]]:
+                seen_bfloat[bfloat[i]] = True
     return overflow, noise
 
 
@@ -136,6 +141,7 @@ def _to_float16(block: np.ndarray, codes: np.ndarray, errors: np.ndarray) -> int
 
 @serial_kernel
 def _to_bfloat16(block: np.ndarray, codes: np.ndarray, errors: np.ndarray) -> int32:
+    """Round with saturation, and return how many values would have overflowed."""
     overflow = int32(0)
     for i in range(block.size):
         size = int32(block[i] & 0x7FFFFFFF)

@@ -7,16 +7,17 @@ from numpy import float32, int32, uint64
 from torch import Tensor
 
 from trimnorm.common.jit import serial_kernel
-from trimnorm.inspection.measure.passes.definition import (
+from trimnorm.inspection.measure.passes.reference import (
     Z_BINS,
     Z_BINS_PER_UNIT,
     Z_LIMIT,
     BatchTails,
 )
-from trimnorm.inspection.measure.passes.threads import share_out
+from trimnorm.inspection.measure.passes.threads import run_in_threads
 
 
 def measure_tails(x: Tensor, thresholds: Sequence[float], eps: float) -> BatchTails:
+    """Measure a batch of shape (N, C, S). Each thread takes a range of the channels."""
     values, limits = x.numpy(), np.array(thresholds, np.float64)
     rows, channels, _ = values.shape
     outputs = (
@@ -30,7 +31,7 @@ def measure_tails(x: Tensor, thresholds: Sequence[float], eps: float) -> BatchTa
     def measure(first: int, last: int) -> np.ndarray:
         return _tails(values, first, last, limits, eps, *outputs)
 
-    return BatchTails(*outputs, np.sum(share_out(measure, channels, values.size), 0))
+    return BatchTails(*outputs, np.sum(run_in_threads(measure, channels, values.size), 0))
 
 
 @serial_kernel
@@ -46,7 +47,10 @@ def _tails(
     place: np.ndarray,
     outliers: np.ndarray,
 ) -> np.ndarray:
-    """Each channel is copied out once, and stays in cache for all its passes."""
+    """Fill in the fields of `BatchTails` for the channels `first` to `last`; return the histogram.
+
+    Each channel is copied out once, and stays in cache for all its passes.
+    """
     rows, _, width = x.shape
     gathered = np.empty(rows * width, np.float32)
     sizes = np.empty(rows * width, np.int32)
@@ -74,16 +78,18 @@ def _tails(
             for which in range(3):
                 kept[which, index, channel] = within[which]
 
-        _sizes(gathered, mean, sizes)
+        _write_sort_keys(gathered, mean, sizes)
         limit = thresholds[0] * deviation
         for row in range(rows):
             start = row * width
-            at = _largest(sizes, start, width) if width > 1 else 0
+            at = _argmax(sizes, start, width) if width > 1 else 0
             if sizes[start + at] >= 0:
                 distance = gathered[start + at] - mean
                 peak[row, channel], place[row, channel] = distance / deviation, at
                 if abs(distance) > limit:
-                    outliers[row, channel] = _beyond(gathered[start : start + width], mean, limit)
+                    outliers[row, channel] = _count_beyond(
+                        gathered[start : start + width], mean, limit
+                    )
 
         scale = Z_BINS_PER_UNIT / deviation
         for i in range(values.size):
@@ -128,6 +134,7 @@ def _central_sums(values: np.ndarray, mean: float) -> tuple[float, float, float]
 
 @serial_kernel
 def _kept_moments(values: np.ndarray, mean: float, limit: float) -> tuple[float, float, float]:
+    """Return the count, mean and variance of the values within `limit` of `mean`."""
     # Sum around a kept value: a huge outlier drags the mean far from all of them.
     shift = 0.0
     for i in range(values.size):
@@ -146,15 +153,15 @@ def _kept_moments(values: np.ndarray, mean: float, limit: float) -> tuple[float,
 
 
 @serial_kernel
-def _sizes(values: np.ndarray, mean: float, sizes: np.ndarray) -> None:
-    """Integers that sort as |value − mean| does, and −1 for a value that is not finite."""
+def _write_sort_keys(values: np.ndarray, mean: float, sizes: np.ndarray) -> None:
+    """Write integers that sort as |value − mean| does, and −1 for a value that is not finite."""
     for i in range(values.size):
         size = float32(0.5 * abs(values[i] - mean)).view(int32)
         sizes[i] = size if abs(values[i]) < np.inf else -1
 
 
 @serial_kernel
-def _largest(sizes: np.ndarray, start: int, width: int) -> int:
+def _argmax(sizes: np.ndarray, start: int, width: int) -> int:
     """An argmax that vectorises: the position rides in the low half of a 64-bit maximum."""
     best = np.int64(-(1 << 62))
     for i in range(width):
@@ -163,7 +170,7 @@ def _largest(sizes: np.ndarray, start: int, width: int) -> int:
 
 
 @serial_kernel
-def _beyond(values: np.ndarray, mean: float, limit: float) -> int:
+def _count_beyond(values: np.ndarray, mean: float, limit: float) -> int:
     count = 0
     for i in range(values.size):
         count += (abs(values[i] - mean) > limit) & (abs(values[i]) < np.inf)

@@ -11,22 +11,22 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from trimnorm.inspection.measure.passes import definition
+from trimnorm.inspection.measure.passes import reference
 
-Z_BINS, Z_LIMIT = tl.constexpr(definition.Z_BINS), tl.constexpr(definition.Z_LIMIT)
-Z_BINS_PER_UNIT = tl.constexpr(definition.Z_BINS_PER_UNIT)
+Z_BINS, Z_LIMIT = tl.constexpr(reference.Z_BINS), tl.constexpr(reference.Z_LIMIT)
+Z_BINS_PER_UNIT = tl.constexpr(reference.Z_BINS_PER_UNIT)
 CODES = tl.constexpr(1 << 16)
 _TILE = 1024  # values
 
 
 def measure_tails(x: Tensor, thresholds: Sequence[float], eps: float) -> tuple[Tensor, ...]:
-    """The fields of `BatchTails`. It reads x three times, and once more for each threshold."""
+    """Return the fields of `BatchTails`. It reads x three times, and once for each threshold."""
     rows, channels, plane = x.shape
     moments = x.new_empty((5, channels), dtype=torch.float64)
     kept = moments.new_empty((3, len(thresholds), channels))
     peak = moments.new_empty((rows, channels))
     place, outliers = x.new_empty((2, rows, channels), dtype=torch.int64)
-    histograms = place.new_zeros((channels, definition.Z_BINS))
+    histograms = place.new_zeros((channels, reference.Z_BINS))
     width = 1 if plane == 1 else 16 if plane < 128 else 256  # each is a kernel to compile
     results = moments, kept, peak, place, outliers
     limits = _on_device(tuple(thresholds), x.device)
@@ -36,7 +36,7 @@ def measure_tails(x: Tensor, thresholds: Sequence[float], eps: float) -> tuple[T
 
 
 def count_bits(x: Tensor) -> tuple[Tensor, ...]:
-    """The fields of `BitCounts`, for x alone. It reads x once."""
+    """Return the fields of `BitCounts`, for x alone. It reads x once."""
     blocks = triton.cdiv(x.numel(), 4 * _TILE)
     patterns = x.new_zeros(1 << 16, dtype=torch.int64)
     seen = x.new_zeros((2, 1 << 16), dtype=torch.int8)
@@ -177,7 +177,7 @@ def _bits(
     count: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
-    """A program owns BLOCK values. `totals` gets each wide format's overflows and noise."""
+    """A program owns BLOCK values. `totals` gets each 16-bit format's overflows and noise."""
     block = tl.program_id(0).to(tl.int64)
     index = block * BLOCK + tl.arange(0, BLOCK)
     values = tl.load(x + index, index < count, other=0.0).to(tl.float32)
@@ -193,9 +193,9 @@ def _bits(
     half_code = half.to(tl.int16, bitcast=True).to(tl.int32)
     size_bits = size.to(tl.int32, bitcast=True)
     in_range = tl.minimum(size_bits, 0x7F7F0000)  # the largest bfloat16
-    brain_code = (in_range + 0x7FFF + ((in_range >> 16) & 1)) >> 16
-    codes = half_code, brain_code
-    rounded = half.to(tl.float32), (brain_code << 16).to(tl.float32, bitcast=True)
+    bfloat_code = (in_range + 0x7FFF + ((in_range >> 16) & 1)) >> 16
+    codes = half_code, bfloat_code
+    rounded = half.to(tl.float32), (bfloat_code << 16).to(tl.float32, bitcast=True)
     overflows = size >= 65520.0, size_bits >= 0x7F7F8000
     for row in tl.static_range(2):
         tl.store(seen + row * CODES + (codes[row] | (top & 0x8000)), 1, finite)

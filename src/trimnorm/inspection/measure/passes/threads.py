@@ -17,10 +17,11 @@ Result = TypeVar("Result")
 VALUES_PER_THREAD = 1 << 16
 
 
-def share_out(work: Callable[[int, int], Result], items: int, values: int) -> list[Result]:
+def run_in_threads(work: Callable[[int, int], Result], items: int, values: int) -> list[Result]:
     """Call `work(first, last)` on consecutive ranges of `items`, the first on this thread.
 
-    The job costs as much as the tails of `values` values; a small one is not worth a thread.
+    `values` gives the job's cost, as the number of values whose tails take as long to measure.
+    A small job is not worth a second thread.
     """
     threads = max(1, min(torch.get_num_threads(), items, values // VALUES_PER_THREAD))
     if threads == 1:
@@ -32,4 +33,5 @@ def share_out(work: Callable[[int, int], Result], items: int, values: int) -> li
 
 @cache
 def _pool(process: int) -> ThreadPoolExecutor:
+    """Return the pool of the process with this id; a forked child lacks its parent's threads."""
     return ThreadPoolExecutor(os.cpu_count(), "trimnorm-inspect")

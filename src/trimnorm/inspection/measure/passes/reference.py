@@ -1,4 +1,4 @@
-"""The passes over a tensor: what they return, and their definition in plain torch.
+"""The passes over a tensor: what they return, and their reference in plain torch.
 
 The Numba and Triton kernels compute the same, faster. Everything else in the inspector
 works on these small results. Values that are not finite are counted and otherwise ignored.
@@ -17,7 +17,7 @@ from trimnorm.formats import FORMATS, round_to
 Z_LIMIT = 64  # the end bins also hold all that lies beyond
 Z_BINS_PER_UNIT = 4
 Z_BINS = 2 * Z_LIMIT * Z_BINS_PER_UNIT
-WIDE_FORMATS = {"float16": torch.float16, "bfloat16": torch.bfloat16}
+HALF_FORMATS = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 PATTERNS_PER_BINADE = 128
 FINITE_PATTERNS = 255 * PATTERNS_PER_BINADE  # of one sign
 # An even pattern is one value; an odd one is the open interval between its neighbours.
@@ -42,24 +42,34 @@ class BitCounts:
 
     A pattern is a float32's sign, exponent and top 6 mantissa bits, and a last bit that says
     whether any other is set. That decides exactly how the value rounds to 5 mantissa bits or
-    fewer, at any power-of-two scale. The two wide formats need more, and are rounded directly.
+    fewer, at any power-of-two scale. The two 16-bit formats need more bits, so the values are
+    rounded to them directly: `half_seen` marks the codes that occur, and `half_noise` sums the
+    squared errors, each with a row for float16 and one for bfloat16.
     """
 
     patterns: np.ndarray = field(default_factory=lambda: np.zeros(1 << 16, np.int64))
-    wide_seen: np.ndarray = field(default_factory=lambda: np.zeros((2, 1 << 16), np.bool_))
-    wide_overflow: np.ndarray = field(default_factory=lambda: np.zeros(2, np.int64))
-    wide_noise: np.ndarray = field(default_factory=lambda: np.zeros(2))
+    half_seen: np.ndarray = field(default_factory=lambda: np.zeros((2, 1 << 16), np.bool_))
+    half_overflow: np.ndarray = field(default_factory=lambda: np.zeros(2, np.int64))
+    half_noise: np.ndarray = field(default_factory=lambda: np.zeros(2))
 
     def add(
         self, patterns: np.ndarray, seen: np.ndarray, overflow: np.ndarray, noise: np.ndarray
     ) -> None:
+        """Add the counts of one batch, as the Triton pass returns them."""
         self.patterns += patterns
-        self.wide_seen |= seen
-        self.wide_overflow += overflow
-        self.wide_noise += noise
+        self.half_seen |= seen
+        self.half_overflow += overflow
+        self.half_noise += noise
+
+    def sizes(self) -> np.ndarray:
+        """Count the finite values but zero by the pattern of their size, as in `PATTERN_SIZES`."""
+        sizes = self.patterns.reshape(2, -1)[:, :FINITE_PATTERNS].sum(0)
+        sizes[0] = 0
+        return sizes
 
 
 def measure_tails(x: Tensor, thresholds: Sequence[float], eps: float) -> BatchTails:
+    """Measure a batch of shape (N, C, S) in float64, a few channels at a time."""
     channels = max(1, _SLICE // (x.shape[0] * x.shape[2]))
     slices = [_measure_slice(part.double(), thresholds, eps) for part in x.split(channels, 1)]
     *per_channel, histograms = zip(*slices, strict=True)
@@ -98,13 +108,14 @@ def _measure_slice(x: Tensor, thresholds: Sequence[float], eps: float) -> tuple[
 
 
 def find_peak(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The first finite value of largest size, and its flat index. Never waits for a GPU."""
+    """Return the first finite value of largest size and its flat index, without a GPU wait."""
     flat = x.reshape(-1)
     at = flat.abs().nan_to_num_(0, 0, 0).argmax(0, keepdim=True)
     return flat.gather(0, at)[0].double(), at[0]
 
 
 def count_bits(x: Tensor, counts: BitCounts) -> None:
+    """Add the finite values of `x` to `counts`."""
     largest = torch.finfo(torch.float32).max
     for part in x.reshape(-1).split(_SLICE):
         values = part[part.isfinite()]
@@ -112,9 +123,9 @@ def count_bits(x: Tensor, counts: BitCounts) -> None:
         bits = values.view(torch.int32)
         patterns = ((bits >> 16) & 0xFFFF) | ((bits & 0xFFFF) != 0)
         counts.patterns += patterns.bincount(minlength=1 << 16).cpu().numpy()
-        for row, (name, dtype) in enumerate(WIDE_FORMATS.items()):
+        for row, (name, dtype) in enumerate(HALF_FORMATS.items()):
             rounded = round_to(values, FORMATS[name], saturate=True)
             codes = rounded.to(dtype).view(torch.int16).int() & 0xFFFF
-            counts.wide_seen[row] |= (codes.bincount(minlength=1 << 16) > 0).cpu().numpy()
-            counts.wide_overflow[row] += int(values.to(dtype).isinf().sum())
-            counts.wide_noise[row] += float((rounded - values).double().square().sum())
+            counts.half_seen[row] |= (codes.bincount(minlength=1 << 16) > 0).cpu().numpy()
+            counts.half_overflow[row] += int(values.to(dtype).isinf().sum())
+            counts.half_noise[row] += float((rounded - values).double().square().sum())
