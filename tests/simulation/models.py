@@ -51,3 +51,16 @@ class Running(nn.Module):
 
     def forward(self, *args, **kwargs):
         return self.run(self, *args, **kwargs)
+
+
+def brittle(outputs=8, width=16, between=()):
+    """Two linear layers with one channel between them scaled by 1000 and back."""
+    first, second = nn.Linear(8, width), nn.Linear(width, outputs)
+    first.weight.data[0] *= 1000
+    first.bias.data[0] *= 1000
+    second.weight.data[:, 0] /= 1000
+    return nn.Sequential(first, *between, second)
+
+
+def relative_error(found, expected):
+    return ((found - expected).double().norm() / expected.double().norm()).item()

@@ -4,18 +4,22 @@ import copy
 import pickle
 import subprocess
 import sys
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
+import accelerate
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.simulation.models import Running, fake, fake_rows, images, net
-from trimnorm import inspect, sensitivity, simulate
-from trimnorm._torch import has_hooks, is_intercepted
+import trimnorm
+from tests.simulation.models import Running, brittle, fake, fake_rows, images, net, relative_error
+from trimnorm import sensitivity, simulate
+from trimnorm._torch import has_hooks
 from trimnorm.errors import UserError
 
 
@@ -26,7 +30,8 @@ def assert_unchanged(model, before):
 
 def assert_released(model):
     assert not any(map(has_hooks, model.modules()))
-    assert not is_intercepted(torch.ones(1))
+    assert not any("forward" in vars(module) for module in model.modules())
+    assert not torch.overrides.has_torch_function((torch.ones(1),))
 
 
 def test_calibration_moves_no_statistic_mode_or_generator():
@@ -94,7 +99,7 @@ def test_checkpointing_recomputes_the_rounded_layers(reentrant):
     with simulate(model, [x], "int4", "int4"):
         (expected,) = torch.autograd.grad(model(x).square().sum(), x)
         checkpoint(model, x, use_reentrant=reentrant).square().sum().backward()
-        assert not is_intercepted(x.detach())
+        assert not torch.overrides.has_torch_function((x,))
     assert torch.equal(x.grad, expected)
 
 
@@ -136,6 +141,9 @@ def test_blocks_nest_for_different_layers_only():
         ({"scale": "mse"}, '"best" or "max"'),
         ({"weights": "int3"}, "unknown format"),
         ({"weights": "float8_e5m3fnu"}, "no sign"),
+        ({"like": "torchao"}, "like must be one of 'torchao-int8'"),
+        ({"like": "mxfp4", "weights": "int4"}, "leave out activations, weights"),
+        ({"weights": "nvfp4"}, "pass like='nvfp4'"),
         ({"block_size": 0}, "block_size"),
         ({"batches": []}, "batches is empty"),
         ({"batches": torch.ones(2, 3, 6, 6)}, r"pass \[x\]"),
@@ -150,7 +158,7 @@ def test_a_mistake_is_named(options, message):
     assert_released(options["model"])
 
 
-@pytest.mark.parametrize("look", [sensitivity, inspect])
+@pytest.mark.parametrize("look", ["sensitivity", "inspect"])
 def test_a_cache_that_grew_goes_back_together_with_its_length(look):
     class Positions(nn.Module):
         def __init__(self):
@@ -168,18 +176,37 @@ def test_a_cache_that_grew_goes_back_together_with_its_length(look):
 
     model, x = nn.Sequential(Positions(), nn.Linear(6, 6)), torch.randn(4, 5, 6)
     expected = copy.deepcopy(model)(x)
-    look(model, [x])
+    getattr(trimnorm, look)(model, [x])
     assert torch.equal(model(x), expected)
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_training_that_outgrows_a_scale_is_pointed_out():
-    model, x = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6)), torch.randn(4, 6)
-    with simulate(model, [x]):
-        model(x).sum().backward()
-        model(9 * x)
-    with pytest.warns(UserWarning, match="inputs of 1 grew"), simulate(model, [x]):
-        functional_call(model, {"0.weight": 9 * model[0].weight}, x).sum().backward()
+@pytest.mark.parametrize("like", [None, "onnxruntime-int8"])
+def test_a_range_follows_inputs_that_grow_in_training_but_not_in_evaluation(like):
+    model, x = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6)), torch.randn(40, 6)
+    grown = {"0.weight": 9 * model[0].weight}
+    expected = functional_call(model, grown, x)
+    with simulate(model, [x], like=like):
+        for _ in range(2):
+            assert relative_error(functional_call(model, grown, x), expected) > 0.3
+        functional_call(model, grown, x).sum().backward()
+        assert relative_error(functional_call(model, grown, x), expected) < 0.03
+
+
+@pytest.mark.parametrize("like", [None, "torchao-int8"])
+def test_a_model_that_is_offloaded_to_disk_is_rounded_alike(tmp_path, like):
+    def run(self, x):
+        return F.linear(self.net(x), self.stack[1])
+
+    model = Running(run, net=brittle(), stack=nn.Parameter(torch.randn(2, 4, 8)))
+    x, results = torch.randn(32, 8), []
+    for offloaded in False, True:
+        if offloaded:
+            accelerate.disk_offload(model, tmp_path, torch.device("cpu"))
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            with simulate(model, [x], like=like), torch.no_grad():
+                results.append([model(x).tolist()])
+            results[-1] += [sensitivity(model, [x], like=like).skip, len(caught)]
+    assert results[0] == results[1]
 
 
 @pytest.mark.slow

@@ -122,12 +122,10 @@ def test_a_layer_called_twice_has_one_scale_over_all_calls_and_batches():
     assert torch.equal(found, linear(x, model.fc, peak) + linear(2 * x, model.fc, peak))
 
 
-def test_a_tied_embedding_stays_wide_and_is_named():
+def test_a_tied_embedding_keeps_its_precision_without_a_warning():
     model, tokens = nn.Sequential(nn.Embedding(9, 6), nn.Linear(6, 9)), torch.arange(9)
     model[1].weight = model[0].weight
-    with pytest.warns(UserWarning, match=r"weights of 0 \(Embedding\) are not") as caught:
-        found = run(model, tokens)
-    assert caught[0].filename == __file__
+    found = run(model, tokens)
     assert torch.equal(found, linear(model[0](tokens), model[1]))
     assert torch.equal(run(model, tokens, skip=["Embedding"]), found)
 
@@ -144,7 +142,7 @@ def test_all_that_is_not_rounded_is_named():
             return torch.einsum("ni,oi->no", x, self.weight)
 
     model = Running(
-        lambda self, x: self.fc(self.odd(self.lstm(x)[0] @ self.mixer)),
+        lambda self, x: self.fc(self.odd((self.mixer @ self.lstm(x)[0].T).T)),
         lstm=nn.LSTM(6, 6),
         mixer=nn.Parameter(torch.randn(6, 6)),
         odd=Multiplying(6, 6),
@@ -152,9 +150,10 @@ def test_all_that_is_not_rounded_is_named():
         spare=nn.Linear(6, 6),
     )
     x = torch.randn(4, 6)
-    expected = r"mixer \(Parameter\), lstm \(LSTM\) and odd \(Multiplying\) .* never called spare:"
-    with pytest.warns(UserWarning, match=expected), simulate(model, [x], scale="max"):
+    expected = r"mixer \(Parameter\), lstm \(LSTM\) and odd \(Multiplying\) .* never called spare "
+    with pytest.warns(UserWarning, match=expected) as caught, simulate(model, [x], scale="max"):
         late = model.spare(x)
+    assert caught[0].filename == __file__
     assert torch.equal(late, linear(x, model.spare))
 
 
@@ -278,3 +277,60 @@ def test_a_product_of_two_weights_is_left_alone():
     model = Running(lambda self, x: (self.fc(x), self.fc.weight @ self.fc.weight.T))
     model.fc = nn.Linear(6, 5)
     assert torch.equal(run(model, torch.randn(4, 6))[1], model.fc.weight @ model.fc.weight.T)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, w: torch.einsum("ni,oi->no", x, w),
+        lambda x, w: (w @ x.T).T,
+        lambda x, w: torch.tensordot(x, w.T.contiguous() * 2, 1),
+        lambda x, w: F.linear(x, w.double().float()),
+        lambda x, w: torch.bmm(x[:, None], w.T.expand(4, 6, 5))[:, 0],
+    ],
+)
+def test_a_called_layer_whose_weight_another_product_uses_is_named(use):
+    model = Running(lambda self, x: self.fc(x) + use(x, self.fc.weight), fc=nn.Linear(6, 5))
+    with pytest.warns(UserWarning, match=r"weights of fc \(Linear\) are not rounded"):
+        run(model, torch.randn(4, 6))
+
+
+def test_learnt_positions_and_queries_are_no_products():
+    def forward(self, x):
+        tokens = torch.cat([self.queries.expand(len(x), -1, -1), x + self.positions[:, :3]], 1)
+        return self.fc(tokens)
+
+    parts = {name: nn.Parameter(torch.randn(1, 4, 6)) for name in ("queries", "positions")}
+    model, x = Running(forward, fc=nn.Linear(6, 5), **parts), torch.randn(2, 3, 6)
+    assert not torch.equal(run(model, x), model(x))
+
+
+def test_each_expert_of_a_stack_is_rounded_with_its_own_scale():
+    def forward(self, x):
+        return [F.linear(x * 100**e, self.stack[torch.tensor(e)]) for e in range(2)]
+
+    model, x = Running(forward, stack=nn.Parameter(torch.randn(2, 5, 6))), torch.randn(4, 6)
+    for e, found in enumerate(run(model, x)):
+        assert torch.equal(found, F.linear(fake(x * 100**e), fake_rows(model.stack[e])))
+    assert_close(run(model, x, skip="stack"), model(x))
+
+
+def test_an_embeddings_weight_is_rounded_where_it_serves_as_the_head():
+    model = Running(lambda self, x: self.emb(x) @ self.emb.weight.T, emb=nn.Embedding(9, 6))
+    tokens = torch.arange(9)
+    assert_close(run(model, tokens), fake(model.emb(tokens)) @ fake_rows(model.emb.weight).T)
+
+
+@pytest.mark.parametrize("skip", ["decoder", "encoder", "decoder.0"])
+def test_a_shared_layer_is_skipped_by_any_of_its_names(skip):
+    shared, x = nn.Linear(6, 6), torch.randn(4, 6)
+    parts = {"encoder": nn.Sequential(shared), "decoder": nn.Sequential(shared)}
+    model = Running(lambda self, x: self.decoder(self.encoder(x)), **parts)
+    assert torch.equal(run(model, x, skip=skip), model(x))
+
+
+def test_a_depthwise_convolutions_blocks_run_over_its_kernel():
+    layer, x = nn.Conv2d(4, 4, 3, groups=4), torch.randn(2, 4, 5, 5)
+    found = run(layer, x, None, "float4_e2m1fn", block_size=32)
+    filters = round_to(layer.weight.flatten(1), "float4_e2m1fn", block_size=32)
+    assert_close(found, F.conv2d(x, filters.view(4, 1, 3, 3), layer.bias, groups=4))

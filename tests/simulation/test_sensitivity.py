@@ -8,9 +8,10 @@ import pytest
 import torch
 from torch import nn
 
-from tests.simulation.models import Running, images, net
+from tests.simulation.models import Running, brittle, images, net
 from trimnorm import sensitivity, simulate
 from trimnorm.errors import UserError
+from trimnorm.simulation import Sensitivity, smooth
 
 
 def chain(length=6, fragile=(1, 4)):
@@ -25,7 +26,10 @@ def chain(length=6, fragile=(1, 4)):
 
 
 def change(found, wide):
-    return ((found - wide).square().mean() / wide.var(correction=0)).sqrt().item()
+    """The 4-norm mean of the channels' errors, each over that channel's deviation."""
+    found, wide = found.flatten(0, -2), wide.flatten(0, -2)
+    ratios = (found - wide).square().mean(0) / wide.var(0, correction=0)
+    return ratios.square().mean().item() ** 0.25
 
 
 def test_the_worst_come_first_and_the_last_line_pastes(capsys):
@@ -58,11 +62,11 @@ def test_a_users_score_ranks_in_its_direction(higher_is_better):
     assert record["layers"][0]["harm"] == pytest.approx(abs(record["layers"][0]["score"] - 10))
 
 
-def test_a_loss_taken_for_a_score_is_pointed_out():
+def test_a_loss_taken_for_a_score_is_refused():
     model, x = chain()
     wide = model(x)
-    found = sensitivity(model, [x], score=lambda model: (model(x) - wide).square().mean())
-    assert "higher_is_better=False" in str(found)
+    with pytest.raises(UserError, match="higher_is_better=False"):
+        sensitivity(model, [x], score=lambda model: 1 + (model(x) - wide).square().mean())
 
 
 @pytest.mark.parametrize("batches", [1, 40])
@@ -78,14 +82,14 @@ def test_the_cost_is_bounded_and_old_batches_are_let_go(batches):
             yield x
 
     assert len(sensitivity(model, stream(), weights=None).to_dict()["layers"]) == 20
-    assert len(calls) <= batches + min(batches, 4) * (20 + 2 * math.log2(20) + 2)
+    assert len(calls) <= batches + min(batches, 4) * (20 + 2 * math.log2(20) + 8)
     assert max(most_alive) <= 2
 
 
 def test_the_model_and_the_generator_stay_as_they_were():
     model, x = net().train(), images()
     before, random = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    found = sensitivity(model, [x], score=lambda model: model.train()(x).mean())
+    found = sensitivity(model, [x], score=lambda model: 10 + model.train()(x).mean())
     assert found.to_dict()["recovery"][-1]["harm"] == 0
     assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
     assert model.training
@@ -125,7 +129,8 @@ def test_it_saves_a_page_and_json_whatever_the_names_and_figures(tmp_path):
 
     found.save(tmp_path / "found.json")
     assert json.loads((tmp_path / "found.json").read_text()) == found.to_dict()
-    assert found.to_dict()["format_version"] == 1
+    assert found.to_dict()["format_version"] == 2
+    assert Sensitivity.load(tmp_path / "found.json").to_dict() == found.to_dict()
     found.save(tmp_path / "found.html")
     page = (tmp_path / "found.html").read_text(encoding="utf-8")
     assert ("<svg" in page, "<b>" in page) == (True, False)
@@ -140,7 +145,7 @@ def test_it_saves_a_page_and_json_whatever_the_names_and_figures(tmp_path):
         ({"score": lambda model: torch.ones(2)}, "one number"),
         ({"score": lambda model: math.nan}, "before anything is rounded"),
         ({"tolerance": -1}, "tolerance"),
-        ({"forward": lambda model, x: model(x).argmax(1)}, "no finite floating-point value"),
+        ({"forward": lambda model, x: model(x).tolist()}, "no tensor with finite values"),
         ({"forward": lambda model, x: (y := model(x))[y > 0]}, "changes the shape"),
     ],
 )
@@ -168,11 +173,11 @@ def test_a_layer_that_cannot_be_rounded_is_named_and_not_ranked_as_harmless():
     assert record["unrounded"] == ["0", "1.in_proj"]
 
 
-def test_a_score_that_never_runs_the_rounded_model_is_pointed_out():
+def test_a_score_that_never_runs_the_rounded_model_is_refused():
     model, x = chain()
     twin, used_up = copy.deepcopy(model), iter([x])
     for score in lambda _: twin(x).mean(), lambda model: sum(model(x).mean() for x in used_up):
-        with pytest.warns(UserWarning, match="score never ran"):
+        with pytest.raises(UserError, match="score never ran"):
             sensitivity(model, [x], score=score, tolerance=np.float32(0.1))
 
 
@@ -180,3 +185,70 @@ def test_the_summary_names_no_scale_where_none_is_used():
     model, x = chain()
     assert "Nothing is scaled" in str(sensitivity(model, [x], "float16", None))
     assert 'Scales: "best"' in str(sensitivity(model, [x], "float16", "int8"))
+
+
+@pytest.mark.parametrize(
+    "join",
+    [
+        lambda sound, frail: {"logits": sound, "pred_boxes": frail.sigmoid()},
+        lambda sound, frail: torch.cat([640 * sound[..., :4].sigmoid(), frail.sigmoid()], -1),
+        lambda sound, frail: torch.cat([640 * sound.sigmoid(), frail.sigmoid()], -1).mT,
+        lambda sound, frail: torch.cat([sound, frail[..., :1]], -1),
+        lambda sound, frail: (sound, frail.argmax(-1)),
+        lambda sound, frail: {"logits": frail / 1000, "other": sound},
+        lambda sound, frail: 300 + frail,
+    ],
+)
+def test_a_ruined_part_of_the_output_is_found(join):
+    parts = {"sound": nn.Linear(8, 80), "frail": brittle(4)}
+    model = Running(lambda self, x: join(self.sound(x), self.frail(x)), **parts)
+    found = sensitivity(model, [torch.randn(8, 20, 8)])
+    assert found.skip == ["frail.1"]
+    assert found.to_dict()["layers"][0]["cause"] == "inputs"
+
+
+def test_bare_class_scores_are_judged_without_what_all_classes_share():
+    model = Running(lambda self, x: self.head(x) + 300 * x[:, :1], head=brittle(20))
+    assert sensitivity(model, [torch.randn(64, 8)]).skip == ["head.1"]
+
+
+def test_the_harm_does_not_depend_on_where_the_classes_lie():
+    conv, harms = nn.Conv2d(3, 5, 1), []
+    x = torch.randn(4, 3, 7, 1) + 0.01 * torch.randn(4, 3, 7, 9)
+    for order in (0, 1, 2, 3), (0, 1, 3, 2), (0, 2, 3, 1):
+        model = Running(lambda self, x, o=order: {"logits": self.conv(x).permute(o)}, conv=conv)
+        harms.append(sensitivity(model, [x]).to_dict()["layers"][0]["harm"])
+    assert harms == pytest.approx([harms[0]] * 3, rel=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 2, 64])
+def test_a_sound_model_passes_even_on_few_rows_or_with_silent_channels(rows):
+    model = nn.Sequential(nn.Linear(32, 64), nn.ReLU())
+    model[0].bias.data[:8] = -torch.linspace(1, 3, 8)
+    assert sensitivity(model, [torch.randn(rows, 32)]).skip == []
+
+
+def test_the_summary_names_the_cause_and_says_whether_smooth_helps():
+    model, x = brittle(), torch.randn(64, 8)
+    before = copy.deepcopy(model.state_dict())
+    found = sensitivity(model, [x])
+    assert all(torch.equal(value, before[key]) for key, value in model.state_dict().items())
+    assert "smooth(model, batches) would help" in str(found)
+    promised = found.to_dict()["smoothed"]["harm"]
+    after = sensitivity(smooth(model, [x]), [x]).to_dict()
+    assert after["recovery"][0]["harm"] == pytest.approx(promised, rel=1e-3)
+
+    found = sensitivity(nn.Linear(8, 8), [x], weights="int4", tolerance=0.02)
+    assert found.to_dict()["layers"][0]["cause"] == "weights"
+    assert "would not help. Mostly the weights" in " ".join(str(found).split())
+
+
+def test_a_deep_model_is_ranked_in_groups():
+    (model, x), calls = chain(200, (30, 171)), []
+    model.register_forward_pre_hook(lambda *_: calls.append(1))
+    found = sensitivity(model, [x], weights=None, tolerance=0.2)
+    layers = found.to_dict()["layers"]
+    assert sorted(found.skip) == ["171", "30"]
+    assert [layer["group"] for layer in layers[:2]] == [1, 1]
+    assert (len(layers), max(layer["group"] for layer in layers)) == (200, 13)
+    assert len(calls) < 80

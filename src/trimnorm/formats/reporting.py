@@ -8,13 +8,14 @@ import numpy as np
 from matplotlib.axes import Axes
 from rich.console import Console
 
+from trimnorm.common.files import write_file
 from trimnorm.common.tables import Cell, Table, numeric, print_table
 from trimnorm.errors import UserError
 from trimnorm.formats.analysis import RANGE, SEARCHED, GaussianFit, best_std, fit_gaussian
 from trimnorm.formats.catalog import USUAL_FORMATS
 from trimnorm.report import charts
 from trimnorm.report.charts import Line
-from trimnorm.report.page import Figure, render_page, save_text
+from trimnorm.report.page import Figure, render_page
 
 _USUAL_STDS = 0.0625, 0.25, 1, 1.5, 2, 4, 16
 NOTE = (
@@ -53,7 +54,7 @@ def report_formats(formats: Sequence[str], mean: float, stds: Sequence[float], o
     console.print(f"Mean {mean:g}. {NOTE}\n")
     for table in tables:
         print_table(table, console)
-    save_text(out, _page(formats, mean, stds, tables))
+    write_file(out, _page(formats, mean, stds, tables))
     print(f"Plots: {out}")
 
 

@@ -1,98 +1,170 @@
-"""The default score: how far a model's outputs move from those of the wide model."""
+"""Measure how far a model's outputs move, each channel on its own scale.
+
+A channel's change is its root mean square error over its deviation in the unchanged model. An
+output's change is the 4-norm mean of its channels', so that a few ruined ones show among many. The
+model's is that of its worst output.
+"""
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from trimnorm._torch import tree_map_only
 from trimnorm.common import hooks
+from trimnorm.common.batches import Forward, Nested, call_model, map_tensors, named_tensors
 from trimnorm.errors import UserError
-from trimnorm.inspection.measure.layers import float_tensors
-from trimnorm.surgery.batches import Forward, run_batches
 
-FEW_BATCHES = 4
-_MOST_VALUES = 2**20  # kept of one output
+FEW_BATCHES = 4  # on which outputs are compared
+_MOST_VALUES, _FEWEST_ROWS = 2**20, 128  # kept of each output of a batch
+# Class scores bear more change than a regression does: docs/evidence/narrow-formats.md.
+_CLASS_SCORE_WEIGHT = 0.4
+_FEW_CLASSES, _MANY_CLASSES = 5, 100
 
 
-class OutputError:
-    """A score: the root mean square change of the outputs, over their deviation in the wide model.
+class _View(NamedTuple):
+    """One way to read an output as (rows, channels)."""
 
-    The first call is that of the wide model.
+    path: str
+    dim: int
+    channels: int
+    centred: bool  # without each row's mean, which softmax ignores and GPT-2's logits mostly are
+    weight: float
+
+
+class OutputChange:
+    """A score for `sensitivity`: the change in the model's outputs since the first call.
+
+    Args:
+        batches: To run the model on.
+        forward: Called as `forward(model, batch)`, if given.
+        output_sizes: The (channels, values) of the layers' outputs, the latest one last. They tell
+            which dimension of an output holds the channels.
     """
 
-    def __init__(self, forward: Forward | None) -> None:
-        self.forward = forward
-        self.batches: list[Any] = []
-        self.wide: list[dict[str, Tensor]] = []
-
-    def keeping_the_first(self, batches: Iterable[Any]) -> Iterator[Any]:
-        for batch in batches:
-            if len(self.batches) < FEW_BATCHES:
-                self.batches.append(_copied(batch))
-            yield batch
+    def __init__(
+        self,
+        batches: Sequence[object],
+        forward: Forward | None,
+        output_sizes: Sequence[tuple[int, int]] = (),
+    ) -> None:
+        self.batches, self.forward, self.output_sizes = batches, forward, output_sizes
+        self.shapes: list[tuple[str, torch.Size]] | None = None
+        self.references: dict[_View, tuple[Tensor, Tensor]] = {}  # values, and channels' variances
 
     def __call__(self, model: nn.Module) -> float:
-        found = [self._outputs(model, batch) for batch in self.batches]
-        self.wide = self.wide or found
-        if [_shapes(outputs) for outputs in found] != [_shapes(outputs) for outputs in self.wide]:
+        parts, shapes = defaultdict(list), []
+        for batch in self.batches:
+            # A copy, since a model may overwrite its input.
+            outputs = model_outputs(model, map_tensors(Tensor.clone, batch), self.forward)
+            for path, output in named_tensors(outputs[-1]):
+                shapes.append((path, output.shape))
+                for view in self._views(path, output):
+                    parts[view].append(_rows(output, view))
+        found = {view: torch.cat(rows) for view, rows in parts.items()}
+
+        if self.shapes is None:
+            self.shapes = shapes
+            self.references = {view: (rows, _variances(rows)) for view, rows in found.items()}
+            if not any(rows.isfinite().any() for rows in found.values()):
+                raise UserError(
+                    "the model's output holds no tensor with finite values to compare; "
+                    "pass a forward= that returns the output, or give trimnorm.sensitivity a score="
+                )
+        if shapes != self.shapes:
             raise UserError(
                 "rounding changes the shape of the model's output, so the two cannot be compared; "
                 "give trimnorm.sensitivity a score=, or a forward= whose result has a fixed shape"
             )
-        errors = []
-        for role in dict.fromkeys(itertools.chain(*found)):
-            wide, now = (
-                torch.cat([outputs[role] for outputs in side if role in outputs]).double()
-                for side in (self.wide, found)
-            )
-            usable = wide.isfinite()  # a mask may leave −inf
-            wide, now = wide[usable], now[usable]
-            if len(wide):
-                spread = wide.var(correction=0) or wide.square().mean() or 1.0
-                errors.append(float((now - wide).square().mean() / spread))
-        if not errors:
-            raise UserError(
-                "the model's output holds no finite floating-point value to compare; "
-                "give trimnorm.sensitivity a score=, or a forward= that returns the output"
-            )
-        return math.sqrt(sum(errors) / len(errors))
+        worst = 0.0
+        for view, (reference, variances) in self.references.items():
+            if not reference.is_floating_point():  # classes, say: the share of them that changed
+                change = (found[view] != reference).float().mean()
+            else:
+                usable = reference.isfinite()  # a mask may leave −inf
+                errors = (found[view] - reference).where(usable, 0).square().sum(0).double()
+                change = (errors / usable.sum(0).clamp(min=1) / variances).square().mean() ** 0.25
+            worst = max(worst, view.weight * change.nan_to_num(math.inf, math.inf).item())
+        return worst
 
-    def _outputs(self, model: nn.Module, batch: Any) -> dict[str, Tensor]:
-        seen: list[Any] = [None]
-        given = self.forward
-
-        def forward(model: nn.Module, batch: Any) -> None:
-            assert given is not None
-            if (returned := given(model, batch)) is not None:
-                seen.append(returned)
-
-        with ExitStack() as stack:
-            hooks.after(stack, model, lambda _, output: seen.__setitem__(0, output))
-            run_batches(model, [_copied(batch)], given and forward)
-        tensors = dict(float_tensors(seen[-1]))
-        if (logits := tensors.get(".logits")) is not None:
-            # Softmax ignores what all classes share, which is most of GPT-2's logits.
-            shared = logits.nan_to_num(0, 0, 0).mean(-1, keepdim=True, dtype=torch.float32)
-            tensors = {".logits": logits - shared if logits.shape[-1:] > (1,) else logits}
-        return {role: _thinned(x) for role, x in tensors.items()}
-
-
-def _thinned(x: Tensor) -> Tensor:
-    """A step that shares no factor with the shape visits every position of every dimension."""
-    steps = itertools.count(math.ceil(x.numel() / _MOST_VALUES))
-    step = next(step for step in steps if math.gcd(step, x.numel()) == 1)
-    return x.detach().flatten()[::step].to("cpu", copy=True)
+    def _views(self, path: str, output: Tensor) -> list[_View]:
+        if not output.numel():
+            return []
+        if output.dim() < 2 or not output.is_floating_point():
+            return [_View(path, 0, 1, False, 1)]
+        sizes = {dim: size for dim, size in enumerate(output.shape) if dim}
+        # An output that a layer made has that layer's channels, however it was permuted since.
+        dims = [dim for dim in sizes if (sizes[dim], output.numel()) in self.output_sizes]
+        if path.endswith("logits"):
+            latest = self.output_sizes[-1][0] if self.output_sizes else None
+            dims = dims or [dim for dim in sizes if sizes[dim] == latest]
+            dims = dims or [output.dim() - 1 if output.dim() < 4 else 1]
+            if views := [
+                _View(path, d, sizes[d], True, _CLASS_SCORE_WEIGHT) for d in dims if sizes[d] > 1
+            ]:
+                return views
+        if not dims:  # it is pieced together, as boxes and scores are, along any dimension
+            return [_View(path, dim, size, False, 1) for dim, size in sizes.items()]
+        views = []
+        for dim in dims:
+            weight = _CLASS_SCORE_WEIGHT if sizes[dim] >= _MANY_CLASSES else 1
+            views.append(_View(path, dim, sizes[dim], False, weight))
+            if sizes[dim] >= _FEW_CLASSES:
+                views.append(_View(path, dim, sizes[dim], True, _CLASS_SCORE_WEIGHT))
+        return views
 
 
-def _shapes(outputs: dict[str, Tensor]) -> dict[str, torch.Size]:
-    return {role: x.shape for role, x in outputs.items()}
+def model_outputs(model: nn.Module, batch: object, forward: Forward | None) -> list[Nested]:
+    """Run a batch. Return the output of each call of the model, and last any of `forward`."""
+    outputs: list[Nested] = []
+    with ExitStack() as stack:
+        if forward is not None:
+            hooks.after(stack, model, lambda _, output: outputs.append(output))
+        returned = call_model(model, batch, forward)
+    return outputs if returned is None and outputs else [*outputs, returned]
 
 
-def _copied(batch: Any) -> Any:
-    """A model may overwrite its input, and a loader may use its memory again."""
-    return tree_map_only(Tensor, Tensor.clone, batch)
+def keep_first(batches: Iterable[object], kept: list[object]) -> Iterator[object]:
+    """Yield the batches, and add the first few to `kept`: copies, as a loader may reuse memory."""
+    for batch in batches:
+        if len(kept) < FEW_BATCHES:
+            kept.append(map_tensors(Tensor.clone, batch))
+        yield batch
+
+
+def _rows(output: Tensor, view: _View) -> Tensor:
+    """A copy of the output on the CPU, as (rows, channels). Of a large one, only some rows."""
+    moved = output.detach().movedim(view.dim, -1) if view.dim else output.detach().reshape(-1, 1)
+    count = moved.numel() // view.channels
+    # A step that shares no factor with the shape visits every position of every dimension.
+    steps = itertools.count(math.ceil(count / max(_MOST_VALUES // view.channels, _FEWEST_ROWS)))
+    step = next(step for step in steps if math.gcd(step, count) == 1)
+    if step > 1:
+        chosen = torch.arange(0, count, step, device=output.device)
+        moved = moved[torch.unravel_index(chosen, moved.shape[:-1])]
+    is_narrow = output.is_floating_point() and output.itemsize < 4
+    rows = moved.reshape(-1, view.channels).to(
+        "cpu", torch.float32 if is_narrow else None, copy=True
+    )
+    if view.centred:
+        rows -= rows.where(rows.isfinite(), math.nan).nanmean(1, keepdim=True).nan_to_num()
+    return rows
+
+
+def _variances(rows: Tensor) -> Tensor:
+    """The square of the scale on which each channel is judged."""
+    values = rows.double().where(rows.isfinite(), math.nan)
+    squares = values.square().nanmean(0).nan_to_num()
+    variances = (values - values.nanmean(0)).square().nanmean(0).nan_to_num()
+    # A handful of rows tells little of a deviation, so then the values' size counts too. A channel
+    # that is all but constant may move by a share of a thousandth of its value.
+    doubt = 4.0 ** (1 - len(rows))
+    variances += (doubt + 1e-6) * squares + doubt * squares[squares > 0].median().nan_to_num()
+    # One that is mostly zero, as after a ReLU, has no scale of its own.
+    usual = variances[variances > 0].median().nan_to_num(1.0)
+    is_silent = ((rows == 0).float().mean(0) > 0.5) | (variances == 0)
+    return variances.where(~is_silent, variances.clamp(min=usual))

@@ -12,11 +12,13 @@ from trimnorm.simulation.record import Record
 
 
 def render_sensitivity(record: Record) -> str:
+    """Return the self-contained HTML page."""
     return render_page(
         Path(__file__).with_name("templates") / "sensitivity.html",
         title=text.title(record),
         method=text.method(record),
         verdict=text.verdict(record),
+        remedy=text.remedy(record),
         left_out=text.left_out(record),
         skip=text.skip_argument(record),
         curve=_curve(record),
@@ -32,7 +34,7 @@ def _curve(record: Record) -> Figure:
     ]
     limit = record["wide_score"] + record["tolerance"] * (-1 if record["higher_is_better"] else 1)
     quantity = "Score" if record["measure"] == "score" else "Change in the output"
-    title = f"{quantity}, as the worst layers are kept wide"
+    title = f"{quantity}, as the worst layers are left unrounded"
     with charts.chart(5.6, 3.4) as axes:
         colour = charts.COLOURS[3]
         axes.axhspan(
@@ -43,6 +45,6 @@ def _curve(record: Record) -> Figure:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         if record["measure"] == "output":
             axes.yaxis.set_major_formatter(PercentFormatter(1))
-        axes.set_xlabel("Layers kept wide")
+        axes.set_xlabel("Layers in full precision")
         axes.legend()
         return Figure(title, charts.to_svg(axes, title))

@@ -1,43 +1,80 @@
 """What `sensitivity` returns."""
 
-import copy
-import json
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from trimnorm.errors import UserError
-from trimnorm.report.page import save_text
-from trimnorm.simulation.record import Record
+from trimnorm.report.result import Result, read_record
+from trimnorm.simulation.record import FORMAT_VERSION, Record
 from trimnorm.simulation.text import summarise
 
 
-class Sensitivity:
-    """`print` it for a summary, or `save` it for the page."""
+class Sensitivity(Result[Record]):
+    """Which layers a narrow format harms, why, and what to do about it.
 
-    def __init__(self, record: Record) -> None:
-        self._record = record
+    `print` it for a summary, or `save` it as a page (.html) or as figures (.json). `to_dict()` has
+    `layers` (worst first, each with `name`, `harm` and `cause`), `recovery`, `skip`, `unrounded`,
+    and `smoothed`: the harm with all layers rounded after `smooth`, if that was tried.
+
+    Example:
+        >>> found = trimnorm.sensitivity(model, batches)
+        >>> found.save("sensitivity.html")
+    """
+
+    noun = "sensitivity"
+
+    @classmethod
+    def load(cls, path: str | PathLike[str]) -> "Sensitivity":
+        """Open a result that this release or an earlier one saved.
+
+        Args:
+            path: A .json file, as `save` wrote it.
+
+        Returns:
+            The result.
+
+        Example:
+            >>> Sensitivity.load("sensitivity.json").skip
+            ['lm_head']
+        """
+        from trimnorm.migrations.sensitivities import upgrade
+
+        return cls(read_record(path, Record, FORMAT_VERSION, upgrade))
 
     @property
     def skip(self) -> list[str]:
-        """The layers to keep wide, for `simulate`."""
+        """The names of the layers to keep in full precision, for `simulate` or torchao's filter."""
         return list(self._record["skip"])
 
-    def to_dict(self) -> dict[str, Any]:
-        """A copy of every figure, as JSON's types. None stands for a number that is not finite."""
-        return copy.deepcopy(dict(self._record))
+    def onnxruntime_options(self, path: str | PathLike[str]) -> dict[str, Any]:
+        """Give the arguments under which ONNX Runtime's `quantize_static` does what was simulated.
 
-    def save(self, path: str | PathLike[str]) -> None:
-        """Write a self-contained page (.html), or the figures (.json)."""
+        They hold the calibrated scales, and exclude the nodes of `skip` and every product that was
+        not simulated. This needs static int8: `like="onnxruntime-int8"`, or the defaults.
+
+        Args:
+            path: The same model, with the same weights, as `torch.onnx.export` wrote it.
+
+        Returns:
+            Keyword arguments for `onnxruntime.quantization.quantize_static`.
+
+        Raises:
+            UserError: If a layer has no node in the file, or the formats are not static int8.
+
+        Example:
+            >>> options = found.onnxruntime_options("model.onnx")
+            >>> quantize_static("model.onnx", "int8.onnx", reader, **options)
+        """
+        try:
+            from trimnorm.simulation.onnx_options import onnxruntime_options
+        except ModuleNotFoundError as error:
+            raise UserError(f"{error}; install it with: pip install 'trimnorm[onnx]'") from error
+        return onnxruntime_options(self._record, path)
+
+    def _summary(self) -> str:
+        return summarise(self._record)
+
+    def _page(self) -> str:
         from trimnorm.simulation.page import render_sensitivity  # loads matplotlib
 
-        path = Path(path).expanduser()
-        if path.suffix.lower() in (".html", ".htm"):
-            save_text(path, render_sensitivity(self._record))
-        elif path.suffix.lower() == ".json":
-            save_text(path, json.dumps(self._record, allow_nan=False))
-        else:
-            raise UserError(f"cannot save a sensitivity as {path}; name a .html or a .json file")
-
-    def __repr__(self) -> str:
-        return summarise(self._record)
+        return render_sensitivity(self._record)

@@ -3,28 +3,27 @@
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
 
 from torch import nn
 
+from trimnorm.common.batches import Forward
 from trimnorm.common.layer_patterns import Layers
-from trimnorm.common.words import listed
 from trimnorm.formats import Format
-from trimnorm.simulation.intercept import intercepted
+from trimnorm.simulation.calibration import calibrate
 from trimnorm.simulation.layers import Inventory
-from trimnorm.simulation.rounder import MOST_GROWTH, Calibrator, Rounder, Scheme, checked_scheme
-from trimnorm.surgery.batches import Forward, check_batches, run_batches, state_kept
-
-_MOST_NAMED = 40
+from trimnorm.simulation.products import catch_products
+from trimnorm.simulation.recipes import choose_recipe
+from trimnorm.simulation.rounder import Rounder
 
 
 @contextmanager
 def simulate(
     model: nn.Module,
-    batches: Iterable[Any],
+    batches: Iterable[object],
     activations: str | Format | None = "int8",
     weights: str | Format | None = "int8",
     *,
+    like: str | None = None,
     scale: str = "best",
     skip: Layers = None,
     block_size: int | None = None,
@@ -32,67 +31,48 @@ def simulate(
 ) -> Iterator[nn.Module]:
     """Within the block, the model's linear and convolution layers round their inputs and weights.
 
-    Gradients pass straight through, and nothing is written to the model. A warning names whatever
-    holds weights and is not rounded.
+    That includes transposed convolutions, Hugging Face's `Conv1D`, any parameter that serves as the
+    weight of `F.linear` or `x @ weight`, and the projections of `nn.MultiheadAttention`, which are
+    called "NAME.in_proj" and "NAME.out_proj". Biases, sums, embeddings and all between the layers
+    keep their precision. A warning names every other product with a weight, such as an `einsum`.
+
+    Nothing is written to the model, and a copy of it is not rounded. It runs eagerly even if it is
+    compiled. Gradients pass straight through, so you can fine-tune in the block: the weights'
+    scales follow the weights, and an input's range widens once training has doubled it.
 
     Args:
-        batches: to calibrate on, read once; of the kinds that `inspect` takes.
-        activations, weights: a format for each, or None to leave that side alone.
-        scale: "best" has the least squared rounding error; "max" maps the largest |value| to the
-            format's largest. There is one for a layer's input, and one for each output channel.
-        skip: the layers to keep wide: patterns for names or types, or a function of (name, layer).
-        block_size: instead, this many input channels share a power of two, as in the MX formats.
-        forward: called as `forward(model, batch)`, for batches of any other kind.
+        model: The model. It can be in one block at a time.
+        batches: The data to calibrate on, read once in eval mode. Each batch is a tensor, a dict of
+            the model's arguments, or a tuple that starts with either.
+        activations: The format of the layers' inputs, or None to leave them alone. One of 16 bits
+            or more is a plain cast, which can overflow; narrower ones are scaled, and saturate.
+        weights: The same for the weights.
+        like: A runtime's recipe, in place of the formats and scales. "torchao-int8" is torchao's
+            `Int8DynamicActivationInt8WeightConfig()`, with a scale for each token. "torchao-int4"
+            is its `IntxWeightOnlyConfig(torch.int4, PerGroup(32))`. "nvfp4" and "mxfp4" are its
+            defaults for those formats, on both operands. These four round only linear layers, as
+            `quantize_` does. "onnxruntime-int8" is static, with a zero point for each input.
+        scale: How to set the one scale of a layer's input, and one for each output channel of its
+            weight. "best" has the least squared error. "max" maps the largest |value| to the
+            format's largest, which in int8 and int4 is torch's fake quantisation, bit for bit.
+        skip: What to keep in full precision: patterns for names or types, such as
+            `["fc", "*.downsample.0", "Conv2d"]`, or a function of (name, layer). A module stands
+            for all in it. A pattern that matches nothing is an error.
+        block_size: In place of `scale`, let this many input channels share a power of two, as in
+            the MX formats' specification.
+        forward: Called as `forward(model, batch)`, for batches of any other kind.
+
+    Returns:
+        A context manager that yields the model.
+
+    Example:
+        >>> with trimnorm.simulate(model, batches, like="torchao-int8", skip="lm_head"):
+        ...     print(evaluate(model))
     """
-    scheme, inventory = checked_scheme(activations, weights, scale, block_size), Inventory(model)
-    check_batches(batches)
-    found = calibrated(model, inventory, scheme, inventory.matching(skip), batches, forward)
+    recipe = choose_recipe(like, activations, weights, scale, block_size)
+    inventory = Inventory(model)
+    found = calibrate(inventory, recipe, inventory.matching(skip), batches, forward)
     if found.warning:
         warnings.warn(found.warning, stacklevel=3)
-    with intercepted(inventory, found.rounder):
+    with catch_products(inventory, Rounder(recipe, set(found.layers), found.ranges)):
         yield model
-    if outgrown := found.rounder.outgrown():
-        warnings.warn(
-            f"In training, the inputs of {listed(outgrown, _MOST_NAMED)} grew to over "
-            f"{MOST_GROWTH} times their calibrated size, and were clipped. Enter simulate anew "
-            "now and then, such as for each epoch, to set the scales again.",
-            stacklevel=3,
-        )
-
-
-class Calibration(NamedTuple):
-    rounder: Rounder  # for all that is not skipped, and can be rounded
-    unrounded: list[str]  # what cannot, or was never called
-    warning: str  # names those
-
-
-def calibrated(
-    model: nn.Module,
-    inventory: Inventory,
-    scheme: Scheme,
-    skipped: list[str],
-    batches: Iterable[Any],
-    forward: Forward | None,
-) -> Calibration:
-    calibrator = Calibrator(scheme, inventory.layers.keys() - set(skipped))
-    with intercepted(inventory, calibrator), state_kept(model):
-        run_batches(model, batches, forward)
-
-    called = {inventory.modules[name] for name in calibrator.called}
-    uncaught = calibrator.active - calibrator.caught
-    missed = {name: layer for name, layer in inventory.layers.items() if name in uncaught}
-    uncalled = [name for name, layer in missed.items() if layer not in called]
-    unrounded = {name: kind for name, kind in inventory.others.items() if name not in skipped}
-    unrounded |= {name: type(layer).__name__ for name, layer in missed.items() if layer in called}
-    calibrator.active -= unrounded.keys()  # so that no ranking calls them harmless
-    notes = []
-    if unrounded:
-        names = [f"{name or 'the model'} ({kind})" for name, kind in unrounded.items()]
-        notes.append(f"The weights of {listed(names, _MOST_NAMED)} are not rounded.")
-    if uncalled:
-        notes.append(
-            f"Calibration never called {listed(uncalled, _MOST_NAMED)}: such a layer stays wide "
-            "unless it is called later, and then scales each input by its own largest value."
-        )
-    warning = " ".join([*notes, "Add them to skip= to silence this."]) if notes else ""
-    return Calibration(calibrator.rounder(), [*unrounded, *uncalled], warning)

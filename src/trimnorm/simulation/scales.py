@@ -1,12 +1,14 @@
-"""The scale with the least squared rounding error, for a weight's rows or a stream of inputs.
+"""Choose the calibrated scales: for each row of a weight, and for a stream of inputs.
 
 A scale is given as a clip: the |value| that it maps to the format's largest.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from trimnorm.formats import Format, round_to
+from trimnorm.simulation.recipes import Rounding
 
 _DROPPED_BITS = 13  # of a float32, which leaves 1,024 bins between two powers of two
 _FIRST_NON_FINITE = 0xFF << 23 >> _DROPPED_BITS
@@ -16,44 +18,58 @@ _CHUNK = 2**17  # values that stay in a CPU's cache through a search
 
 
 def round_scaled(x: Tensor, format: Format, clip: Tensor) -> Tensor:
-    """The arithmetic of torch's fake quantisation. x is float32 or float64."""
+    """Round float32 or float64 values with the arithmetic of torch's fake quantisation."""
     scale = (clip / format.largest).clamp(min=torch.finfo(x.dtype).tiny)
     # An integer format saturates by itself.
     return round_to(x * scale.reciprocal(), format, saturate=not format.is_integer).mul_(scale)
 
 
 def finite_sizes(x: Tensor) -> Tensor:
+    """Return |x|, with zero for inf and NaN."""
     return x.abs().nan_to_num_(0.0, 0.0)
 
 
 def best_shares(rows: Tensor, format: Format) -> Tensor:
-    """For each row of a weight, its best clip as a share of its largest |value|."""
+    """For each row of a weight, find the clip with the least squared error, over the row's peak."""
     at_once = max(_CHUNK // rows.shape[1], 1) if rows.is_cpu else len(rows)
     return torch.cat([_search(finite_sizes(part), None, format) for part in rows.split(at_once)])
 
 
-class Sizes:
-    """A histogram of every finite |value| seen, of a bounded size however many there were."""
+class Histogram:
+    """Counts every finite |value| seen, in bounded memory however many there were."""
 
     def __init__(self) -> None:
-        self.peak = 0.0
+        self.least = self.largest = 0.0  # signed, and so that they take in zero
         self.bins = self.counts = torch.zeros(0, dtype=torch.int64, device="cpu")
 
+    @property
+    def peak(self) -> float:
+        return max(-self.least, self.largest)
+
     def add(self, x: Tensor) -> None:
-        sizes = finite_sizes(x).flatten()
-        self.peak = max(self.peak, sizes.max().item())
-        bins = sizes.float().view(torch.int32) >> _DROPPED_BITS
+        if not x.numel():
+            return
+        values = x.detach().nan_to_num(0.0, 0.0, 0.0).flatten()
+        least, largest = values.aminmax()
+        self.least, self.largest = min(self.least, least.item()), max(self.largest, largest.item())
+        bins = values.abs_().float().view(torch.int32) >> _DROPPED_BITS
         counts = torch.bincount(bins, minlength=_FIRST_NON_FINITE + 1).cpu()
         counts[self.bins] += self.counts
         self.bins = counts[:_FIRST_NON_FINITE].nonzero().flatten()
         self.counts = counts[self.bins]
 
-    def best_clip(self, format: Format) -> float:
-        centres = (self.bins << _DROPPED_BITS | 1 << _DROPPED_BITS - 1).int().view(torch.float32)
-        sizes = torch.cat([centres, centres.new_zeros(1)]).double().clamp(max=self.peak)
-        sizes[-1] = self.peak  # so that the share is of the true peak
-        counts = torch.cat([self.counts, self.counts.new_zeros(1)])
-        return self.peak * _search(sizes[None], counts, format).item()
+    def range_for(self, rounding: Rounding) -> tuple[float, float]:
+        """The two values that should map to the ends of the format."""
+        if rounding.scaling == "zero point":
+            return self.least, self.largest
+        clip = self.peak
+        if rounding.scaling == "best":
+            centres = (self.bins << _DROPPED_BITS | 1 << _DROPPED_BITS - 1).int()
+            centres = centres.view(torch.float32).double().clamp(max=clip)
+            # The true peak goes in too, with no weight, so that the share is of that.
+            sizes, counts = F.pad(centres, (0, 1), value=clip), F.pad(self.counts, (0, 1))
+            clip *= _search(sizes[None], counts, rounding.format).item()
+        return -clip, clip
 
 
 def _search(sizes: Tensor, counts: Tensor | None, format: Format) -> Tensor:
