@@ -1,5 +1,6 @@
 """A small study of a user's own data, model, norm and metrics."""
 
+import sys
 import textwrap
 from unittest.mock import patch
 
@@ -59,12 +60,21 @@ MINE = "arms.mine.norm=norm:layer"
 
 
 def write(folder, **modules):
-    """Keywords replace a module's text."""
+    """Keywords replace a module's text, as between two runs of the command."""
+    if modules:
+        restart(folder)
     for name, text in ({"parts": PARTS, "norm": NORM, "metric": METRIC} | modules).items():
         if name in modules or not (folder / f"{name}.py").exists():
             (folder / f"{name}.py").write_text(textwrap.dedent(text))
     (folder / "own.toml").write_text(STUDY)
     return folder / "own.toml"
+
+
+def restart(folder):
+    """Forget the study's modules, and any other test's of those names, as a new process has."""
+    names = {path.stem for path in folder.iterdir()}
+    for name in [name for name in sys.modules if name.partition(".")[0] in names]:
+        del sys.modules[name]
 
 
 def plan(folder, *overrides, **modules):

@@ -1,4 +1,5 @@
 import copy
+import itertools
 import os
 import random
 import signal
@@ -15,7 +16,6 @@ import trimnorm
 from tests.study import own
 from tests.study.own import METRIC, PARTS, WORST
 from trimnorm.errors import UserError
-from trimnorm.study.store.records import load_study
 
 
 @pytest.fixture(autouse=True)
@@ -77,16 +77,6 @@ def test_two_functions_of_one_name_stay_apart(study):
     assert control == same != other
 
 
-def test_a_module_edited_since_the_caller_imported_it_runs_as_it_is_now(tmp_path, monkeypatch):
-    path = own.write(tmp_path, edited="def one(outputs, targets): return 1")
-    monkeypatch.syspath_prepend(tmp_path)
-    __import__("edited")
-    own.write(tmp_path, edited="def one(outputs, targets): return 2")
-    overrides = [WORST, "metrics.worst.function=edited:one"]
-    summary = trimnorm.sweep(path, overrides=overrides, device="cpu")
-    assert load_study(summary.folder).trials[0].metrics["worst"] == 2
-
-
 def settings():
     backends = torch.backends
     return (
@@ -141,6 +131,11 @@ def test_ctrl_c_saves_and_then_interrupts_the_caller(request, tmp_path, study):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        ({"seeds": range(10**9)}, "seeds takes the study past the limit"),
+        ({"seeds": range(10**30)}, "seeds takes the study past the limit"),
+        ({"train": {"lr": np.broadcast_to(0.1, (1, 10**10))}}, "train.lr takes the study past"),
+        ({"seeds": range(100_001)}, "has 100,001 trials"),
+        ({"seeds": itertools.count()}, "seeds must be of type list"),
         ({"train": {1: 2}}, "the keys of train must be text"),
         ({"arms": {"a": {"norm": "__main__:absent"}}}, 'has no function "absent"'),
         ({"arms": {"a": {"norm": nn.Identity, "args": {"norm": abs}}}}, "that JSON can hold"),
@@ -159,8 +154,7 @@ import multiprocessing, sys
 import trimnorm
 
 assert not {"trimnorm.study", "pydantic", "matplotlib"} & set(sys.modules)
-multiprocessing.set_start_method("spawn")
-print("the script runs")
+multiprocessing.set_start_method("spawn", force=True)
 
 class Rows:
     def __len__(self):
@@ -178,16 +172,21 @@ study = {
     "train": {"steps": 1},
     "arms": {"control": {"norm": "stock"}},
 }
-print(trimnorm.sweep(study, device="cpu").to_dict()["trials"][0]["status"])
+if GUARD:
+    print(trimnorm.sweep(study, device="cpu").to_dict()["trials"][0]["status"])
 """
 
 
 @pytest.mark.slow
-def test_a_script_needs_no_main_guard_even_where_workers_are_spawned(tmp_path):
-    (tmp_path / "script.py").write_text(PARTS + SCRIPT)
+@pytest.mark.parametrize("guarded", [True, False])
+def test_where_workers_are_spawned_a_script_is_told_to_guard_its_sweep(tmp_path, guarded):
+    guard = '__name__ == "__main__"' if guarded else "True"
+    (tmp_path / "script.py").write_text(PARTS + SCRIPT.replace("GUARD", guard))
     run = subprocess.run([sys.executable, "script.py"], capture_output=True, text=True, timeout=600)
-    assert run.stdout.count("the script runs") == 1, run.stderr
-    assert run.stdout.endswith("finished\n"), run.stdout + run.stderr
+    if guarded:
+        assert run.stdout.endswith("finished\n"), run.stdout + run.stderr
+    else:
+        assert 'put that call under `if __name__ == "__main__":`' in run.stderr
 
 
 def test_a_dict_is_named_after_its_folder(study):

@@ -123,7 +123,10 @@ def test_judging_by_what_is_not_measured_is_refused_before_and_after_training(tm
         ([WORST.replace("metrics.worst", "metrics.step")], "a column named step"),
         ([WORST.replace("metrics.worst", "metrics.seed")], "a column named seed"),
         ([WORST.replace("metrics.worst", "metrics.lr"), "train.lr=[1, 2]"], "a column named lr"),
-        (['metrics={"a\\nb" = {}}'], "printable characters"),
+        (
+            ['metrics={"a\\nb" = {function = "a:b", higher_is_better = true}}'],
+            "printable characters",
+        ),
     ],
 )
 def test_a_mistake_in_the_tables_is_refused_with_its_key(tmp_path, overrides, message):

@@ -154,10 +154,10 @@ def test_an_arm_that_overrides_a_varied_key_is_listed_with_its_own_value(tmp_pat
 def test_a_folder_from_a_newer_release_is_refused_and_left_alone(tmp_path):
     stored = tmp_path / "out" / "study.json"
     stored.parent.mkdir()
-    stored.write_text('{"format_version": 2}')
+    stored.write_text('{"format_version": 99}')
     with pytest.raises(UserError, match="upgrade trimnorm"):
         sweep(tmp_path)
-    assert json.loads(stored.read_text()) == {"format_version": 2}
+    assert json.loads(stored.read_text()) == {"format_version": 99}
 
 
 def test_a_dry_run_lists_and_estimates_but_writes_nothing(tmp_path, capsys):

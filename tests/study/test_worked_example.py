@@ -51,7 +51,7 @@ def test_the_page_leads_from_a_norm_and_a_metric_to_its_table(tmp_path, monkeypa
     assert {entry["metric"] for entry in cell["summary"].to_dict()["comparisons"]} == {"F1"}
 
     last_arm = load_study(Path("runs/rms")).trials[-3:]
-    images, labels = next(load_data(last_arm[0].config.data, Path()).val_batches(50))
+    images, labels, _ = next(load_data(last_arm[0].config.data, Path()).val_batches(50))
     models = [load_trained(Path("runs/rms", trial.folder))[0] for trial in last_arm]
     assert "BatchRMS" in repr(models[0])
     scores = [macro_f1(model(images).argmax(1).tolist(), labels.tolist()) for model in models]

@@ -1,4 +1,4 @@
-"""Names and paths as users write them, and the endings of messages about wrong ones."""
+"""Resolve names and paths as users write them, and suggest the right one for a wrong one."""
 
 import difflib
 import os
@@ -13,13 +13,14 @@ _MOST_LISTED = 12
 
 
 def suggestion(given: str, valid: Iterable[str]) -> str:
+    """Return '; did you mean "NAME"?' to end a message with, or "" if no name is near."""
     by_lower_case = {name.lower(): name for name in valid}
     matches = difflib.get_close_matches(given.lower(), by_lower_case, n=1)
     return f'; did you mean "{by_lower_case[matches[0]]}"?' if matches else ""
 
 
 def nearest(given: str, valid: Iterable[str]) -> str:
-    """Suggest the valid name nearest to `given`, or list the first few where none is near."""
+    """Return a `suggestion`, or where no name is near, a list of the first few valid ones."""
     names = list(dict.fromkeys(valid))
     if hint := suggestion(given, names):
         return hint
@@ -28,27 +29,28 @@ def nearest(given: str, valid: Iterable[str]) -> str:
 
 
 def composed(name: str) -> str:
-    """With é as one character. Names from macOS often have two, an e and an accent."""
+    """Return a name in Unicode's composed form. On macOS, é is often an e and an accent."""
     return unicodedata.normalize("NFC", name)
 
 
 def slug(text: str) -> str:
-    """Any text as one short, visible file name. Trials' folders are named by it, so it is fixed."""
+    """Turn any text into a short, visible file name. Stored folders are found by it: keep it."""
     return re.sub(r"[^\w.-]+", "_", composed(text))[:48].strip("._") or "unnamed"
 
 
 def as_on_disk(name: str, folder: Path) -> str:
-    """The name of a file below `folder`, with its accents in the form that the file has."""
+    """Return the name of a file below `folder`, with its accents in the form that it has there."""
     spellings = name, composed(name), unicodedata.normalize("NFD", name)
     return next((each for each in spellings if os.path.exists(folder / each)), name)
 
 
 def resolve(given: str, base: Path) -> Path:
+    """Return the absolute path that a user means: ~ is their home, and the rest starts at `base`."""
     return (base / as_on_disk(str(Path(given).expanduser()), base)).absolute()
 
 
 def existing_path(key: str, given: str, base: Path) -> Path:
-    """The file or folder that the setting `key` names, relative to `base`."""
+    """`resolve` the path that the setting `key` gives, and refuse it if nothing is there."""
     path = resolve(given, base)
     if not path.exists():
         # For a folder "imagenet", the study's own imagenet.toml is near, but no help.

@@ -11,7 +11,7 @@ from multiprocessing import resource_tracker
 
 @contextmanager
 def children_deaf_to(*numbers: signal.Signals) -> Iterator[None]:
-    """A child started within inherits the mask, so these cannot even break into its imports."""
+    """Block these signals in every process that is started within, even during its imports."""
     resource_tracker.ensure_running()  # first, since starting it would clear the mask
     unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)
     try:
@@ -21,7 +21,7 @@ def children_deaf_to(*numbers: signal.Signals) -> Iterator[None]:
 
 
 def end_with_parent() -> None:
-    """After `kill -9` of its parent, a worker must not go on, or keep a trial locked."""
+    """End this process when its parent ends, so that after `kill -9` no trial stays locked."""
     parent = multiprocessing.parent_process()
     assert parent is not None
 

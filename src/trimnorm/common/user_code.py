@@ -1,138 +1,204 @@
-"""A `module:function` reference: the only way in which a study file runs a user's code."""
+"""Find and import the function that a `module:function` reference names.
+
+Such a reference is the only way in which a study file runs a user's code. A module is imported
+once, as Python does; `code_digest` refuses to sweep if its file has changed since.
+"""
 
 import importlib
 import importlib.util
 import inspect
 import re
-import symtable
 import sys
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from importlib.machinery import PathFinder
+from contextvars import ContextVar
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from trimnorm.common.code_digest import digest_code
-from trimnorm.common.fingerprints import digest_file
 from trimnorm.common.names import existing_path, nearest
+from trimnorm.common.state import random_state_kept, seed_generators
 from trimnorm.errors import UserError
 
-# The top-level modules imported from beside a study, each with the folder it came from.
-_imported_from: dict[str, Path] = {}
-# The digest that each module's file had when it last ran.
-_ran_as: dict[Path, str] = {}
+Function = Callable[..., Any]
+
+_IMPORT_SEED = 1  # not a data function's 0, or the two would draw the same numbers
+
+# The function objects in a study that was given as a dict, by the references that stand for them.
+_given: ContextVar[dict[str, Function]] = ContextVar("given")
+_folders: list[Path] = []  # those put on sys.path, the latest last
 
 
-@dataclass
-class _Caller:
-    """What the program that runs a study has in memory."""
-
-    modules: set[str] = field(default_factory=set)  # imported before, maybe from an older file
-    functions: dict[str, Callable[..., Any]] = field(default_factory=dict)  # by reference
-    digests: dict[str, str] = field(default_factory=dict)
-
-
-_callers: list[_Caller] = []
+def is_reference(name: str) -> bool:
+    """Tell "module:function" from the name of something built in."""
+    return ":" in name
 
 
 @contextmanager
-def callers_functions() -> Iterator[None]:
-    """Within, a function in memory keeps its first digest, even if it changes what it names."""
-    _callers.append(_Caller(set(sys.modules)))
+def function_objects() -> Iterator[None]:
+    """Open a scope in which `reference_to` can register functions that have no module."""
+    token = _given.set({})
     try:
         yield
     finally:
-        _callers.pop()
+        _given.reset(token)
 
 
-def reference_to(function: Callable[..., Any], spare_name: str) -> str:
-    """One that stands for this very object, until `callers_functions` ends."""
+def reference_to(function: Function, spare_name: str) -> str:
+    """Return a reference that resolves to this very object until `function_objects` ends.
+
+    Args:
+        function: any callable.
+        spare_name: the name to use if it has none of its own, as a lambda has not.
+    """
     module, name = getattr(function, "__module__", None), getattr(function, "__name__", "")
-    known = _callers[-1].functions
+    given = _given.get()
     if getattr(sys.modules.get(module or ""), name, None) is not function:
         module, name = "__main__", name if name.isidentifier() else re.sub(r"\W", "_", spare_name)
         while (
             hasattr(sys.modules[module], name)
-            or known.get(f"{module}:{name}", function) is not function
+            or given.get(f"{module}:{name}", function) is not function
         ):
             name += "_"
-    known[f"{module}:{name}"] = function
+    given[f"{module}:{name}"] = function
     return f"{module}:{name}"
 
 
-def is_reference(name: str) -> bool:
-    return ":" in name
+def find_module(name: str, top: ModuleSpec | None) -> ModuleSpec | None:
+    """Find a dotted name within its top-level package, without importing any package."""
+    spec = top
+    for part in name.split(".")[1:]:
+        locations = spec.submodule_search_locations if spec else None
+        spec = PathFinder.find_spec(part, list(locations or []))
+    return spec
+
+
+def describe_error(error: BaseException) -> str:
+    """Give an exception from a user's code in one line, with the place where it left their code."""
+    libraries = {"site-packages", "dist-packages"}
+    ours = Path(__file__).parents[1]
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if not frame.filename.startswith("<frozen")
+        and not Path(frame.filename).is_relative_to(ours)
+        and not Path(frame.filename).is_relative_to(Path(traceback.__file__).parent)
+        and libraries.isdisjoint(Path(frame.filename).parts)
+    ]
+    place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"
 
 
 class UserFunction:
-    """Found without running anything.
+    """A user's function. Making one finds it, and runs nothing.
 
     It is in the caller's memory, beside the study, in the working folder, or installed.
+
+    Attributes:
+        setting: the key and the reference, for messages.
+        given: the function itself, if it came as an object or from `__main__`.
+        source: otherwise, its module's file.
     """
 
     def __init__(self, key: str, reference: str, base: Path) -> None:
         self.setting = f'{key} "{reference}"'
         self.module, _, self.name = reference.rpartition(":")
-        self._caller, self._reference = _callers[-1] if _callers else _Caller(), reference
-        given = self._caller.functions.get(reference)
-        self._live = self._in_main() if given is None else given
-        if self._live is None:
-            self._find(key, base)
+        self.given = _given.get({}).get(reference)
+        if self.given is None and self.module == "__main__":
+            self.given = getattr(sys.modules["__main__"], self.name, None)
+            if not callable(self.given):
+                raise UserError(
+                    f'{self.setting}: this program has no function "{self.name}". One from a '
+                    "notebook or a script can be used only there, once it is defined; to use it "
+                    "elsewhere, put it in a module"
+                )
+        if self.given is not None:
+            return
 
-    def _in_main(self) -> Callable[..., Any] | None:
-        if self.module != "__main__":
-            return None
-        if not callable(function := getattr(sys.modules["__main__"], self.name, None)):
-            raise UserError(
-                f'{self.setting}: this program has no function "{self.name}". One from a notebook '
-                "or a script can be used only there, once it is defined; to use it elsewhere, "
-                "put it in a module"
-            )
-        return function
-
-    def _find(self, key: str, base: Path) -> None:
         folders = [base.absolute(), Path.cwd()]
         if self.module.endswith(".py"):
             file = existing_path(key, self.module, base)
             self.module, folders = file.stem, [file.parent]
         if not all(self.module.split(".")) or not self.name.isidentifier():
             raise UserError(f'{self.setting} must have the form "module:function"')
-        self.package = self.module.partition(".")[0]
         importlib.invalidate_caches()
-        self.folder = next((f for f in folders if self._is_in(f)), None)
-        self.source = self._find_source(folders[0])
-        self._check_name()
+        package = self.module.partition(".")[0]
+        self._folder: Path | None = None
+        for folder in folders:
+            top = PathFinder.find_spec(package, [str(folder)])
+            # A bare folder, such as data/, is a package only to a reference that goes into it.
+            if top and (top.origin or self.module != package):
+                self._folder = folder
+                break
+        else:
+            top = importlib.util.find_spec(package)
+        spec = find_module(self.module, top)
+        if spec is None or spec.origin is None:
+            neighbours = sorted(path.stem for path in folders[0].glob("*.py"))
+            raise UserError(
+                f'{self.setting}: no module "{self.module}" is in {folders[0]} or installed'
+                f"{nearest(self.module, neighbours)}"
+            )
+        self.source = Path(spec.origin)
 
-    def fingerprint(self) -> str:
-        if self._live is None:
-            return digest_file(self.source) if self.source.is_file() else ""
-        if self._reference not in self._caller.digests:
-            self._caller.digests[self._reference] = digest_code(self._live)
-        return self._caller.digests[self._reference]
-
-    def load(self) -> Callable[..., Any]:
-        if self._live is not None:
-            return self._live
-        function = getattr(self._module(), self.name, None)
-        if not callable(function):
+    def load(self) -> Function:
+        """Import its module, unless that has happened, and return the function."""
+        if self.given is not None:
+            return self.given
+        module = self.import_module()
+        if not hasattr(module, self.name):
+            names = [name for name in vars(module) if not name.startswith("_")]
+            raise UserError(
+                f'{self.setting}: {self.source} has no "{self.name}"{nearest(self.name, names)}'
+            )
+        if not callable(function := getattr(module, self.name)):
             raise UserError(f'{self.setting}: "{self.name}" in {self.source} is not a function')
         return function
 
-    def call(self, arguments: dict[str, Any], offered: dict[str, Any] | None = None) -> Any:
+    def import_module(self) -> ModuleType:
+        """Return the module that `source` holds."""
+        script = sys.modules["__main__"]
+        if _given.get(None) is not None and file_of(script) == self.source.resolve():
+            return script  # importing the script would run its sweep again
+        if self._folder is not None and _folders[-1:] != [self._folder]:
+            _put_on_path(self._folder)
+        try:
+            # Whatever it draws as it runs is then the same in every process, and shifts no trial's.
+            with random_state_kept():
+                seed_generators(_IMPORT_SEED)
+                module = importlib.import_module(self.module)
+        except UserError:
+            raise
+        except Exception as error:
+            raise UserError(
+                f"{self.setting} cannot be imported: {describe_error(error)}"
+            ) from error
+        if file_of(module) != self.source.resolve():
+            raise UserError(f"{self.setting}: another module has that name; rename {self.source}")
+        return module
+
+    def call(
+        self, arguments: Mapping[str, object], offered: Mapping[str, object] | None = None
+    ) -> Any:
         """Call it with `arguments`, and with those of `offered` that it has a parameter for."""
         function = self.load()
         signature = inspect.signature(function)
-        wanted = {k: v for k, v in (offered or {}).items() if k in signature.parameters}
+        named = {k: v for k, v in (offered or {}).items() if k in signature.parameters}
+        named.update(arguments)
         try:
-            signature.bind(**(wanted | arguments))
+            signature.bind(**named)
         except TypeError as error:
             raise UserError(f"{self.setting} takes {signature}: {error}; check its args") from error
-        return function(**(wanted | arguments))
+        return function(**named)
 
-    def check_call(self, expected: str, positional: int, named: dict[str, Any]) -> None:
-        """Refuse a function that cannot be called with that many arguments, and then these."""
+    def check_call(self, expected: str, positional: int, named: Mapping[str, object]) -> None:
+        """Refuse a function that cannot take `positional` arguments and then the `named` ones.
+
+        Args:
+            expected: those arguments in words, for the message.
+        """
         function = self.load()
         try:
             signature = inspect.signature(function)
@@ -145,72 +211,27 @@ class UserFunction:
                 f"{self.setting} takes {signature}, but is called with {expected}: {error}"
             ) from error
 
-    def _module(self) -> ModuleType:
-        if self._is_file_of(sys.modules["__main__"]) and _callers:
-            return sys.modules["__main__"]  # importing the script would run its sweep again
-        if self.folder is not None:
-            self._put_on_path(self.folder)
-        unknown = self.folder and self.module in self._caller.modules & sys.modules.keys()
-        try:
-            module = importlib.import_module(self.module)
-        except ImportError as error:
-            raise UserError(f"{self.setting} cannot be imported: {error}") from error
-        if not self._is_file_of(module):
-            raise UserError(f"{self.setting}: another module has that name; rename {self.source}")
-        # A trial is named after the file, so it must run what the file holds now.
-        digest = self.fingerprint()
-        ran_as = _ran_as.get(self.source, None if unknown else digest)
-        if ran_as != digest and self.source.suffix == ".py":
-            # Not importlib.reload, whose cache misses an edit within the same second.
-            exec(compile(self.source.read_bytes(), self.source, "exec"), vars(module))
-        _ran_as[self.source] = digest
-        return module
 
-    def _is_file_of(self, module: ModuleType) -> bool:
-        return Path(getattr(module, "__file__", None) or "").resolve() == self.source.resolve()
+def file_of(module: ModuleType | None) -> Path | None:
+    """Return the file that a module was loaded from, with links resolved."""
+    # Not getattr, which would make a lazy module import itself.
+    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+    return Path(file).resolve() if isinstance(file, str) else None
 
-    def _is_in(self, folder: Path) -> bool:
-        spec = PathFinder.find_spec(self.package, [str(folder)])
-        # A bare folder, such as data/, is a package only to a reference that goes into it.
-        return spec is not None and (spec.origin is not None or self.module != self.package)
 
-    def _find_source(self, base: Path) -> Path:
-        if self.folder is None:
-            installed = self.package not in _imported_from
-            spec = importlib.util.find_spec(self.package) if installed else None
-        else:
-            spec = PathFinder.find_spec(self.package, [str(self.folder)])
-        for part in self.module.split(".")[1:]:
-            locations = spec.submodule_search_locations if spec else None
-            spec = PathFinder.find_spec(part, list(locations or []))
-        if spec is None or spec.origin is None:
-            neighbours = sorted(path.stem for path in base.glob("*.py"))
-            raise UserError(
-                f'{self.setting}: no module "{self.module}" is in {base} or installed'
-                f"{nearest(self.module, neighbours)}"
-            )
-        return Path(spec.origin)
+def _put_on_path(folder: Path) -> None:
+    """Put a study's folder first on `sys.path`, for its modules' imports and for spawned workers.
 
-    def _check_name(self) -> None:
-        if self.source.suffix != ".py":
-            return
-        try:
-            text = importlib.util.decode_source(self.source.read_bytes())
-            names = symtable.symtable(text, str(self.source), "exec").get_identifiers()
-        except (SyntaxError, ValueError) as error:
-            raise UserError(
-                f"{self.setting}: {self.source} is not valid Python: {error}"
-            ) from error
-        if self.name not in names and "__getattr__" not in names and "import *" not in text:
-            raise UserError(
-                f'{self.setting}: {self.source} has no "{self.name}"{nearest(self.name, names)}'
-            )
-
-    def _put_on_path(self, folder: Path) -> None:
-        """It stays there, for the module's own imports and for workers that are spawned."""
-        if _imported_from.get(self.package, folder) != folder:  # another study's, of the same name
-            for name in [n for n in sys.modules if n.partition(".")[0] == self.package]:
-                del sys.modules[name]
-        if self.package not in sys.modules:
-            _imported_from[self.package] = folder
-            sys.path.insert(0, str(folder))
+    Two studies in one process may each have an own.py, so the earlier one's is forgotten.
+    """
+    earlier = {other.resolve() for other in _folders} - {folder.resolve()}
+    if earlier:
+        for top in [name for name in sys.modules if "." not in name and name != "__main__"]:
+            spec = PathFinder.find_spec(top, [str(folder)])
+            file = file_of(sys.modules[top]) if spec and spec.origin else None
+            if file and file.parents[file.stem == "__init__"] in earlier:
+                for name in [name for name in sys.modules if name.partition(".")[0] == top]:
+                    del sys.modules[name]
+    _folders.append(folder)
+    if sys.path[:1] != [str(folder)]:
+        sys.path.insert(0, str(folder))

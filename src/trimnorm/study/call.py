@@ -1,24 +1,22 @@
-"""`trimnorm.sweep`: a study run from Python, in the caller's own process."""
+"""`trimnorm.sweep`: a study that is run from Python, in the caller's own process."""
 
+import multiprocessing
 import os
 import signal
 import sys
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 
 from trimnorm.common.devices import choose_device
 from trimnorm.common.state import random_state_kept
-from trimnorm.common.user_code import callers_functions
+from trimnorm.common.user_code import function_objects
 from trimnorm.datasets.loading import forget_data
 from trimnorm.errors import UserError
 from trimnorm.study.reporting.result import StudySummary
 from trimnorm.study.reporting.results import Summary
-from trimnorm.study.spec.identity import default_folder
 from trimnorm.study.spec.plan import plan_study
 from trimnorm.study.spec.source import read_source, source_from_dict
 from trimnorm.study.store.records import load_study
@@ -30,7 +28,7 @@ _running = threading.Event()
 
 
 def sweep(
-    study: str | os.PathLike[str] | Mapping[str, Any],
+    study: str | os.PathLike[str] | Mapping[str, object],
     *,
     out: str | os.PathLike[str] | None = None,
     overrides: Sequence[str] = (),
@@ -38,27 +36,58 @@ def sweep(
     threads: int | None = None,
     tensorboard: bool = False,
 ) -> StudySummary:
-    """Train every arm of a study with every seed, and return the summary.
+    """Train every arm of a study with every seed, and compare the arms.
 
-    `study` is a study file, a preset's name, or a dict with a file's keys, in which a function
-    may stand for "module:function". The options are those of the command `trimnorm sweep`;
-    `overrides` is its `--set`. A second call runs only what is missing.
+    Trials run one at a time in this process, which keeps its random state, thread count and torch's
+    switches. A second call runs only the trials that are missing, or have other code or data.
+    Ctrl-C saves the running trial before it interrupts the caller.
 
-    >>> summary = trimnorm.sweep("quickstart", overrides=["seeds=[0, 1]"])
+    Args:
+        study: a study file's path, a preset's name, or a dict with a study file's keys. In a dict,
+            a function may stand wherever "module:function" does, and paths start at the working
+            folder.
+        out: the folder for the results; by default `runs/NAME`. It also names a dict that has no
+            `name`.
+        overrides: changes to the study, each as "KEY=VALUE", such as "train.epochs=1". An empty
+            value removes the key.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+        threads: CPU threads for each trial; by default torch's count.
+        tensorboard: write event files to the folder's `tensorboard/` as training goes.
+
+    Returns:
+        The summary. It prints as the verdict, and a notebook displays it as the report.
+
+    Raises:
+        UserError: for a mistake in the study, or if a module that it uses has been edited since
+            it was imported.
+
+    Example:
+        >>> study = {
+        ...     "seeds": range(3),
+        ...     "data": {"name": "fashion-mnist-small"},
+        ...     "arms": {"stock": {"norm": "stock"}, "8 bits": {"norm": "stock", "compress": 8}},
+        ... }
+        >>> print(trimnorm.sweep(study, out="runs/bits"))  # doctest: +SKIP
     """
     if threads is not None and not (isinstance(threads, int) and threads > 0):
         raise UserError(f"threads must be a positive integer or None, got {threads!r}")
     overrides = [overrides] if isinstance(overrides, str) else overrides
     # Plain lines in a notebook, which claims to be a terminal but cannot redraw a bar.
     console = Console(force_jupyter=False, force_terminal=sys.stdout.isatty())
-    with _alone(), random_state_kept([choose_device(str(device))]), callers_functions():
+    with _turn, random_state_kept([choose_device(str(device))]), function_objects():
+        # The attribute marks a spawned process, such as a data worker, while it imports the script.
+        if _running.is_set() or getattr(multiprocessing.current_process(), "_inheriting", False):
+            raise UserError(
+                "a script or module calls trimnorm.sweep when the study or a data worker imports "
+                'it; put that call under `if __name__ == "__main__":`'
+            )
         if isinstance(study, Mapping):
             # An export knows its files by the study's name, so two dicts should not share one.
             name = Path(out or "study").resolve().name
             planned = plan_study(source_from_dict(study, name, overrides))
         else:
             planned = plan_study(read_source(os.fspath(study), overrides))
-        folder = (default_folder(planned) if out is None else Path(out).expanduser()).absolute()
+        folder = (planned.default_folder if out is None else Path(out).expanduser()).absolute()
         options = Options(
             folder,
             device=str(device),
@@ -67,23 +96,12 @@ def sweep(
             tensorboard=tensorboard,
             print_results=False,  # the summary does that
         )
-        exit_code = run_sweep(planned, options, console)
-    if exit_code > 128:  # now that all is saved, the signal takes its usual course
-        signal.raise_signal(exit_code - 128)
-    return StudySummary(Summary(load_study(folder)), folder)
-
-
-@contextmanager
-def _alone() -> Iterator[None]:
-    with _turn:
-        if _running.is_set():
-            raise UserError(
-                "a module that the study names calls trimnorm.sweep when it is imported; put "
-                'that call under `if __name__ == "__main__":`'
-            )
         _running.set()
         try:
-            yield
+            exit_code = run_sweep(planned, options, console)
         finally:
             _running.clear()
             forget_data()
+    if exit_code > 128:  # now that all is saved, the signal takes its usual course
+        signal.raise_signal(exit_code - 128)
+    return StudySummary(Summary(load_study(folder)), folder)

@@ -1,32 +1,29 @@
-"""`--dry-run`: the list of trials, and an estimate of their time from a few real steps."""
+"""`--dry-run`: list a study's trials, and estimate their time from a few real steps."""
 
 import math
 import statistics
 import time
-from dataclasses import dataclass, replace
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from rich.console import Console
 
 from trimnorm.common.devices import choose_device
 from trimnorm.common.names import resolve
-from trimnorm.common.replica import Replica
 from trimnorm.common.tables import print_line
 from trimnorm.datasets import DataConfig, find_source
-from trimnorm.datasets.config import check_ranges
 from trimnorm.datasets.named import TORCHVISION_SETS
 from trimnorm.errors import UserError
 from trimnorm.models import check_model
 from trimnorm.study.progress import describe
-from trimnorm.study.schema import TrainConfig
-from trimnorm.study.spec.identity import assign_folders, default_folder
 from trimnorm.study.spec.plan import Study
 from trimnorm.study.store.records import DONE, Trial, load_trial
-from trimnorm.study.sweep import Options, check_options
-from trimnorm.study.training.preflight import check_trial, trials_to_check
+from trimnorm.study.sweep import Options, assign, check_options, describe_reuse
+from trimnorm.study.training.preflight import check_trial, quick_trainer, trials_to_check
 from trimnorm.study.training.runtime import repeatable
-from trimnorm.study.training.trainer import Trainer
 
 # After this long, a trial of a kind not yet timed borrows the cost per sample of one that was.
 TIMING_SECONDS = 20.0
@@ -35,100 +32,93 @@ TIMED_STEPS = 5
 FORWARD_SHARE = 1 / 3
 
 
-@dataclass(frozen=True)
-class _Pace:
+class _Pace(NamedTuple):
     seconds_per_sample: float
     train_size: int
     val_size: int
 
 
 def print_plan(study: Study, options: Options, console: Console) -> None:
-    """Writes nothing and downloads no data. Data that is not here yet costs only the estimate."""
+    """List the trials and estimate their time, without writing or downloading anything."""
     check_options(study, replace(options, executor="local", address=None), world_size=1)
-    absent = _absent_data(study)
-    trials = study.trials if absent else assign_folders(study).trials
-    folder = options.out or default_folder(study)
-    done = [not absent and load_trial(folder, trial).status in DONE for trial in trials]
+    folder, absent = options.out or study.default_folder, None
+    for data, model in dict.fromkeys((t.config.data, t.config.model) for t in study.trials):
+        check_model(model, study.base)
+        absent = _why_absent(data, study.base) or absent
+
+    trials, done, notes = study.trials, set(), []
+    if not absent:
+        assigned = assign(study, folder)
+        trials = assigned.trials
+        stored = [load_trial(folder, trial) for trial in trials]
+        done = {record.folder for record in stored if record.status in DONE}
+        notes = describe_reuse(folder, assigned, stored)
     for index, trial in enumerate(trials):
-        note = " (done)" if done[index] else ""
-        print(f"{index:>{len(str(len(trials)))}}  {describe(trial)}{note}", file=console.file)
-    to_run = [trial for trial, is_done in zip(trials, done, strict=True) if not is_done]
+        mark = " (done)" if trial.folder in done else ""
+        print(f"{index:>{len(str(len(trials)))}}  {describe(trial)}{mark}", file=console.file)
+    to_run = [trial for trial in trials if trial.folder not in done]
     print_line(console, f"{study.name}: {len(trials)} trials, {len(to_run)} to run, in {folder}")
+    for note in notes:
+        print_line(console, note)
+
     if absent:
         print_line(console, f"No estimate of the time, because the data is not here yet: {absent}")
     elif to_run:
         device = choose_device(options.device)
         for trial in trials_to_check(to_run):
             check_trial(trial, device, options.threads)
-        seconds = estimate_seconds(to_run, device, options.threads)
+        seconds = max(2, _estimate_seconds(to_run, device, options.threads))
+        units = ("days", 86400), ("hours", 3600), ("minutes", 60), ("seconds", 1)
+        unit, length = next((unit, length) for unit, length in units if seconds >= 1.5 * length)
         print_line(
             console,
-            f"Estimated time: about {_in_words(seconds)}, one trial at a time on this machine "
-            f"({device}), from a few timed steps.",
+            f"Estimated time: about {seconds / length:,.0f} {unit}, one trial at a time on this "
+            f"machine ({device}), from a few timed steps.",
         )
 
 
-def estimate_seconds(trials: list[Trial], device: torch.device, threads: int | None) -> float:
+def _estimate_seconds(trials: list[Trial], device: torch.device, threads: int | None) -> float:
     deadline = time.monotonic() + TIMING_SECONDS
     paces: dict[object, _Pace] = {}
     total = 0.0
     for trial in trials:
-        kinds = _kinds(trial)
+        config, train = trial.config, trial.config.train
+        # What a trial's pace depends on, from all that matters down to nothing.
+        work = config.data.uncorrupted(), config.model
+        numbers = train.precision, train.activation_format, train.tf32, train.compress
+        step = train.batch_size, train.channels_last, numbers
+        kinds = [(work, step, config.norm.norm), (work, step), work, None]
         if kinds[0] not in paces and (not paces or time.monotonic() < deadline):
             paces |= dict.fromkeys(kinds, _time_steps(trial, device, threads))
         pace = next(paces[kind] for kind in kinds if kind in paces)
-        total += _seconds(trial.config.train, pace)
+
+        batch_size = min(train.batch_size, pace.train_size)
+        steps_per_epoch = pace.train_size // batch_size
+        steps = train.total_steps(steps_per_epoch)
+        periodic = math.ceil(steps / steps_per_epoch / train.eval_every) if train.eval_every else 1
+        evaluations = periodic + sum(step < steps for step in train.eval_at)
+        samples = steps * batch_size + evaluations * pace.val_size * FORWARD_SHARE
+        total += samples * pace.seconds_per_sample
     return total
 
 
-def _kinds(trial: Trial) -> list[object]:
-    """What a trial's pace depends on, from all that matters down to nothing."""
-    config, train = trial.config, trial.config.train
-    work = config.data.uncorrupted(), config.model
-    numbers = train.precision, train.activation_format, train.tf32
-    step = train.batch_size, train.channels_last, numbers
-    return [(work, step, config.norm.norm), (work, step), work, None]
-
-
 def _time_steps(trial: Trial, device: torch.device, threads: int | None) -> _Pace:
-    # Compiling, and calibrating at length, would take longer than the estimate is worth.
-    train = replace(trial.config.train, compile=False, calibration_batches=1)
-    quick = replace(trial, config=replace(trial.config, train=train))
+    train = trial.config.train
     with repeatable(device, threads=threads, tf32=train.tf32):
-        trainer = Trainer(quick, Replica(device))
-        batches = trainer.batches(0)
-        times: list[float] = []
-        while len(times) <= TIMED_STEPS and sum(times[1:]) < TIMING_SECONDS / 10:
-            started = time.perf_counter()
-            trainer.take_step(next(batches), 0).item()
-            times.append(time.perf_counter() - started)
-        batches.close()
+        trainer = quick_trainer(trial, device)
+        times: list[float] = []  # the first includes what is done only once
+        with closing(trainer.batches(0)) as batches:
+            while len(times) <= TIMED_STEPS and sum(times[1:]) < TIMING_SECONDS / 10:
+                started = time.perf_counter()
+                trainer.take_step(next(batches), 0).item()
+                times.append(time.perf_counter() - started)
     info = trainer.data.info
     batch_size = min(train.batch_size, info.train_size)
     return _Pace(statistics.median(times[1:]) / batch_size, info.train_size, info.val_size)
 
 
-def _seconds(train: TrainConfig, pace: _Pace) -> float:
-    batch_size = min(train.batch_size, pace.train_size)
-    steps_per_epoch = pace.train_size // batch_size
-    steps = train.total_steps(steps_per_epoch)
-    periodic = math.ceil(steps / steps_per_epoch / train.eval_every) if train.eval_every else 1
-    evaluations = periodic + sum(step < steps for step in train.eval_at)
-    samples = steps * batch_size + evaluations * pace.val_size * FORWARD_SHARE
-    return samples * pace.seconds_per_sample
-
-
-def _absent_data(study: Study) -> str | None:
-    """Why some data cannot be read yet. Any other mistake in [data] or [model] is raised."""
-    reasons = []
-    for data, model in dict.fromkeys((t.config.data, t.config.model) for t in study.trials):
-        check_model(model, study.base)
-        reasons.append(_why_absent(data, study.base))
-    return next(filter(None, reasons), None)
-
-
 def _why_absent(config: DataConfig, base: Path) -> str | None:
-    check_ranges(config)
+    """Return why some data cannot be read yet. Any other mistake in [data] is raised."""
     try:
         find_source(replace(config, download=False), base)
     except UserError as error:
@@ -138,10 +128,3 @@ def _why_absent(config: DataConfig, base: Path) -> str | None:
             return str(error)
         raise
     return None
-
-
-def _in_words(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
-        if seconds >= 1.5 * length:
-            return f"{seconds / length:,.0f} {unit}"
-    return f"{max(seconds, 2):.0f} seconds"

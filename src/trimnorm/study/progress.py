@@ -18,13 +18,14 @@ POLL_SECONDS = 0.5
 
 
 def describe(trial: Trial) -> str:
+    """Name a trial in a line: its arm, its values of the study's lists, and its seed."""
     condition = [f"{key}={trial.settings[key]}" for key in trial.condition]  # an arm's own wins
     return printable(", ".join([trial.label, *condition, f"seed {trial.seed}"]))
 
 
 @contextmanager
 def show_progress(folder: Path, trials: Sequence[Trial], console: Console) -> Iterator[None]:
-    """A bar on a terminal, and everywhere one line for each trial that ends."""
+    """Show a bar on a terminal, and everywhere print a line for each trial that ends."""
     columns = (
         BarColumn(bar_width=20),
         TaskProgressColumn(),
@@ -96,4 +97,5 @@ def _outcome(record: TrialRecord) -> str:
     for name in record.metric_functions:
         value = record.metrics.get(name)
         figures.append(f"{name} {'not finite' if value is None else format(value, '#.4g')}")
-    return f"{describe(record)}: {', '.join(figures)} ({record.seconds:.0f} s)"
+    memory = f", {record.peak_memory / 2**20:,.1f} MiB" if record.peak_memory else ""
+    return f"{describe(record)}: {', '.join(figures)} ({record.seconds:.0f} s{memory})"

@@ -49,6 +49,7 @@ def _run_module(module, arguments, fault, output):
     os.setsid()
     for stream in sys.stdout, sys.stderr:
         os.dup2(output.fileno(), stream.fileno())
+    sys.stdout = open(1, "w", buffering=1, closefd=False)  # noqa: SIM115
     os.environ["FAULT"] = fault
     sys.argv[1:] = arguments
     runpy.run_module(module, run_name="__main__", alter_sys=True)

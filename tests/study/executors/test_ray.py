@@ -14,6 +14,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from tests.study.executors.commands import Command
 from tests.study.reporting.samples import trial
@@ -178,19 +179,24 @@ def test_a_node_that_cannot_see_the_folder_says_so(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("offers", "device", "cpus", "gpus"),
+    ("offers", "device", "threads", "cpus", "gpus", "waits"),
     [
-        ([{"CPU": 64}], "auto", 16, 0),
-        ([{"CPU": 4}, {}], "auto", 4, 0),
-        ([{"CPU": 64}, {"CPU": 8, "GPU": 2}], "auto", 8, 1),
-        ([{"CPU": 64}, {"CPU": 8, "GPU": 2}], "cpu", 16, 0),
-        ([{"CPU": 2}], "cuda", 16, 1),  # for an autoscaler to provide
+        ([{"CPU": 64}], "auto", None, 16, 0, False),
+        ([{"CPU": 4}, {}], "auto", None, 4, 0, False),
+        ([{"CPU": 64}, {"CPU": 8, "GPU": 2}], "auto", None, 8, 1, False),
+        ([{"CPU": 64}, {"CPU": 8, "GPU": 2}], "cpu", 32, 32, 0, False),
+        ([{"CPU": 1}], "auto", 8, 8, 0, True),  # for an autoscaler to provide
+        ([{"CPU": 2}], "cuda", 16, 16, 1, True),
     ],
 )
-def test_a_trial_reserves_what_some_node_can_give(offers, device, cpus, gpus):
+def test_a_trial_reserves_what_is_asked_for_or_else_what_a_node_has(
+    monkeypatch, capsys, offers, device, threads, cpus, gpus, waits
+):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 16)
     nodes = [{"Alive": True, "Resources": offer} for offer in offers]
     nodes.append({"Alive": False, "Resources": {"CPU": 128, "GPU": 8}})
-    assert executor.resources(nodes, device, threads=16) == {"num_cpus": cpus, "num_gpus": gpus}
+    assert executor.resources(nodes, device, threads) == {"num_cpus": cpus, "num_gpus": gpus}
+    assert ("trials wait" in capsys.readouterr().err) == waits
 
 
 class RayError(Exception):
@@ -239,7 +245,7 @@ def run_on(ray, folder, monkeypatch):
     return load_trial(folder, trial("control", 0))
 
 
-@pytest.mark.parametrize(("gpus", "device"), [(0, "cpu"), (1, "auto")])
+@pytest.mark.parametrize(("gpus", "device"), [(0, "cpu"), (1, "cuda")])
 def test_a_trial_gets_a_fresh_worker_and_no_gpu_but_its_own(tmp_path, monkeypatch, gpus, device):
     run_on(ray := StandIn({"CPU": 2, "GPU": gpus}), tmp_path, monkeypatch)
     assert (ray.options["max_calls"], ray.options["num_gpus"], ray.devices) == (1, gpus, [device])

@@ -15,21 +15,21 @@ def folder(tmp_path):
 @pytest.mark.parametrize(
     ("name", "old", "new", "cause"),
     [
-        ("study.json", '"trials"', '"trails"', "'trials' is missing"),
-        ("study.json", '"description"', '"about"', "'description' is missing"),
-        ("study.json", '"swept"', '"swep"', "'swept' is missing"),
-        ("study.json", '"batch_size"', '"batchsize"', "'batchsize' should be 'batch_size'"),
-        ("study.json", '"seed": 0', '"seed": "0"', "seed cannot be '0'"),
-        ("study.json", '"figures"', '"figure"', "'figure' should be 'figures'"),
-        ("study.json", "80.0", '"80%"', "top1 cannot be '80%'"),
-        ("trial.json", '"status"', '"state"', "'status'"),
-        ("trial.json", '"finished"', '"done"', "status cannot be 'done'"),
-        ("trial.json", '"metrics"', '"metric"', "'metric' should be 'metrics'"),
-        ("trial.json", '"top1"', '"top_1"', "trial.json has 'top_1'"),
-        ("metrics.jsonl", '"loss"', '"los"', "line 1: the key 'los' should be 'loss'"),
-        ("metrics.jsonl", '"epoch"', '"epochs"', "line 1: the key 'epochs' should be 'epoch'"),
-        ("metrics.jsonl", '"eval"', '"evaluation"', "line 26: its kind"),
-        ("metrics.jsonl", '"step": 8', '"step": "8"', "line 2: step cannot be '8'"),
+        ("study.json", '"trials"', '"trails"', "trials: Field required"),
+        ("study.json", '"description"', '"about"', "description: Field required"),
+        ("study.json", '"swept"', '"swep"', "swept: Field required"),
+        ("study.json", '"batch_size"', '"batchsize"', "train.batchsize: Unexpected"),
+        ("study.json", '"seed": 0', '"seed": "0"', "seed: Input should be a valid integer"),
+        ("study.json", '"figures"', '"figure"', "paper.figure: Unexpected"),
+        ("study.json", "80.0", '"80%"', "top1: Input should be a valid number"),
+        ("trial.json", '"status"', '"state"', "state: Unexpected"),
+        ("trial.json", '"finished"', '"done"', "status: Input should be"),
+        ("trial.json", '"metrics"', '"metric"', "metric: Unexpected"),
+        ("trial.json", '"top1"', '"top_1"', "'top1' at step 100, which trial.json lacks"),
+        ("metrics.jsonl", '"loss"', '"los"', "line 1: train.loss: Field required"),
+        ("metrics.jsonl", '"epoch"', '"epochs"', "line 1: train.epoch: Field required"),
+        ("metrics.jsonl", '"eval"', '"evaluation"', "line 26: Input tag 'evaluation'"),
+        ("metrics.jsonl", '"step": 8', '"step": "8"', "line 2: train.step: Input should be"),
         ("metrics.jsonl", '"top1"', '"top_1"', "'top_1' at step 100"),
     ],
 )
@@ -54,13 +54,6 @@ def test_files_that_an_editor_has_saved_read_the_same(folder, resave):
     expected = load_study(folder)
     for path in folder.rglob("*.json*"):
         path.write_bytes(resave(path.read_text()).encode())
-    assert load_study(folder) == expected
-
-
-def test_a_key_of_a_later_release_is_ignored(folder):
-    expected = load_study(folder)
-    for path in folder.rglob("*.json"):
-        path.write_text(path.read_text().replace('"lr"', '"lr2": 1, "lr"'))
     assert load_study(folder) == expected
 
 

@@ -41,7 +41,7 @@ def test_the_guard_trains_through_nan_and_the_report_says_what_it_caught(tmp_pat
 def test_the_trained_model_keeps_its_guard_and_its_layers_names(tmp_path, precision):
     record = train(tmp_path, SPOILED, GUARD, f"train.precision={precision}")
     model, _ = load_trained(tmp_path / "out" / record.folder)
-    inputs, targets = next(load_data(record.config.data, Path()).val_batches(31))
+    inputs, targets, _ = next(load_data(record.config.data, Path()).val_batches(31))
     loss = F.cross_entropy(model(inputs), targets)
     assert loss.item() == pytest.approx(record.metrics["val_loss"], rel=1e-5)
     seen = []
@@ -114,7 +114,7 @@ def test_a_list_of_kinds_shares_its_clean_trials(tmp_path):
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
-        ([SPOILED, "data.corrupt_kind=x"], "'scaled', 'unscaled', 'sentinel' or 'nan'"),
+        ([SPOILED, "data.corrupt_kind=x"], "'scaled', 'unscaled', 'sentinel', 'nan'"),
         ([NAN], "corrupt_kind would be ignored"),
         (["train.drop_corrupted=true"], "drop_corrupted would be ignored"),
         (["train.clip_inputs=true"], "clip_inputs would be ignored"),

@@ -1,14 +1,11 @@
 """Files that change while a sweep runs."""
 
-import numpy as np
 import pytest
-import torch
 from PIL import Image
 
 from tests.datasets.files import write_image_folders
 from tests.study.studies import summarised, sweep
 from trimnorm.errors import UserError
-from trimnorm.study.training.trained import load_trained
 from trimnorm.study.training.trainer import Trainer
 
 ROWS = """
@@ -61,24 +58,3 @@ def test_a_function_may_fill_its_path_and_the_study_s_folder_may_lie_within(tmp_
     code, _, (trial,) = sweep(tmp_path, *overrides)
     assert (code, trial["status"]) == (0, "finished")
     assert "0 of 1 trials to run" in sweep(tmp_path, *overrides)[1]
-
-
-@pytest.mark.parametrize("top", [4095, 65535])
-def test_a_first_release_trial_is_never_fed_deep_grey_at_another_scale(tmp_path, top):
-    overrides = *photos(tmp_path, 8), "seeds=[0]"
-    ramp = np.linspace(0, top, 64).reshape(8, 8).astype(np.uint16)
-    for file in (tmp_path / "photos").rglob("*.png"):
-        Image.fromarray(ramp).save(file)
-    sweep(tmp_path, *overrides)
-    (file,) = (tmp_path / "out").glob("*/checkpoint.pt")
-    checkpoint = torch.load(file)
-    del checkpoint["preprocessing"]["levels"]  # which that release did not store
-    torch.save(checkpoint, file)
-    assert load_trained(file.parent)[1].levels == (0, 65536)
-
-    (file.parent / "trial.json").unlink()  # so the next sweep goes on from the checkpoint
-    if top == 65535:
-        assert sweep(tmp_path, *overrides)[0] == 0
-    else:
-        with pytest.raises(UserError, match="another scale, and cannot go on at 0 to 4096"):
-            sweep(tmp_path, *overrides)

@@ -18,10 +18,10 @@ from trimnorm.errors import UserError
 from trimnorm.models import build_model
 from trimnorm.study.arms.norms import NORMS
 from trimnorm.study.executors import local
-from trimnorm.study.store.folder import trial_lock
-from trimnorm.study.store.journal import Journal, take_mean
+from trimnorm.study.store.folder import lock_folder
 from trimnorm.study.store.records import load_trial
 from trimnorm.study.training import loop
+from trimnorm.study.training.journal import Journal, take_mean
 from trimnorm.study.training.runtime import repeatable
 from trimnorm.study.training.signals import Stopped
 from trimnorm.study.training.trained import load_trained
@@ -44,7 +44,7 @@ def test_a_trial_gives_the_weights_of_a_plain_torch_loop(tmp_path):
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 8)
     for epoch in range(2):
         losses = []
-        for inputs, targets in start.data.train_batches(16, seed=0, epoch=epoch):
+        for inputs, targets, _ in start.data.train_batches(16, seed=0, epoch=epoch):
             optimizer.zero_grad()
             losses.append(F.cross_entropy(model(inputs), targets))
             losses[-1].backward()
@@ -53,7 +53,7 @@ def test_a_trial_gives_the_weights_of_a_plain_torch_loop(tmp_path):
             schedule.step()
     torch.testing.assert_close(checkpoint_of(tmp_path, record)["model"], model.state_dict())
 
-    inputs, targets = next(start.data.val_batches(31))
+    inputs, targets, _ = next(start.data.val_batches(31))
     logits = model.eval()(inputs)
     ranks = (logits > logits.gather(1, targets[:, None])).sum(1)
     assert record.metrics == pytest.approx(
@@ -88,7 +88,7 @@ def test_every_norm_trains_and_loads_back(tmp_path, norm):
     )
     assert ("filtered" in record.history[-1]) == norm.startswith("filtered")
     trained, preprocess = load_trained(tmp_path / "out" / record.folder)
-    inputs, targets = next(load_data(record.config.data, Path()).val_batches(31))
+    inputs, targets, _ = next(load_data(record.config.data, Path()).val_batches(31))
     loss = F.cross_entropy(trained(inputs), targets)
     assert loss.item() == pytest.approx(record.metrics["val_loss"], rel=1e-5)
     assert preprocess(Image.new("RGB", (50, 40))).shape == (1, 28, 28)
@@ -246,14 +246,14 @@ def test_an_unreadable_checkpoint_is_named_and_left_alone(tmp_path, damage, mess
 
 def test_a_trial_that_another_sweep_holds_is_not_touched(tmp_path):
     (trial,) = trials(tmp_path)
-    with trial_lock(tmp_path / "out", trial):
+    with lock_folder(tmp_path / "out" / trial.folder):
         assert run_trial(tmp_path / "out", trial, wait=False) == "running"
     assert load_trial(tmp_path / "out", trial).status == "pending"
 
 
 def test_a_sweep_without_workers_takes_the_free_trials_before_it_waits(tmp_path):
     folder, (held, free) = tmp_path / "out", trials(tmp_path, "seeds=[0, 1]")
-    with ThreadPoolExecutor(1) as pool, trial_lock(folder, held):
+    with ThreadPoolExecutor(1) as pool, lock_folder(folder / held.folder):
         pool.submit(local.run_here, folder, [held, free], device="cpu", threads=1)
         for _ in range(600):
             if (status := load_trial(folder, free).status) == "finished":

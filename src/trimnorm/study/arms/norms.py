@@ -34,11 +34,12 @@ class Norm:
     standardises: bool = True  # so that `scaling` tells how its output is spread
 
     def reads(self, key: str) -> bool:
+        """Return whether an arm's key has any effect with this norm."""
         return self.synchronisable if key in ("sync_norm", "update_bn") else key in self.keys
 
 
 def _replacing(make: Callable[[BatchNorm, NormConfig], nn.Module], *keys: str) -> Norm:
-    """A norm that puts a layer without batch statistics where each batch norm was."""
+    """Return a norm that puts a layer without batch statistics where each batch norm was."""
 
     def install(model: nn.Module, config: NormConfig, _: Path) -> None:
         replacements.replace_batch_norms(model, lambda stock: make(stock, config))
@@ -53,10 +54,8 @@ NORMS = {
     "scaled": Norm((*_TARGETS, "compensate"), ours=True),
     "twin": Norm(_TARGETS, ours=True, scaling=as_twin),
     "none": replace(_replacing(lambda stock, _: NoNorm(stock)), standardises=False),
-    "group": _replacing(lambda stock, arm: group_norm(stock, arm.groups, None), "groups"),
-    "filtered-group": _replacing(
-        lambda stock, arm: group_norm(stock, arm.groups, arm.threshold), "groups", "threshold"
-    ),
+    "group": _replacing(group_norm, "groups"),
+    "filtered-group": _replacing(group_norm, "groups", "threshold", "variance_floor"),
     "noisy": Norm(install=lambda model, *_: replacements.add_noise(model)),
 }
 OWN_NORM = "module:function"
@@ -64,10 +63,12 @@ _OWN = Norm(("args",), install=install_own, standardises=False)
 
 
 def norm_of(name: str) -> Norm:
+    """Return the entry for a value of an arm's key `norm`."""
     return _OWN if is_reference(name) else NORMS[name]
 
 
 def scaling_of(config: NormConfig) -> Scaling:
+    """Return the mean, deviation and gain that an arm's layers are built with."""
     return norm_of(config.norm).scaling(config)
 
 
@@ -79,7 +80,7 @@ def apply_norm(
     sync: bool = False,
     calibrate: Calibrate | None = None,
 ) -> None:
-    """Change the model in place. Draws no random number, so all arms start from the same weights.
+    """Give a model an arm's norm, in place. No random number is drawn, so all arms start alike.
 
     `calibrate` moves a pretrained model onto the training data's statistics. Every arm gets it,
     or the control would differ from the others by more than its norm.
@@ -93,11 +94,11 @@ def apply_norm(
     # torch's own synchronised norm runs on GPUs only, and drops the activation from timm's.
     sync = sync and norm.synchronisable
     stays_ours = norm.ours or sync
-    threshold = config.threshold if norm.filters else None
+    threshold, floor = (config.threshold, config.variance_floor) if norm.filters else (None, 0.0)
     if calibrate and batch_norms(model):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the model is trained")  # advice to calibrate
-            convert(model, threshold=threshold, variance_floor=config.variance_floor)
+            convert(model, threshold=threshold, variance_floor=floor)
         calibrate(model)
         if not stays_ours:
             revert(model)
@@ -109,7 +110,7 @@ def apply_norm(
             threshold=threshold,
             target_mean=scaling.mean,
             target_std=scaling.std,
-            variance_floor=config.variance_floor,
+            variance_floor=floor,
             sync=sync,
         )
         if scaling.gain != 1:

@@ -10,17 +10,25 @@ from trimnorm._torch import BatchNorm
 from trimnorm.common.state import random_state_kept
 from trimnorm.common.user_code import UserFunction
 from trimnorm.errors import UserError
-from trimnorm.study.arms.replacements import mark_own, replace_batch_norms
+from trimnorm.study.arms.replacements import OWN_MARK, replace_batch_norms
 from trimnorm.study.schema import NormConfig
 
 
 def install_own(model: nn.Module, config: NormConfig, base: Path) -> None:
+    """Replace each batch norm by what the arm's function returns for it."""
     function = UserFunction("norm", config.norm, base)
     function.check_call("the stock layer, then the arm's args", 1, config.args)
     build = function.load()
 
     def make(stock: BatchNorm) -> nn.Module:
-        layer = build(_without_children(stock), **config.args)
+        if list(stock.children()) and isinstance(stock, nn.BatchNorm2d):
+            # timm's norm holds an activation, which would run twice if the function kept the layer.
+            options = stock.eps, stock.momentum, stock.affine, stock.track_running_stats
+            tensors = *stock.named_parameters(recurse=False), *stock.named_buffers(recurse=False)
+            stock = nn.BatchNorm2d(stock.num_features, *options)
+            for name, tensor in tensors:
+                setattr(stock, name, tensor)
+        layer = build(stock, **config.args)
         if not isinstance(layer, nn.Module):
             given = "a class" if inspect.isclass(layer) else f"{layer!r:.60}"
             raise UserError(
@@ -32,18 +40,8 @@ def install_own(model: nn.Module, config: NormConfig, base: Path) -> None:
                 f"{function.setting} returned a lazy layer, whose weights would not exist when "
                 "the optimizer is built; give it its size, the stock layer's num_features"
             )
-        return mark_own(layer)
+        vars(layer)[OWN_MARK] = True
+        return layer
 
     with random_state_kept(weight.device for weight in model.parameters()):
         replace_batch_norms(model, make)
-
-
-def _without_children(norm: BatchNorm) -> BatchNorm:
-    """timm's norm holds an activation, which would run twice if the function kept that layer."""
-    if not list(norm.children()) or not isinstance(norm, nn.BatchNorm2d):
-        return norm
-    options = norm.eps, norm.momentum, norm.affine, norm.track_running_stats
-    plain = nn.BatchNorm2d(norm.num_features, *options)
-    for name, tensor in *norm.named_parameters(recurse=False), *norm.named_buffers(recurse=False):
-        setattr(plain, name, tensor)
-    return plain

@@ -1,4 +1,4 @@
-"""What the baseline arms put where a batch norm was."""
+"""The layers that other arms put in a batch norm's place, and the functions that put them there."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,11 +8,12 @@ from torch import Tensor, nn
 
 from trimnorm._torch import BatchNorm
 from trimnorm.layers import FilteredGroupNorm
+from trimnorm.study.schema import NormConfig
 from trimnorm.surgery.folding import is_trained
 from trimnorm.surgery.groups import fitting_groups
 
 _NOISE_SCALES = (1.0, 1.25)
-_OWN_MARK = "trimnorm_own"
+OWN_MARK = "trimnorm_own"  # an attribute and not a wrapper, so that weights keep their names
 
 
 class NoNorm(nn.Module):
@@ -59,25 +60,30 @@ class Noise(nn.Module):
         return torch.addcmul(shift, x, scale)
 
 
-def group_norm(norm: BatchNorm, groups: int, threshold: float | None) -> nn.Module:
-    """A group norm with the batch norm's γ and β, in the most groups that fit, up to `groups`."""
-    channels = norm.num_features
-    fitting = fitting_groups(channels, groups)
-    layer = (
-        nn.GroupNorm(fitting, channels, norm.eps, norm.affine)
-        if threshold is None
-        else FilteredGroupNorm(fitting, channels, norm.eps, norm.affine, threshold=threshold)
-    )
+def group_norm(norm: BatchNorm, arm: NormConfig) -> nn.Module:
+    """Return an arm's group norm with a batch norm's γ and β, in the most groups that fit."""
+    sizes = fitting_groups(norm.num_features, arm.groups), norm.num_features
+    layer = nn.GroupNorm(*sizes, norm.eps, norm.affine)
+    if arm.norm == "filtered-group":
+        layer = FilteredGroupNorm(
+            *sizes,
+            norm.eps,
+            norm.affine,
+            threshold=arm.threshold,
+            variance_floor=arm.variance_floor,
+        )
     layer.weight, layer.bias = norm.weight, norm.bias
     return layer
 
 
 def batch_norms(model: nn.Module) -> list[tuple[str, BatchNorm]]:
+    """Return a model's batch norms under every name that they have."""
     modules = model.named_modules(remove_duplicate=False)
     return [(name, module) for name, module in modules if isinstance(module, BatchNorm)]
 
 
 def replace_batch_norms(model: nn.Module, make: Callable[[BatchNorm], nn.Module]) -> None:
+    """Put what `make` returns in the place of each batch norm."""
     made: dict[nn.Module, nn.Module] = {}  # a norm that is used twice stays one layer
     for name, norm in batch_norms(model):
         if norm not in made:
@@ -87,18 +93,13 @@ def replace_batch_norms(model: nn.Module, make: Callable[[BatchNorm], nn.Module]
         model.set_submodule(name, made[norm])
 
 
-def mark_own(layer: nn.Module) -> nn.Module:
-    """Not wrapped, so that its weights keep their names."""
-    vars(layer)[_OWN_MARK] = True
-    return layer
-
-
 def is_own(layer: nn.Module) -> bool:
-    return _OWN_MARK in vars(layer)
+    """Return whether a user's function built this layer."""
+    return OWN_MARK in vars(layer)
 
 
 def norm_layers(model: nn.Module) -> dict[str, nn.Module]:
-    """The norms of any arm's model, or what stands where they were. A user's counts as one."""
+    """Return the layers that an arm has in its norms' places. A user's counts as one layer."""
     kinds = BatchNorm, nn.GroupNorm, NoNorm
     inner = {part for own in filter(is_own, model.modules()) for part in list(own.modules())[1:]}
     return {
@@ -109,6 +110,7 @@ def norm_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def add_noise(model: nn.Module) -> None:
+    """Follow each batch norm by `Noise`."""
     for norm in {norm for _, norm in batch_norms(model)}:
         add_after(norm, "noise", Noise(), first=True)
 
@@ -128,4 +130,5 @@ def _through_child(name: str, norm: nn.Module, _: object, output: Tensor) -> Ten
 
 
 def per_channel(values: Tensor, x: Tensor) -> Tensor:
+    """Shape a value for each channel so that it broadcasts against x."""
     return values.view(-1, *[1] * (x.dim() - 2)).to(x.dtype)

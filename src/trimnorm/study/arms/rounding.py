@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from trimnorm.errors import UserError
-from trimnorm.formats import get_format, round_to
+from trimnorm.formats import Format, get_format, round_to
 from trimnorm.study.arms.replacements import add_after, norm_layers, per_channel
 from trimnorm.study.schema import TrainConfig
 
@@ -37,7 +37,7 @@ class Rounding(nn.Module):
 
 class _RoundGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, format: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, format: Format) -> Tensor:
         ctx.format = format
         return x.clone()  # an in-place activation may follow
 
@@ -49,6 +49,7 @@ class _RoundGradient(torch.autograd.Function):
 
 
 def add_rounding(model: nn.Module, train: TrainConfig) -> None:
+    """Follow each norm by a `Rounding` to the trial's `activation_format`."""
     norms = norm_layers(model)
     if not norms:
         raise UserError(
@@ -70,7 +71,7 @@ def add_rounding(model: nn.Module, train: TrainConfig) -> None:
 
 
 def gamma_of(norm: nn.Module) -> Tensor | None:
-    """A norm's γ, wherever it is applied."""
+    """Return a norm's γ, which its `Rounding` may have taken over."""
     holders = [norm, *(part for part in norm.modules() if isinstance(part, Rounding))]
     gammas = (getattr(holder, "weight", None) for holder in holders)
     return next((gamma for gamma in gammas if gamma is not None), None)

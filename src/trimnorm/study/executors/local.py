@@ -1,10 +1,10 @@
-"""Trials in worker processes on this machine, so that a hard crash costs only its own trial."""
+"""Run trials on this machine, in worker processes, so that a crash costs only its own trial."""
 
 import multiprocessing
 import signal
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from enum import Enum, auto
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -14,8 +14,7 @@ import torch
 from trimnorm.common.devices import choose_device
 from trimnorm.common.processes import children_deaf_to, end_with_parent
 from trimnorm.errors import UserError
-from trimnorm.study.store.folder import record_failure
-from trimnorm.study.store.records import Trial
+from trimnorm.study.store.records import Trial, record_failure
 from trimnorm.study.training.preflight import check_trial, trials_to_check
 from trimnorm.study.training.signals import stop_at_once
 from trimnorm.study.training.trial import run_trial
@@ -31,7 +30,7 @@ _Job = tuple[Trial, _Action]
 
 
 def worker_devices(device: str, workers: int | None) -> list[str]:
-    """One worker for each GPU, or one for the CPU; more than that take the devices in turn."""
+    """Return each worker's device. By default each GPU gets one worker, or the CPU does."""
     chosen = choose_device(device)
     devices = [str(chosen)]
     if chosen.type == "cuda" and chosen.index is None:
@@ -41,9 +40,10 @@ def worker_devices(device: str, workers: int | None) -> list[str]:
 
 
 def run_here(folder: Path, trials: Sequence[Trial], *, device: str, threads: int) -> None:
+    """Check the trials and run them in this process, first those that no other sweep has."""
     for trial in trials_to_check(trials):
         check_trial(trial, choose_device(device), threads)
-    for wait_for_others in False, True:  # first those that no other sweep has
+    for wait_for_others in False, True:
         trials = [
             trial
             for trial in trials
@@ -52,39 +52,34 @@ def run_here(folder: Path, trials: Sequence[Trial], *, device: str, threads: int
         ]
 
 
-def run(folder: Path, trials: Sequence[Trial], *, devices: Sequence[str], threads: int) -> None:
-    with _workers(folder, devices[: len(trials)], threads) as workers:
-        _hand_out(workers, trials_to_check(trials), _Action.CHECK)
-        _hand_out(workers, trials, _Action.TRY)
+def run(
+    folder: Path,
+    trials: Sequence[Trial],
+    *,
+    devices: Sequence[str],
+    threads: int,
+    check_only: bool = False,
+) -> None:
+    """Check the trials and run them, in a worker for each of `devices`.
 
-
-def check(folder: Path, trials: Sequence[Trial], *, threads: int) -> None:
-    """The checks of `run` alone, for trials that will train elsewhere."""
-    with _workers(folder, ["cpu"], threads) as workers:
-        _hand_out(workers, trials_to_check(trials), _Action.CHECK)
-
-
-def _hand_out(workers: list["_Worker"], trials: Sequence[Trial], action: _Action) -> None:
-    jobs: deque[_Job] = deque((trial, action) for trial in trials)
-    while True:
-        for worker in workers:
-            if jobs and worker.job is None:
-                worker.give(jobs.popleft())
-        busy = [worker for worker in workers if worker.job is not None]
-        if not busy:
-            return
-        # The timeout finds a dead worker whose data loaders still hold its pipe open.
-        wait([worker.connection for worker in busy], timeout=1)
-        for worker in busy:
-            if (job := worker.job) and worker.poll() == "running":
-                jobs.append((job[0], _Action.WAIT))
-
-
-@contextmanager
-def _workers(folder: Path, devices: Sequence[str], threads: int) -> Iterator[list["_Worker"]]:
-    workers = [_Worker(folder, device, threads) for device in devices]
+    With `check_only` they are not run, as for trials that will train on other machines.
+    """
+    workers = [_Worker(folder, device, threads) for device in devices[: len(trials)]]
+    checks = [(trial, _Action.CHECK) for trial in trials_to_check(trials)]
+    runs = [] if check_only else [(trial, _Action.TRY) for trial in trials]
     try:
-        yield workers
+        for jobs in deque(checks), deque(runs):  # no trial starts until every check has passed
+            while True:
+                for worker in workers:
+                    if jobs and worker.job is None:
+                        worker.give(jobs.popleft())
+                if not (busy := [worker for worker in workers if worker.job is not None]):
+                    break
+                # The timeout finds a dead worker whose data loaders still hold its pipe open.
+                wait([worker.connection for worker in busy], timeout=1)
+                for worker in busy:
+                    if (job := worker.job) and worker.poll() == "running":
+                        jobs.append((job[0], _Action.WAIT))
     finally:
         for worker in workers:
             worker.stop()
@@ -103,6 +98,7 @@ class _Worker:
         self.process: multiprocessing.process.BaseProcess | None = None
 
     def give(self, job: _Job) -> None:
+        """Send it a job, starting its process if none is alive."""
         if self.process is None or not self.process.is_alive():
             # Not forked: neither CUDA nor a thread pool survives a fork.
             context = multiprocessing.get_context("spawn")
@@ -119,7 +115,7 @@ class _Worker:
             self.connection.send(job)
 
     def poll(self) -> str | None:
-        """The status of its trial, once there is one."""
+        """Return the status of its trial, once there is one."""
         assert self.process is not None
         assert self.job is not None
         if self.process.is_alive() and not self.connection.poll():
@@ -136,17 +132,24 @@ class _Worker:
                     self.join()
                 return outcome
         self.process.join()
+        code = self.process.exitcode or 0
+        cause = f"ended with exit code {code}"
+        if code < 0:
+            cause = f"was ended by a signal ({signal.strsignal(-code)})"
+            cause += "; it may have run out of memory" if code == -signal.SIGKILL else ""
         if action is not _Action.CHECK:
-            record_failure(self.folder, trial, _describe_death(self.process.exitcode or 0))
+            record_failure(self.folder, trial, f"the worker process {cause}")
         return "failed"
 
     def stop(self) -> None:
+        """Ask it to end."""
         if self.process is not None:
             self.connection.close()
             if self.job is not None:
                 self.process.terminate()  # it saves a checkpoint first
 
     def join(self) -> None:
+        """Wait for it to end. Ctrl-C kills it."""
         if self.process is not None:
             try:
                 self.process.join()
@@ -155,28 +158,21 @@ class _Worker:
                 raise
 
 
-def _describe_death(exit_code: int) -> str:
-    if exit_code >= 0:
-        return f"the worker process ended with exit code {exit_code}"
-    hint = "; it may have run out of memory" if exit_code == -signal.SIGKILL else ""
-    return f"the worker process was ended by a signal ({signal.strsignal(-exit_code)}){hint}"
-
-
 def _serve(connection: Connection, folder: Path, device: str, threads: int) -> None:
+    """Carry out the sweep's jobs in a worker, and answer each with a status or a `UserError`."""
     # Data loaders should start their workers the usual way, not as this process was started.
     multiprocessing.set_start_method(None, force=True)
     end_with_parent()
     with suppress(KeyboardInterrupt, EOFError, ConnectionError), stop_at_once():
         while True:
+            trial, action = connection.recv()
             try:
-                connection.send(_carry_out(connection.recv(), folder, device, threads))
+                if action is _Action.CHECK:
+                    check_trial(trial, choose_device(device), threads)
+                    connection.send("checked")
+                else:
+                    wait = action is _Action.WAIT
+                    status = run_trial(folder, trial, device=device, threads=threads, wait=wait)
+                    connection.send(status)
             except UserError as error:
                 connection.send(UserError(str(error)))
-
-
-def _carry_out(job: _Job, folder: Path, device: str, threads: int) -> str:
-    trial, action = job
-    if action is _Action.CHECK:
-        check_trial(trial, choose_device(device), threads)
-        return "checked"
-    return run_trial(folder, trial, device=device, threads=threads, wait=action is _Action.WAIT)

@@ -9,17 +9,22 @@ import logging
 import os
 import signal
 import socket
+import sys
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 from urllib.parse import urlsplit
 
+import torch
+
+from trimnorm.common.words import count
 from trimnorm.errors import UserError
-from trimnorm.study.store.folder import record_failure
-from trimnorm.study.store.records import STUDY_FILE, Trial
+from trimnorm.study.schema import Json
+from trimnorm.study.store.records import STUDY_FILE, Trial, record_failure
 from trimnorm.study.training.signals import stop_when_ready
+from trimnorm.study.training.trial import run_trial
 
 RETRIES = 3  # after a lost worker; each goes on from the trial's last checkpoint
 _QUEUED = 1000  # tasks handed to the cluster at a time
@@ -43,9 +48,9 @@ def check(address: str | None) -> None:
 
 
 def run(
-    folder: Path, trials: Sequence[Trial], *, address: str | None, device: str, threads: int
+    folder: Path, trials: Sequence[Trial], *, address: str | None, device: str, threads: int | None
 ) -> None:
-    """Return once every trial has ended."""
+    """Run the trials on the cluster, and return once every one has ended."""
     if device not in ("auto", "cpu", "cuda"):
         raise UserError(
             f"Ray picks each trial's GPU: --device must be auto, cpu or cuda, got {device!r}"
@@ -53,41 +58,61 @@ def run(
     # Signals are only noted: inside its own calls, Ray turns any into a plain KeyboardInterrupt.
     with _joined(_named(address)) as ray, stop_when_ready() as signals:
         reserved = resources(ray.nodes(), device, threads)
-        # A task that reserved no GPU may still see those of its node, which are other tasks'.
-        device = device if reserved["num_gpus"] else "cpu"
+        # Never "auto". A task with a GPU that torch cannot see must fail, not train on the CPU;
+        # and one without may still see those of its node, which are other tasks'.
+        arguments = "cuda" if reserved["num_gpus"] else "cpu", reserved["num_cpus"]
         # A worker that is used again keeps its GPU memory. The retries are counted here, since
         # Ray leaves the tasks that it kills for memory out of its own count.
         task = ray.remote(max_calls=1, max_retries=0, **reserved)(_run_on_worker)
         waiting = deque((trial, RETRIES) for trial in trials)
-        running: dict[Any, tuple[Trial, int]] = {}
+        running: dict[object, tuple[Trial, int]] = {}
         while (waiting or running) and not signals:
             while waiting and len(running) < _QUEUED:
                 trial, retries = waiting.popleft()
-                running[task.remote(folder.resolve(), trial, device, threads)] = trial, retries
+                running[task.remote(folder.resolve(), trial, *arguments)] = trial, retries
             done, _ = ray.wait(list(running), timeout=1)
             for result in done:
                 trial, retries = running.pop(result)
-                loss = _collect(ray, result, folder, trial)
-                if loss and retries:
-                    waiting.appendleft((trial, retries - 1))
-                elif loss:
-                    message = f"its Ray worker was lost on every attempt ({loss})"
-                    record_failure(folder, trial, message)
+                try:
+                    ray.get(result)
+                except ray.exceptions.RayTaskError as error:
+                    if isinstance(error.cause, UserError):
+                        raise error.cause from None
+                    record_failure(folder, trial, f"{type(error.cause).__name__}: {error.cause}")
+                except ray.exceptions.RaySystemError as error:
+                    raise UserError(
+                        f"the Ray cluster failed ({error}); run this again to go on"
+                    ) from error
+                except ray.exceptions.RayError as error:  # its worker was lost
+                    if retries:
+                        waiting.appendleft((trial, retries - 1))
+                    else:
+                        lost = f"its Ray worker was lost on every attempt ({type(error).__name__})"
+                        record_failure(folder, trial, lost)
 
 
-def resources(nodes: Sequence[dict[str, Any]], device: str, threads: int) -> dict[str, float]:
-    """What one trial reserves, given Ray's list of nodes."""
+def resources(nodes: Sequence[Json], device: str, threads: int | None) -> dict[str, int]:
+    """Return what one trial reserves, given Ray's list of nodes. It runs a thread for each CPU.
+
+    What the user asks for is reserved even if no node has it yet, since that is what makes an
+    autoscaler start one. The default is torch's thread count here, or what the largest node has.
+    """
     offers = [node["Resources"] for node in nodes if node["Alive"]]
-    gpu = device == "cuda" or (device == "auto" and any(offer.get("GPU") for offer in offers))
-    # A task that asks for more than any node has would wait for ever. The trial still runs with
-    # all its threads, since its bits depend on their number.
-    largest = max(
-        (offer.get("CPU", 0) for offer in offers if offer.get("GPU", 0) >= gpu), default=0
-    )
-    return {"num_cpus": min(threads, largest or threads), "num_gpus": int(gpu)}
+    gpus = int(device == "cuda" or (device == "auto" and any(offer.get("GPU") for offer in offers)))
+    suitable = [int(offer.get("CPU", 0)) for offer in offers if offer.get("GPU", 0) >= gpus]
+    largest = max(suitable, default=0)
+    cpus = threads or max(1, min(torch.get_num_threads(), largest))
+    if cpus > largest:
+        print(
+            f"No node of the cluster has {count(cpus, 'CPU')}{' and a GPU' * gpus} yet, so the "
+            "trials wait for one. If none will come, stop and change --threads or --device.",
+            file=sys.stderr,
+        )
+    return {"num_cpus": cpus, "num_gpus": gpus}
 
 
 def _named(address: str | None) -> str:
+    """Return the cluster's address, from --address or the environment."""
     address = address or os.environ.get("RAY_ADDRESS")
     if not address:
         raise UserError(
@@ -115,7 +140,7 @@ def _host_and_port(address: str) -> tuple[str, int]:
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[Any]:
+def _joined(address: str) -> Iterator[ModuleType]:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     import ray
 
@@ -132,29 +157,12 @@ def _joined(address: str) -> Iterator[Any]:
         ray.shutdown()  # also ends the tasks that are still running
 
 
-def _collect(ray: Any, result: Any, folder: Path, trial: Trial) -> str | None:
-    """If the task's worker was lost, Ray's name for the cause."""
-    try:
-        ray.get(result)
-    except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, UserError):
-            raise error.cause from None
-        record_failure(folder, trial, f"{type(error.cause).__name__}: {error.cause}")
-    except ray.exceptions.RaySystemError as error:
-        raise UserError(f"the Ray cluster failed ({error}); run this again to go on") from error
-    except ray.exceptions.RayError as error:
-        return type(error).__name__
-    return None
-
-
 def _run_on_worker(folder: Path, trial: Trial, device: str, threads: int) -> None:
     if not (folder / STUDY_FILE).is_file():
         raise UserError(
             f"the Ray node {socket.gethostname()} cannot see {folder}; "
             "give --out a folder that every node mounts at the same path"
         )
-    from trimnorm.study.training.trial import run_trial
-
     try:
         run_trial(folder, trial, device=device, threads=threads)
     except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""Each trial in turn across all the processes that `torchrun` started."""
+"""Run each trial in turn across all the processes that `torchrun` started."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ import torch.distributed as dist
 from trimnorm.common.devices import choose_device
 from trimnorm.common.replica import Replica
 from trimnorm.errors import UserError
-from trimnorm.study.store.folder import study_lock, trial_lock
+from trimnorm.study.store.folder import lock_folder, study_lock
 from trimnorm.study.store.records import DONE, Trial, load_trial
 from trimnorm.study.training.preflight import check_trial, trials_to_check
 from trimnorm.study.training.trial import record_crash, train
@@ -21,12 +21,13 @@ TIMEOUT = timedelta(hours=2)
 
 
 def launched_world_size() -> int:
-    """1 unless torchrun, or a launcher that sets the same variables, started this process."""
+    """Return how many processes torchrun, or a launcher like it, has started; 1 without one."""
     return int(os.environ.get("WORLD_SIZE", 1)) if "LOCAL_RANK" in os.environ else 1
 
 
 @contextmanager
 def joined(device: str) -> Iterator[Replica]:
+    """Join the process group, on this rank's own GPU if there are any."""
     chosen = choose_device(device)
     if chosen.type == "cuda":
         chosen = choose_device(f"cuda:{os.environ['LOCAL_RANK']}")
@@ -39,13 +40,13 @@ def joined(device: str) -> Iterator[Replica]:
 
 
 def run(folder: Path, trials: Sequence[Trial], *, replica: Replica, threads: int) -> None:
-    """The leader's `trials` count. A crash is recorded and raised: the ranks are out of step."""
+    """Run the leader's `trials`. A crash is recorded and raised: the ranks are out of step."""
     shared = [trials]
     dist.broadcast_object_list(shared)
     for trial in trials_to_check(shared[0]):  # on every rank: a user's loss may wait for them all
         check_trial(trial, replica.device, threads)
     for trial in shared[0]:
-        with trial_lock(folder, trial) if replica.leads else nullcontext():
+        with lock_folder(folder / trial.folder) if replica.leads else nullcontext():
             records = [load_trial(folder, trial) if replica.leads else None]
             dist.broadcast_object_list(records)
             assert records[0] is not None

@@ -1,114 +1,136 @@
-"""A study's tables to its list of trials. Whatever is wrong with them is refused here."""
+"""Turn a study's tables into its list of trials, refusing whatever is wrong with them."""
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from trimnorm.common.names import nearest, slug
 from trimnorm.errors import UserError
 from trimnorm.study import schema
-from trimnorm.study.schema import Header, OwnMetric, TrialConfig, flattened, write_value
-from trimnorm.study.spec import validation
+from trimnorm.study.schema import Json, OwnMetric, StudyFile, TrialConfig, flattened, write_value
 from trimnorm.study.spec.axes import Axis, Setting, read_arm, read_axis
-from trimnorm.study.spec.metrics import read_metrics
-from trimnorm.study.spec.source import Source
-from trimnorm.study.spec.validation import check_key, check_value, keys_of
-from trimnorm.study.store.records import Json, Trial, check_version
+from trimnorm.study.spec.conflicts import check_conflicts
+from trimnorm.study.spec.source import MAX_TRIALS, Source
+from trimnorm.study.spec.validation import check_distinct, check_file
+from trimnorm.study.store.history import NOT_METRICS
+from trimnorm.study.store.records import Trial
+from trimnorm.tasks import BUILT_IN_METRICS
 
-MAX_TRIALS = 100_000
+_LONGEST_METRIC_NAME = 64
+# Overrides that leave a study comparable with its paper.
+_HARMLESS_OVERRIDES = "seeds", "data.path", "data.workers", "metrics", "judge_by"
 
 
 @dataclass(frozen=True)
 class Study:
+    """A checked study. `identity.assign_folders` gives its trials their folders."""
+
     name: str
     description: str
     paper: Json | None
     base: Path
-    trials: list[Trial]  # without folders until `identity.assign_folders` has seen the data
+    trials: list[Trial]
     metrics: dict[str, OwnMetric] = field(default_factory=dict)
     judge_by: str | None = None
 
+    @property
+    def default_folder(self) -> Path:
+        """Where it is swept unless the user says otherwise."""
+        return Path("runs", slug(self.name))
+
 
 def plan_study(source: Source) -> Study:
-    header = _read_header(source.tables)
+    """Check a study and list its trials. This reads no data and runs none of the user's code."""
+    file = check_file(source.tables)
+    if not file.arms:
+        raise UserError('the study has no arms; add one, such as [arms.control] norm = "stock"')
     shared = [
         read_axis(table, key, written, f"{table}.{key}")
         for table in schema.SHARED
-        for key, written in getattr(header, table).items()
+        for key, written in getattr(file, table).items()
     ]
-    arms = {name: read_arm(name, table, shared) for name, table in header.arms.items()}
-    written = {axis[0].key for axes in (shared, *arms.values()) for axis in axes}
-    if "decay_at" in written and "schedule" not in written:
-        raise UserError('decay_at would be ignored by the default schedule; add schedule = "step"')
-    count = _count(shared) * sum(map(_count, arms.values())) * len(header.seeds)
+    arms = {name: read_arm(name, table, shared) for name, table in file.arms.items()}
+    variants = sum(math.prod(map(len, axes)) for axes in arms.values())
+    count = math.prod(map(len, shared)) * variants * len(file.seeds)
     if count > MAX_TRIALS:
         raise UserError(
             f"this study has {count:,} trials, and the limit is {MAX_TRIALS:,}; "
             "shorten its lists or its seeds, or split it"
         )
-    in_arms = [axis[0] for axes in arms.values() for axis in axes]
-    shown = {s.name for s in (*in_arms, *(axis[0] for axis in shared if axis[0].varied))}
-    metrics = read_metrics(header, shown)
-    functions = {name: metric.function for name, metric in metrics.items()}
+    check_distinct(file.seeds, "seeds")
+    in_arms = [axis for axes in arms.values() for axis in axes]
+    written = {axis[0].key for axis in (*shared, *in_arms)}
+    if "decay_at" in written and "schedule" not in written:
+        raise UserError('decay_at would be ignored by the default schedule; add schedule = "step"')
+    _check_metrics(file, [*in_arms, *(axis for axis in shared if axis[0].varied)])
+
     trials = [
-        replace(trial, metric_functions=functions, judge_by=header.judge_by)
+        trial
         for condition in itertools.product(*shared)
         for arm, axes in arms.items()
         for own in itertools.product(*axes)
-        for trial in _trials(arm, own, condition, header.seeds, source.base)
+        for trial in _trials(file, arm, own, condition, source.base)
     ]
-    validation.check_labels(trials)
-    validation.check_controls(trials)
-    validation.check_corruption(trials)
-    paper = (header.paper and _read_paper(header.paper, source.overridden)) or None
-    name = header.name or source.name
-    return Study(name, header.description, paper, source.base, trials, metrics, header.judge_by)
+    check_conflicts(trials)
+
+    paper = asdict(file.paper) if file.paper else None
+    changed = [key for key in source.overridden if not key.startswith(_HARMLESS_OVERRIDES)]
+    if paper and changed:
+        warning = f"This run changed {', '.join(changed)}, so its figures may not be comparable."
+        paper["note"] = f"{warning} {paper['note']}".strip()
+    name = file.name or source.name
+    return Study(name, file.description, paper, source.base, trials, file.metrics, file.judge_by)
 
 
-def _read_header(tables: Json) -> Header:
-    # A newer file may have keys that this release would take for typos, so its version goes first.
-    version = check_value(
-        Header, "format_version", tables.get("format_version", 1), "format_version"
-    )
-    check_version(version, "the study file")
-    for key in tables:
-        check_key(key, list(keys_of(Header)), key)
-    header = Header(**{key: check_value(Header, key, value, key) for key, value in tables.items()})
-    validation.check_distinct(header.seeds, "seeds")
-    if not header.arms:
-        raise UserError('the study has no arms; add one, such as [arms.control] norm = "stock"')
-    return header
-
-
-def _count(axes: list[Axis]) -> int:
-    return math.prod(map(len, axes))
+def _check_metrics(file: StudyFile, shown: list[Axis]) -> None:
+    """Refuse a metric's name that the results, with a column for each of `shown`, cannot take."""
+    taken = {*BUILT_IN_METRICS, *NOT_METRICS, *schema.RESULT_COLUMNS}
+    taken.update(axis[0].name for axis in shown)
+    for name in file.metrics:
+        if not (name.strip() and name.isprintable() and len(name) <= _LONGEST_METRIC_NAME):
+            raise UserError(
+                f"a metric's name must be 1 to {_LONGEST_METRIC_NAME} printable characters, "
+                f"got {name!r:.80}"
+            )
+        if name in taken:
+            raise UserError(
+                f"metrics.{name}: the results already have a column named {name}; "
+                f"choose another name, such as [metrics.my_{name}]"
+            )
+    known = [*file.metrics, *BUILT_IN_METRICS]
+    if file.judge_by is not None and file.judge_by not in known:
+        raise UserError(
+            f"judge_by is {file.judge_by!r}, which is neither built in nor one of "
+            f"[metrics.NAME]{nearest(file.judge_by, known)}"
+        )
 
 
 def _trials(
-    arm: str, own: tuple[Setting, ...], shared: tuple[Setting, ...], seeds: list[int], base: Path
-) -> Iterator[Trial]:
+    file: StudyFile, arm: str, own: tuple[Setting, ...], shared: tuple[Setting, ...], base: Path
+) -> list[Trial]:
+    """Return a trial for each seed, of one arm at one value of every list."""
     values: dict[str, Json] = {table: {} for table in schema.TABLES}
     for setting in *shared, *own:
         keys, key = values[setting.table], setting.key
         keys[key] = keys.get(key, {}) | setting.value if key == "args" else setting.value
-    tables = {table: record(**values[table]) for table, record in schema.TABLES.items()}
     varied = {s.name: s.written for s in own if s.varied}
     condition = {s.name: s.written for s in shared if s.varied}
-    settings = condition | {s.name: s.written for s in own}
-    words = (f"{key}={write_value(value)}" for key, value in flattened(varied).items())
-    label = " ".join([arm, *words])
-    for seed in seeds:
-        yield Trial(
-            "", arm, label, varied, condition, settings, seed, TrialConfig(**tables), str(base)
+    words = [f"{key}={write_value(value)}" for key, value in flattened(varied).items()]
+    config = TrialConfig(**{name: table(**values[name]) for name, table in schema.TABLES.items()})
+    return [
+        Trial(
+            folder="",
+            arm=arm,
+            label=" ".join([arm, *words]),
+            varied=varied,
+            condition=condition,
+            settings=condition | {s.name: s.written for s in own},
+            seed=seed,
+            config=config,
+            base=str(base),
+            metric_functions={name: metric.function for name, metric in file.metrics.items()},
+            judge_by=file.judge_by,
         )
-
-
-def _read_paper(table: Json, overridden: tuple[str, ...]) -> Json:
-    paper = validation.check_paper(table)
-    harmless = "seeds", "data.path", "data.workers", "metrics", "judge_by"
-    changed = [key for key in overridden if not key.startswith(harmless)]
-    if changed:
-        warning = f"This run changed {', '.join(changed)}, so its figures may not be comparable."
-        paper["note"] = f"{warning} {paper['note']}".strip()
-    return paper
+        for seed in file.seeds
+    ]

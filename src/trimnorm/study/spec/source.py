@@ -1,4 +1,4 @@
-"""A study file, a preset or a dict, with the command line's overrides, as plain tables."""
+"""Read a study file, a preset or a dict into plain tables, and apply the overrides of --set."""
 
 import os
 import re
@@ -15,9 +15,11 @@ from trimnorm.common.names import nearest
 from trimnorm.common.user_code import reference_to
 from trimnorm.errors import UserError
 from trimnorm.study.presets import preset_names, preset_path
-from trimnorm.study.store.records import Json
+from trimnorm.study.schema import Json
 
-MAX_BYTES = 4 * 2**20
+MAX_TRIALS = 100_000
+MAX_BYTES = 4 * 2**20  # of a file
+MAX_VALUES = 1_000_000  # in a dict
 # The keys that take a module:function, by their top table.
 _FUNCTION_KEYS = {
     "data": ("name",),
@@ -29,6 +31,8 @@ _FUNCTION_KEYS = {
 
 @dataclass(frozen=True)
 class Source:
+    """A study as its author wrote it, not yet checked."""
+
     name: str  # for a study that does not name itself
     base: Path  # relative paths start here
     tables: Json
@@ -36,6 +40,7 @@ class Source:
 
 
 def read_source(study: str, overrides: Sequence[str] = ()) -> Source:
+    """Read the study file at a path, or the preset of that name."""
     path = Path(study).expanduser()
     if study in preset_names() and not path.is_file():
         path, base = preset_path(study), Path.cwd()
@@ -51,34 +56,51 @@ def read_source(study: str, overrides: Sequence[str] = ()) -> Source:
     return Source(path.stem, base, tables, overridden)
 
 
-def source_from_dict(study: Mapping[str, Any], name: str, overrides: Sequence[str] = ()) -> Source:
-    tables = _plain(study, ())
+def source_from_dict(
+    study: Mapping[str, object], name: str, overrides: Sequence[str] = ()
+) -> Source:
+    """Copy a dict into what a study file would hold, with a reference for each function."""
+    room = MAX_VALUES
+
+    def plain(value: object, keys: tuple[str, ...]) -> Any:
+        nonlocal room
+        where = ".".join(keys) or "a study"
+        if isinstance(value, Mapping | list | tuple | range | np.ndarray):
+            # Counted before it is expanded. A range can be too long even for `len`.
+            sized = value[: room + 1] if isinstance(value, range) else value
+            room -= sized.size if isinstance(sized, np.ndarray) else len(sized)
+            if room < 0:
+                raise UserError(
+                    f"{where:.80} takes the study past the limit of {MAX_VALUES:,} values, and "
+                    f"a study has at most {MAX_TRIALS:,} trials; shorten it"
+                )
+        if isinstance(value, Mapping):
+            if odd := [key for key in value if not isinstance(key, str)]:
+                raise UserError(f"the keys of {where} must be text, got {odd[0]!r}")
+            return {key: plain(item, (*keys, key)) for key, item in value.items()}
+        if isinstance(value, list | tuple | range):
+            return [plain(item, keys) for item in value]
+        if isinstance(value, np.ndarray | np.generic):
+            return value.tolist()
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        if callable(value) and keys[-1] in _FUNCTION_KEYS.get(keys[0], ()) and "args" not in keys:
+            if isinstance(value, nn.Module) and keys[-1] in ("name", "norm"):
+                raise UserError(
+                    f"{where} is a {type(value).__name__}; give a function that builds one, "
+                    "since each trial needs its own"
+                )
+            return reference_to(value, "_".join(keys))
+        return value
+
+    try:
+        tables = plain(study, ())
+    except RecursionError:
+        raise UserError(
+            "the study holds itself; give a dict that a study file could hold"
+        ) from None
     overridden = tuple(_override(tables, assignment) for assignment in overrides)
     return Source(name, Path.cwd(), tables, overridden)
-
-
-def _plain(value: Any, keys: tuple[str, ...]) -> Any:
-    """A copy that holds what a study file would."""
-    if isinstance(value, Mapping):
-        if odd := [key for key in value if not isinstance(key, str)]:
-            raise UserError(
-                f"the keys of {'.'.join(keys) or 'a study'} must be text, got {odd[0]!r}"
-            )
-        return {key: _plain(item, (*keys, key)) for key, item in value.items()}
-    if isinstance(value, list | tuple | range):
-        return [_plain(item, keys) for item in value]
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if callable(value) and keys[-1] in _FUNCTION_KEYS.get(keys[0], ()) and "args" not in keys:
-        if isinstance(value, nn.Module) and keys[-1] in ("name", "norm"):
-            raise UserError(
-                f"{'.'.join(keys)} is a {type(value).__name__}; give a function that builds one, "
-                "since each trial needs its own"
-            )
-        return reference_to(value, "_".join(keys))
-    return value
 
 
 def _parse(path: Path) -> Json:
@@ -122,7 +144,7 @@ def _override(tables: Json, assignment: str) -> str:
     return dotted
 
 
-def _parse_value(text: str) -> Any:
+def _parse_value(text: str) -> object:
     try:
         return tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:

@@ -8,19 +8,23 @@ from zipfile import ZipFile
 import torch
 from torch import nn
 
+from trimnorm.common.files import write_file
 from trimnorm.errors import UserError
-from trimnorm.study.store.folder import write_atomically
-from trimnorm.study.store.records import CHECKPOINT_FILE, FORMAT_VERSION, Json, check_version
+from trimnorm.study.schema import Json
+from trimnorm.study.store.reading import FORMAT_VERSION, check_version
+from trimnorm.study.store.records import CHECKPOINT_FILE
 
 
 def save_checkpoint(trial_folder: Path, state: Json) -> None:
+    """Replace a trial's checkpoint."""
     # Through memory, because torch reports a full disk as a failed internal assertion.
     buffer = io.BytesIO()
     torch.save({"format_version": FORMAT_VERSION, **state}, buffer)
-    write_atomically(trial_folder / CHECKPOINT_FILE, buffer.getbuffer())
+    write_file(trial_folder / CHECKPOINT_FILE, buffer.getbuffer())
 
 
 def load_checkpoint(trial_folder: Path) -> Json | None:
+    """Return a trial's checkpoint on the CPU, checked against its checksums, if it has one."""
     path = trial_folder / CHECKPOINT_FILE
     if not path.exists():
         return None
@@ -29,31 +33,29 @@ def load_checkpoint(trial_folder: Path) -> Json | None:
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     try:
-        state = torch.load(_verified(content), map_location="cpu", weights_only=True)
+        # torch.load ignores the CRCs, and heeds bits of the zip's directory that none covers. So
+        # it gets a new zip, of entries that were checked as they were read.
+        checked = io.BytesIO()
+        with ZipFile(io.BytesIO(content)) as stored, ZipFile(checked, "w") as copy:
+            for name in stored.namelist():
+                copy.writestr(name, stored.read(name))
+        checked.seek(0)
+        state = torch.load(checked, map_location="cpu", weights_only=True)
         version = state["format_version"]
     except MemoryError:
         raise
     except Exception as error:  # a damaged header raises errors of many types
         raise UserError(f"{path} is damaged; delete it to run that trial from its start") from error
     check_version(version, path)
+    if version < FORMAT_VERSION:
+        from trimnorm.migrations.studies import upgrade_checkpoint
+
+        return upgrade_checkpoint(state)
     return state
 
 
-def _verified(archive: bytes) -> io.BytesIO:
-    """A new zip of the same entries, each checked against its CRC, which `torch.load` ignores.
-
-    Testing the old one is not enough: torch heeds bits of its directory that no checksum covers.
-    """
-    buffer = io.BytesIO()
-    with ZipFile(io.BytesIO(archive)) as stored, ZipFile(buffer, "w") as checked:
-        for name in stored.namelist():
-            checked.writestr(name, stored.read(name))
-    buffer.seek(0)
-    return buffer
-
-
 def weights_sha256(model: nn.Module) -> str:
-    """Of the parameters' and buffers' names and bytes, whatever their device and memory format."""
+    """Digest the names and bytes of a model's state, whatever its device and memory format."""
     digest = hashlib.sha256()
     for name, tensor in model.state_dict().items():
         if isinstance(tensor, torch.Tensor):

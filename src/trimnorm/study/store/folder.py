@@ -1,28 +1,23 @@
-"""Writes to a study's folder. A file is replaced whole or not at all, under a lock.
+"""The locks of a study's folder and of its trials.
 
-The locks are the operating system's, so they end with the process that holds them.
+They are the operating system's, so they end with the process that holds them.
 """
 
-import json
-import os
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import replace
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
+from trimnorm.common.files import write_file
 from trimnorm.errors import UserError
-from trimnorm.study.store import records
-from trimnorm.study.store.records import Json, Trial, TrialRecord
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """A full or read-only disk is for the user to mend, and no fault of the trial."""
+    """Report a full or read-only disk as the user's to mend, and no fault of the trial."""
     try:
         yield
     except OSError as error:
@@ -32,61 +27,28 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def write_atomically(path: Path, data: bytes | memoryview) -> None:
-    """Replace a file. The caller holds the lock of the folder that it is in."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with writing(path):
-            with partial.open("wb") as file:
-                file.write(data)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
-    finally:
-        with suppress(OSError):
-            partial.unlink()
+def study_lock(folder: Path) -> AbstractContextManager[object]:
+    """Take the lock under which a study's own files are written. No trial trains under it."""
+    return lock_folder(folder)
 
 
-def write_versioned(path: Path, content: Json) -> None:
-    text = json.dumps({"format_version": records.FORMAT_VERSION, **content}, indent=1)
-    write_atomically(path, f"{text}\n".encode())
+def lock_folder(folder: Path, *, wait: bool = True) -> AbstractContextManager[object]:
+    """Make a folder and take its lock. Whoever runs a trial holds that of the trial's folder.
 
-
-def study_lock(folder: Path) -> AbstractContextManager[Any]:
-    """Held while the study's own files are written, never while a trial trains."""
-    return _lock(folder).acquire()
-
-
-def trial_lock(folder: Path, trial: Trial, *, wait: bool = True) -> AbstractContextManager[Any]:
-    """Held by whoever runs the trial. Without `wait`, raises `filelock.Timeout` if it is taken."""
-    return _lock(folder / trial.folder).acquire(blocking=wait)
-
-
-def record_trial(folder: Path, record: TrialRecord) -> None:
-    write_versioned(folder / record.folder / records.TRIAL_FILE, record.to_json())
-
-
-def record_failure(folder: Path, trial: Trial, message: str) -> None:
-    """Record a trial whose process died before it could do so itself."""
-    with trial_lock(folder, trial):
-        record = records.load_trial(folder, trial)
-        if record.status not in records.DONE:
-            record_trial(folder, replace(record, status="failed", error=message))
-
-
-def _lock(folder: Path) -> FileLock:
+    Raises:
+        filelock.Timeout: without `wait`, if another process has the lock.
+    """
     path = folder / ".lock"
     with writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         path.touch()
-        _require_flock(folder)
-    return FileLock(path)
+        if sys.platform != "win32":
+            _require_flock(folder)
+    return FileLock(path).acquire(blocking=wait)
 
 
 def _require_flock(folder: Path) -> None:
-    """Without it filelock waits for ever, or falls back on a lock that outlives a killed holder."""
-    if sys.platform == "win32":
-        return
+    """Refuse a file system without flock, where filelock would hang or leave stale locks."""
     import fcntl
 
     with tempfile.TemporaryFile(dir=folder) as probe:
@@ -97,3 +59,6 @@ def _require_flock(folder: Path) -> None:
                 f"cannot lock files in {folder} (flock: {error.strerror}); keep the study's folder "
                 "on another file system, or mount this one with locks, as by Lustre's option flock"
             ) from error
+
+
+write_atomically = write_file

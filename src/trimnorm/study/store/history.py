@@ -1,60 +1,65 @@
-"""Reads metrics.jsonl. The records here say what the reports need of each kind of line."""
+"""Read and write metrics.jsonl, a trial's log. The models here define its three kinds of line."""
 
 import json
-from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Literal
 
-from trimnorm.study.store.checking import blaming, build, check_numbers
+from pydantic import BaseModel, Field, TypeAdapter
+
+from trimnorm.common.files import write_file
+from trimnorm.study.schema import Json
+from trimnorm.study.store.folder import writing
+from trimnorm.study.store.reading import reading
 
 Numbers = dict[str, float | None]  # null stands for whatever is not finite
 
 
-@dataclass
-class _Line:
-    kind: str
+class _Line(BaseModel, strict=True, extra="forbid"):
     step: int
     epoch: float
 
 
-@dataclass
 class _Train(_Line):
+    kind: Literal["train"]
     loss: float | None
+    lr: float | None = None
 
 
-@dataclass
-class _Eval(_Line):
-    """The task's metrics stand beside these."""
+class _Eval(_Line, extra="allow"):
+    __pydantic_extra__: Numbers  # the metrics
+    kind: Literal["eval"]
+    filtered: Numbers = {}
+    guarded: dict[str, int] = {}
+    step_guard: dict[str, int] = {}
 
-    filtered: Numbers = field(default_factory=dict)
-    guarded: dict[str, int] = field(default_factory=dict)
 
-
-@dataclass
-class _Smoothness:
+class _Smoothness(BaseModel, strict=True):
     loss_range: float | None
     gradient_change: float | None
     curvature: float | None
 
 
-@dataclass
 class _Diagnostics(_Line):
-    gamma: Numbers = field(default_factory=dict)
-    activations: Numbers = field(default_factory=dict)
-    gradients: Numbers = field(default_factory=dict)
-    smoothness: _Smoothness = field(default_factory=lambda: _Smoothness(None, None, None))
+    kind: Literal["diagnostics"]
+    gamma: Numbers = {}
+    activations: Numbers = {}
+    gradients: Numbers = {}
+    smoothness: _Smoothness | None = None
 
 
-_KINDS = {"train": _Train, "eval": _Eval, "diagnostics": _Diagnostics}
+NOT_METRICS = tuple(_Eval.model_fields)  # the other keys of an evaluation's line
+_LINE: TypeAdapter[_Line] = TypeAdapter(
+    Annotated[_Train | _Eval | _Diagnostics, Field(discriminator="kind")]
+)
 
 
-def read_history(path: Path, own_metrics: Collection[str] = ()) -> list[dict[str, Any]]:
+def read_history(path: Path) -> list[Json]:
+    """Return the lines of a log that may be absent, or still being written."""
     if not path.exists():
         return []
     remedy = "delete it, and the next sweep restores it"
-    with blaming(path, remedy):
+    with reading(path, remedy):
         *texts, last = path.read_text(encoding="utf-8-sig").split("\n")
     # What follows the last newline is a line still being written, or an editor has saved it so.
     with suppress(ValueError):
@@ -63,18 +68,18 @@ def read_history(path: Path, own_metrics: Collection[str] = ()) -> list[dict[str
     history = []
     for number, text in enumerate(texts, 1):
         if text.strip():
-            with blaming(path, remedy, f"line {number}: "):
-                history.append(_read_line(text, own_metrics))
+            with reading(path, remedy, f"line {number}: "):
+                history.append(json.loads(text))
+                _LINE.validate_python(history[-1])
     return history
 
 
-def _read_line(text: str, own_metrics: Collection[str]) -> dict[str, Any]:
-    line = json.loads(text)
-    if build(_Line, line).kind not in _KINDS:
-        raise ValueError(f"its kind must be {' or '.join(_KINDS)}")
-    # A user's metric named "filter" is no misspelling of "filtered".
-    own = own_metrics if line["kind"] == "eval" else ()
-    known = vars(build(_KINDS[line["kind"]], {k: v for k, v in line.items() if k not in own}))
-    if line["kind"] == "eval":
-        check_numbers({key: value for key, value in line.items() if key not in known})
-    return line
+def write_history(path: Path, lines: list[Json]) -> None:
+    """Replace a log by these lines."""
+    write_file(path, "".join(f"{json.dumps(line)}\n" for line in lines))
+
+
+def append_line(path: Path, line: Json) -> None:
+    """Add a line to a log. A line that is cut short is ignored by `read_history`."""
+    with writing(path), path.open("a", encoding="utf-8") as file:
+        file.write(f"{json.dumps(line)}\n")

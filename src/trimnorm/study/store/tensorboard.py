@@ -1,4 +1,4 @@
-"""The trials' metrics as TensorBoard event files, one run for each trial."""
+"""Write the trials' metrics as TensorBoard event files, one run for each trial."""
 
 import shutil
 from collections.abc import Callable, Iterator, Sequence
@@ -6,33 +6,28 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 
-from trimnorm.errors import UserError
-from trimnorm.study.store.folder import trial_lock, writing
-from trimnorm.study.store.records import Json, Trial, load_trial
+from trimnorm.study.schema import Json
+from trimnorm.study.store.folder import lock_folder, writing
+from trimnorm.study.store.records import Trial, load_trial
 
 FOLDER = "tensorboard"  # once a study's folder has it, every trial writes there
 
 
-def require() -> None:
-    if find_spec("tensorboard") is None:
-        raise UserError('--tensorboard needs TensorBoard: pip install "trimnorm[tensorboard]"')
-
-
 def begin(folder: Path, done: Sequence[Trial]) -> None:
-    """Ask the trials to come for their events, and write those of the trials that are done."""
+    """Turn event files on for a study, and write those of the trials that are already done."""
     with writing(folder / FOLDER):
         (folder / FOLDER).mkdir(exist_ok=True)
     for trial in done:
         lines = load_trial(folder, trial).history
-        with trial_lock(folder, trial), events(folder / trial.folder, lines):
+        with lock_folder(folder / trial.folder), events(folder / trial.folder, lines):
             pass
 
 
 @contextmanager
 def events(trial_folder: Path, lines: Sequence[Json]) -> Iterator[Callable[[Json], None]]:
-    """Start the trial's run afresh with these lines, and yield the way to add one.
+    """Start a trial's run afresh with these lines of its log, and yield a function that adds one.
 
-    So the steps that a trial lost when it was killed do not show twice.
+    Starting afresh keeps the steps that a killed trial has lost from showing twice.
     """
     run = trial_folder.parent / FOLDER / trial_folder.name
     if not (run.parent.is_dir() and find_spec("tensorboard")):
@@ -43,8 +38,15 @@ def events(trial_folder: Path, lines: Sequence[Json]) -> Iterator[Callable[[Json
     def add(*added: Json) -> None:
         with writing(run):
             for line in added:
-                for tag, value in _scalars(line).items():
-                    writer.add_scalar(tag, value, line["step"])
+                scalars = {}
+                for name, value in line.items():
+                    if isinstance(value, dict):
+                        scalars |= {f"{name}/{key}": number for key, number in value.items()}
+                    elif name not in ("kind", "step", "epoch"):
+                        scalars[f"{line['kind']}/{name}"] = value
+                for tag, value in scalars.items():
+                    if value is not None:
+                        writer.add_scalar(tag, value, line["step"])
             writer.flush()
 
     shutil.rmtree(run, ignore_errors=True)
@@ -56,13 +58,3 @@ def events(trial_folder: Path, lines: Sequence[Json]) -> Iterator[Callable[[Json
     finally:
         with writing(run):
             writer.close()
-
-
-def _scalars(line: Json) -> dict[str, float]:
-    scalars: Json = {}
-    for name, value in line.items():
-        if isinstance(value, dict):
-            scalars |= {f"{name}/{layer}": number for layer, number in value.items()}
-        elif name not in ("kind", "step", "epoch"):
-            scalars[f"{line['kind']}/{name}"] = value
-    return {tag: value for tag, value in scalars.items() if value is not None}

@@ -7,10 +7,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from trimnorm.datasets import Batch
+from trimnorm.common.batches import Batch
 from trimnorm.study.arms.replacements import norm_layers
 from trimnorm.study.arms.rounding import gamma_of
-from trimnorm.study.store.records import Json
+from trimnorm.study.schema import Json
 from trimnorm.study.training.runtime import reseed
 from trimnorm.study.training.trainer import Trainer
 
@@ -20,13 +20,13 @@ _WEIGHTED = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.Linear)
 
 
 def is_due(step: int, total_steps: int) -> bool:
-    """Before the first step, the last one, and evenly between."""
+    """Return whether to measure before this step: the first, the last, and evenly between."""
     last = total_steps - 1
     return any(step == last * index // MEASUREMENTS for index in range(MEASUREMENTS + 1))
 
 
 def diagnose(trainer: Trainer, batch: Batch, step: int) -> Json:
-    """The diagnostics that the study asks for, each as a table of names and numbers."""
+    """Return the diagnostics that the study asks for, each as a table of names and numbers."""
     probe = _Probe(trainer, batch, step)
     measures: dict[str, Callable[[], dict[str, float]]] = {
         "gamma": probe.gammas,
@@ -46,7 +46,12 @@ class _Probe:
 
     def __init__(self, trainer: Trainer, batch: Batch, step: int) -> None:
         self.trainer, self.batch, self.step = trainer, trainer.prepared(batch), step
-        self.model, self.optimizer = _copied(trainer)
+        # deepcopy refuses a tensor inside a graph, such as the weight that weight_norm computes.
+        held = (x for module in trainer.model.modules() for x in vars(module).values())
+        copies = {
+            id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and not x.is_leaf
+        }
+        self.model, self.optimizer = copy.deepcopy((trainer.model, trainer.optimizer), copies)
         self.weights = [weight for weight in self.model.parameters() if weight.requires_grad]
         # Both in the order in which the layers run.
         self.activations: dict[str, float] = {}
@@ -69,7 +74,7 @@ class _Probe:
             hook.remove()
 
     def gammas(self) -> dict[str, float]:
-        """The root mean square of γ·σ over each norm's channels."""
+        """Return the root mean square of γ·σ over each norm's channels."""
         return {
             name: getattr(norm, "target_std", 1.0) * _rms(gamma).item()
             for name, norm in self.norms.items()
@@ -77,6 +82,7 @@ class _Probe:
         }
 
     def gradient_norms(self) -> dict[str, float]:
+        """Return the norm of each convolution's and linear layer's gradient."""
         weights = {name: self.model.get_submodule(name).weight for name in self.activations}
         return {
             name: weight.grad.double().norm().item()
@@ -86,7 +92,7 @@ class _Probe:
 
     @torch.no_grad()
     def smoothness(self) -> dict[str, float]:
-        """Along the optimizer's next step, on the same batch (Santurkar et al.)."""
+        """Measure the batch's loss along the optimizer's next step (Santurkar et al.)."""
         start = [weight.clone() for weight in self.weights]
         if limit := self.trainer.train.clip_norm:
             nn.utils.clip_grad_norm_(self.weights, limit)
@@ -94,7 +100,11 @@ class _Probe:
             group["lr"] = group["peak_lr"]
         self.optimizer.step()
         moves = [weight - before for weight, before in zip(self.weights, start, strict=True)]
-        losses, changes, gains = [], [], self._gains()
+        # A twin or compensated arm is measured in the γ that it mimics; see `Scaling`.
+        gammas = {id(gamma) for own in self.optimizer.param_groups[1:] for gamma in own["params"]}
+        gain = self.trainer.gain
+        gains = _joined([torch.full_like(w, gain if id(w) in gammas else 1) for w in self.weights])
+        losses, changes = [], []
         for length in STEP_LENGTHS:
             for weight, before, move in zip(self.weights, start, moves, strict=True):
                 weight.copy_(before + length * move)
@@ -109,15 +119,9 @@ class _Probe:
             "curvature": (change / distance).max().item(),
         }
 
-    def _gains(self) -> Tensor:
-        """For each weight, its size over that of the weight it stands for (see `Scaling`)."""
-        gammas = {id(gamma) for own in self.optimizer.param_groups[1:] for gamma in own["params"]}
-        gain = self.trainer.gain
-        return _joined([torch.full_like(w, gain if id(w) in gammas else 1) for w in self.weights])
-
     @torch.enable_grad()
     def _loss_and_gradient(self) -> tuple[Tensor, Tensor]:
-        """Over all ranks, without autocast, and with the same dropout and noise every time."""
+        """Compute both over all ranks, without autocast, and with the same dropout every time."""
         trainer, replica = self.trainer, self.trainer.replica
         reseed(replica.device, trainer.seed, "step", self.step, replica.rank)
         loss = trainer.task.loss(self.model, copy.deepcopy(self.batch))  # a model may alter it
@@ -126,13 +130,6 @@ class _Probe:
             weight.grad = replica.total(gradient.contiguous()) / replica.world_size
         mean_loss = replica.total(loss.detach().double()) / replica.world_size
         return mean_loss, _joined([w.grad for w in self.weights if w.grad is not None])
-
-
-def _copied(trainer: Trainer) -> tuple[nn.Module, torch.optim.Optimizer]:
-    # deepcopy refuses a tensor inside a graph, such as the weight that weight_norm computes.
-    held = (value for module in trainer.model.modules() for value in vars(module).values())
-    detached = {id(x): x.detach().clone() for x in held if isinstance(x, Tensor) and not x.is_leaf}
-    return copy.deepcopy((trainer.model, trainer.optimizer), detached)
 
 
 def _rms(x: Tensor) -> Tensor:

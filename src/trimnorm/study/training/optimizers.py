@@ -8,15 +8,14 @@ from torch import nn
 from trimnorm.layers.base import FilteredNorm
 from trimnorm.study.arms.gains import gamma_options
 from trimnorm.study.arms.rounding import gamma_of
-from trimnorm.study.schema import TrainConfig
-from trimnorm.study.store.records import Json
+from trimnorm.study.schema import Json, TrainConfig
 
 STEP_DECAY = 0.1
 ADAM_EPS = 1e-8
 
 
 def build_optimizer(model: nn.Module, train: TrainConfig, gain: float) -> torch.optim.Optimizer:
-    """Every parameter group keeps its own `peak_lr`, which the schedule scales.
+    """Build a trial's optimizer. Each parameter group keeps a `peak_lr` for the schedule to scale.
 
     With a `gain` (see `Scaling`), the γ of our layers get a group of their own.
     """
@@ -38,7 +37,7 @@ def build_optimizer(model: nn.Module, train: TrainConfig, gain: float) -> torch.
 
 
 def lr_factor(train: TrainConfig, step: int, total_steps: int) -> float:
-    """The share of the peak rate for the step that follows `step` finished ones."""
+    """Return the share of the peak rate for the step that follows `step` finished ones."""
     if step < train.warmup_steps:
         return (step + 1) / train.warmup_steps
     done = (step - train.warmup_steps) / (total_steps - train.warmup_steps)

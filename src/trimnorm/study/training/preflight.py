@@ -1,7 +1,6 @@
-"""Finds, before any training, the mistakes that show only once the data and a model are built."""
+"""Find, before any training, the mistakes that show only once the data and a model are built."""
 
 import inspect
-import traceback
 from collections.abc import Collection, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -11,13 +10,13 @@ from warnings import catch_warnings
 import torch
 
 from trimnorm.common.replica import Replica
+from trimnorm.common.user_code import describe_error
 from trimnorm.datasets import load_data
 from trimnorm.datasets.workers import workers_kept
 from trimnorm.errors import UserError
 from trimnorm.models import build_model
 from trimnorm.study.arms.variant import make_variant
 from trimnorm.study.store.records import Trial
-from trimnorm.study.training.imports import imported_files
 from trimnorm.study.training.runtime import repeatable, reseed
 from trimnorm.study.training.trainer import Trainer
 from trimnorm.tasks import build_task
@@ -28,21 +27,26 @@ _TARGET_NAMES = {"y_true", "labels_true", "target", "targets", "label", "labels"
 
 
 def trials_to_check(trials: Sequence[Trial]) -> list[Trial]:
-    """One of each data set, model and norm. The first trial checks itself, but for its metrics.
+    """Return one trial of each data set, model and norm.
 
-    Those take a whole evaluation, so the others are checked without them.
+    The first to run checks itself, and is listed only if it has metrics to try. Those take a whole
+    evaluation, so the others are listed without them.
     """
     kinds: dict[object, Trial] = {}
     for trial in trials:
         config, norm = trial.config, trial.config.norm
         arm = norm.norm, norm.compensate, repr(norm.args), config.train.rounds
         kinds.setdefault((config.data.uncorrupted(), config.model, arm), trial)
-    first = [trial for trial in trials[:1] if _has_metrics(trial)]
+    first = [trial for trial in trials[:1] if trial.metric_functions or trial.judge_by]
     return first + [replace(t, metric_functions={}, judge_by=None) for t in [*kinds.values()][1:]]
 
 
 def check_trial(trial: Trial, device: torch.device, threads: int | None) -> None:
-    """Raises `UserError` only. A crash is left for the trial to meet and record."""
+    """Build a trial's model, and try the user's loss and metrics on it, untrained.
+
+    Raises:
+        UserError: for a mistake. Any other crash is left for the trial to meet and record.
+    """
     base, config = Path(trial.base), trial.config
     try:
         # Loaded exactly as a trial would, since the next one may be handed this very copy.
@@ -51,10 +55,13 @@ def check_trial(trial: Trial, device: torch.device, threads: int | None) -> None
             data = load_data(config.data, base, device)
             # The trial builds these again, and warns then.
             with catch_warnings(action="ignore"), workers_kept():
-                imported_files(trial)  # while they hold what this process has loaded
                 _check_argument_order(trial)
-                if config.model.loss or _has_metrics(trial):
-                    _rehearse(trial, device)
+                if trial.metric_functions or trial.judge_by:
+                    check_judged(trial, [TRAIN_LOSS.key, *quick_trainer(trial, device).evaluate()])
+                elif config.model.loss:
+                    trainer = quick_trainer(trial, device)
+                    with closing(trainer.batches(0)) as batches, torch.no_grad():
+                        trainer.task.loss(trainer.model.eval(), trainer.prepared(next(batches)))
                 else:
                     build_task(config.model, data, base)
                     make_variant(build_model(config.model, data.info, base), config, base=base)
@@ -64,17 +71,22 @@ def check_trial(trial: Trial, device: torch.device, threads: int | None) -> None
         cause = error.__cause__ or error
         # An untrained model may well find no positive, and leave a ratio without a denominator.
         if not isinstance(cause, ArithmeticError):
-            frames = traceback.extract_tb(cause.__traceback__)[1:2]  # the user's function
-            where = "".join(f" ({frame.filename}, line {frame.lineno})" for frame in frames)
             raise UserError(
-                f"{error}{where}, when tried on the untrained model; mend it, or let it return "
-                "NaN where it has no value"
+                f"{str(error).partition(' raised ')[0]} raised {describe_error(cause)}, when tried "
+                "on the untrained model; mend it, or let it return NaN where it has no value"
             ) from cause
     except Exception:
         return
 
 
+def quick_trainer(trial: Trial, device: torch.device) -> Trainer:
+    """Build a trial's trainer for a few calls, without compiling or calibrating at length."""
+    train = replace(trial.config.train, compile=False, calibration_batches=1)
+    return Trainer(replace(trial, config=replace(trial.config, train=train)), Replica(device))
+
+
 def check_judged(trial: Trial, measured: Collection[str]) -> None:
+    """Refuse a `judge_by` that is not among the metrics that a trial gives."""
     if trial.judge_by not in (None, *measured):
         raise UserError(
             f'judge_by is "{trial.judge_by}", which is not measured for this data and model; '
@@ -83,7 +95,7 @@ def check_judged(trial: Trial, measured: Collection[str]) -> None:
 
 
 def _check_argument_order(trial: Trial) -> None:
-    """scikit-learn's metrics take the targets first, and most would give a wrong number."""
+    """Refuse a metric that takes the targets first, as scikit-learn's do: it would be wrong."""
     for name, reference in trial.metric_functions.items():
         function = metric_function(name, reference, Path(trial.base))
         metric, parameters = load_comparison(function), []
@@ -94,18 +106,3 @@ def _check_argument_order(trial: Trial) -> None:
                 f"{function.setting} takes {parameters[0]} first, but is called with (outputs, "
                 "targets); name a function of your own that passes them on in the other order"
             )
-
-
-def _has_metrics(trial: Trial) -> bool:
-    return bool(trial.metric_functions or trial.judge_by)
-
-
-def _rehearse(trial: Trial, device: torch.device) -> None:
-    """Call the user's loss, and any metrics, on what the untrained model gives."""
-    train = replace(trial.config.train, compile=False, calibration_batches=1)
-    trainer = Trainer(replace(trial, config=replace(trial.config, train=train)), Replica(device))
-    if _has_metrics(trial):
-        check_judged(trial, [TRAIN_LOSS.key, *trainer.evaluate()])
-    else:
-        with closing(trainer.batches(0)) as batches, torch.no_grad():
-            trainer.task.loss(trainer.model.eval(), trainer.prepared(next(batches)))

@@ -12,14 +12,14 @@ import torch
 
 from trimnorm.common.replica import Replica
 from trimnorm.common.state import seed_generators
-from trimnorm.study.store.records import Json
+from trimnorm.study.schema import Json
 
 _CUBLAS = "CUBLAS_WORKSPACE_CONFIG"
 
 
 @contextmanager
 def repeatable(device: torch.device, *, threads: int | None, tf32: bool) -> Iterator[None]:
-    """Deterministic algorithms on a fixed number of threads, and TF32 only when asked for.
+    """Use deterministic algorithms on a fixed number of threads, and TF32 only when asked for.
 
     Whatever a calling program has set is put aside, and is back afterwards.
     """
@@ -48,7 +48,7 @@ def repeatable(device: torch.device, *, threads: int | None, tf32: bool) -> Iter
 
 
 def _set_tf32(undo: ExitStack, allowed: bool) -> None:
-    """torch has older and newer switches, and refuses to read the older once the two disagree."""
+    """Set torch's older and newer switches: it refuses to read the older once the two disagree."""
     backends: Any = torch.backends
     _switch(undo, backends, "fp32_precision", "none")
     newer = (
@@ -70,7 +70,7 @@ def _set_tf32(undo: ExitStack, allowed: bool) -> None:
     backends.cuda.matmul.allow_tf32 = backends.cudnn.allow_tf32 = allowed
 
 
-def _switch(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
+def _switch(undo: ExitStack, owner: object, name: str, value: object) -> None:
     undo.callback(setattr, owner, name, getattr(owner, name))
     setattr(owner, name, value)
 
@@ -88,6 +88,7 @@ def reseed(device: torch.device, *purpose: int | str) -> None:
 
 
 def describe_environment(replica: Replica) -> Json:
+    """Return the versions and the hardware that a trial's bits depend on."""
     on_gpu = replica.device.type == "cuda"
     return {
         **{name: version(name) for name in ("trimnorm", "torchvision", "numba")},

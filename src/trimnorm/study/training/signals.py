@@ -8,6 +8,8 @@ from types import FrameType
 
 
 class Stopped(KeyboardInterrupt):
+    """The sweep was interrupted by a signal."""
+
     def __init__(self, signal_number: int = signal.SIGTERM) -> None:
         super().__init__(signal_number)
         self.exit_code = 128 + signal_number
@@ -15,7 +17,7 @@ class Stopped(KeyboardInterrupt):
 
 @contextmanager
 def stop_at_once() -> Iterator[None]:
-    """A repeated SIGTERM, as sent to a process and then to its group, lets the cleanup finish."""
+    """Raise `Stopped` on a signal. A repeated SIGTERM lets the cleanup finish."""
     stopping = False
 
     def stop(number: int, _: FrameType | None) -> None:
@@ -30,7 +32,7 @@ def stop_at_once() -> Iterator[None]:
 
 @contextmanager
 def stop_when_ready() -> Iterator[list[int]]:
-    """Yields the signals received so far; the block should then end soon, and `Stopped` follows.
+    """Put off `Stopped` until the block ends, and yield the list of signals that have come so far.
 
     A second Ctrl-C does not wait.
     """

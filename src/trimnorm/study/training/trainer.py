@@ -2,8 +2,8 @@
 
 import itertools
 from collections.abc import Generator, Iterator
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,13 +11,18 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import update_bn
 
+from trimnorm.common.batches import Batch, Nested, named_tensors
+from trimnorm.common.memory import peak_bytes
 from trimnorm.common.replica import Replica
-from trimnorm.datasets import Batch, Data, load_data
+from trimnorm.compression import compress
+from trimnorm.datasets import Data, load_data
+from trimnorm.guards.samples import SampleGuard
+from trimnorm.guards.steps import StepGuard
 from trimnorm.models import build_model
-from trimnorm.study.arms.guard import guard_of
 from trimnorm.study.arms.norms import scaling_of
-from trimnorm.study.arms.variant import make_variant, widened
-from trimnorm.study.store.records import Json, Trial
+from trimnorm.study.arms.variant import make_variant, to_float64
+from trimnorm.study.schema import Json
+from trimnorm.study.store.records import Trial
 from trimnorm.study.training.optimizers import build_optimizer, lr_factor
 from trimnorm.study.training.runtime import reseed
 from trimnorm.surgery import calibrate, status
@@ -32,7 +37,6 @@ class Trainer:
         self.train = train = trial.config.train
         base, device = Path(trial.base), replica.device
 
-        # A user's function may draw its data at random; every trial must get the same.
         reseed(device, "data")
         self.data = load_data(trial.config.data, base, device)
         if train.clip_inputs:
@@ -45,24 +49,36 @@ class Trainer:
         self.task = build_task(trial.config.model, self.data, base, trial.metric_functions)
         reseed(device, self.seed, "weights")
         self.model = build_model(trial.config.model, self.data.info, base).to(device)
+        self._guard = SampleGuard().to(device) if train.guard else None
         make_variant(
             self.model,
             trial.config,
             base=base,
             sync=train.sync_norm and replica.world_size > 1,
             calibrate=self._calibrate if trial.config.model.pretrained else None,
+            guard=self._guard,
         )
         self.model.to(device).train()
+        status(self.model, reset=True)  # calibration is no part of the training
         if train.channels_last:
             self.model.to(memory_format=torch.channels_last)
 
         self.gain = scaling_of(trial.config.norm).gain
         self.optimizer = build_optimizer(self.model, train, self.gain)
         self.scaler = torch.amp.GradScaler(device.type, enabled=train.precision == "float16")
-        self._wrapped = self._wrap(self.model)
+        self._wrapped = self.model
+        if replica.world_size > 1:
+            # Looking for unused parameters also stops DDP from regrouping its gradients after the
+            # first step, which would sum them in another order after a resume.
+            self._wrapped = DistributedDataParallel(self.model, find_unused_parameters=True)
+        if train.compile:
+            # Graphs left by earlier trials would count towards the limit on recompilation.
+            torch.compiler.reset()
+            self._wrapped = torch.compile(self._wrapped)  # type: ignore[assignment]
+        self.step_guard = StepGuard(self.model, self.optimizer) if train.step_guard else None
 
     def batches(self, step: int) -> Generator[Batch, None, None]:
-        """This rank's share of every training batch that follows `step` finished ones."""
+        """Yield this rank's share of every training batch that follows `step` finished ones."""
         first_epoch, start = divmod(step, self.steps_per_epoch)
         for epoch in itertools.count(first_epoch):
             yield from self.data.train_batches(
@@ -75,93 +91,104 @@ class Trainer:
             )
 
     def take_step(self, batch: Batch, step: int) -> Tensor:
-        """One update. Returns the loss on the device, so as not to wait for a GPU."""
+        """Make one update. Return the loss on the device, so as not to wait for a GPU."""
         reseed(self.replica.device, self.seed, "step", step, self.replica.rank)
         factor = lr_factor(self.train, step, self.total_steps)
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak_lr"] * factor
-        with self._autocast():
-            loss = self.task.loss(self._wrapped, self.prepared(batch))
-        self.optimizer.zero_grad()
-        self.scaler.scale(loss).backward()
+        with compress(self.model, self.train.compress) if self.train.compress else nullcontext():
+            with self._autocast():
+                loss = self.task.loss(self._wrapped, self.prepared(batch), self._sound_rows)
+            self.scaler.scale(loss).backward()
         if self.train.clip_norm:
             self.scaler.unscale_(self.optimizer)
             nn.utils.clip_grad_norm_(self.model.parameters(), self.train.clip_norm)
         self.scaler.step(self.optimizer)
         self.scaler.update()
+        self.optimizer.zero_grad()
         return loss.detach()
+
+    def measure_step(self, batch: Batch, step: int) -> tuple[Tensor, int]:
+        """Take a step, and return its loss and its peak memory in bytes.
+
+        The peak is the allocator's, temporaries included, on top of the model, the optimizer's
+        state and the batch. Data that is held on the device does not count.
+        """
+        held = self.model.state_dict(), list(self.optimizer.state.values()), batch
+        sizes = {x.data_ptr(): x.nbytes for _, x in named_tensors(held) if not x.is_sparse}
+        losses = []
+        peak = peak_bytes(lambda: losses.append(self.take_step(batch, step)), self.replica.device)
+        return losses[0], sum(sizes.values()) + peak
 
     @torch.no_grad()
     def evaluate(self) -> Json:
-        """Metrics over every validation sample exactly once, the same on all ranks."""
+        """Return the metrics over every validation sample exactly once, the same on all ranks."""
+        replica = self.replica
         if self.train.update_bn:
-            self._update_statistics()
-        if self.replica.world_size > 1:
+            reseed(replica.device, self.seed, "statistics", replica.rank)
+            sound = self.data.without_corrupted()
+            first = self._first_batches(sound, replica.rank, replica.world_size)
+            with self._autocast():
+                update_bn(([self.prepared(one)] for one in first), _Loss(self.task, self.model))
+        if replica.world_size > 1:
             # Unsynchronised norms have drifted apart; the leader's are those that get saved.
             for buffer in self.model.buffers():
                 dist.broadcast(buffer, 0)
-        reseed(self.replica.device, self.seed, "evaluation")
+        if self.step_guard:  # loading tells it that these statistics are the ones to go back to
+            self.model.load_state_dict(self.model.state_dict())
+        reseed(replica.device, self.seed, "evaluation")
         self.model.eval()
         batches = self.data.val_batches(
-            self.train.batch_size, rank=self.replica.rank, world_size=self.replica.world_size
+            self.train.batch_size, rank=replica.rank, world_size=replica.world_size
         )
         with self._autocast():
-            metrics = self.task.evaluate(self.model, map(self.prepared, batches), self.replica)
-        own = self.task.own.take(self.replica)
+            metrics = self.task.evaluate(self.model, map(self.prepared, batches), replica)
+        own = self.task.own.take(replica)
         self.model.train()
         status(self.model, reset=True)  # a guard or a group norm has counted these batches too
         return {metric.key: value for metric, value in metrics.items()} | own
 
     def prepared(self, batch: Batch) -> Batch:
-        """In the trial's memory format and precision; the model widens its own inputs."""
+        """Return a batch in the trial's memory format and precision. The model casts the inputs."""
         inputs = batch.inputs
         if self.train.channels_last and isinstance(inputs, Tensor) and inputs.dim() == 4:
             batch = batch._replace(inputs=inputs.contiguous(memory_format=torch.channels_last))
         if self.train.precision == "float64":
-            batch = batch._replace(targets=widened(batch.targets))
+            batch = batch._replace(targets=to_float64(batch.targets))
         return batch
 
-    def weights_are_finite(self) -> bool:
-        return bool(torch.stack([p.isfinite().all() for p in self.model.parameters()]).all())
-
     def state(self) -> Json:
-        return {name: part.state_dict() for name, part in self._stateful().items()}
+        """Return all that a checkpoint needs of the trainer. Every rank must call this."""
+        state: Json = {
+            "model": self.model.state_dict(),
+            "optimizer": self.optimizer.state_dict(),
+            "scaler": self.scaler.state_dict(),
+        }
+        if self.step_guard:  # each rank's has seen other targets
+            state["step_guard"] = self.replica.gather(self.step_guard.state_dict())
+        return state
 
     def load_state(self, state: Json) -> None:
-        for name, part in self._stateful().items():
-            part.load_state_dict(state[name])
+        """Go on from what `state` returned."""
+        self.model.load_state_dict(state["model"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.scaler.load_state_dict(state["scaler"])
+        if self.step_guard:
+            self.step_guard.load_state_dict(state["step_guard"][self.replica.rank])
 
-    def _stateful(self) -> dict[str, Any]:
-        return {"model": self.model, "optimizer": self.optimizer, "scaler": self.scaler}
-
-    def _wrap(self, model: Any) -> nn.Module:
-        if self.replica.world_size > 1:
-            # Looking for unused parameters also stops DDP from regrouping its gradients after the
-            # first step, which would sum them in another order after a resume.
-            model = DistributedDataParallel(model, find_unused_parameters=True)
-        if self.train.compile:
-            # Graphs left by earlier trials would count towards the limit on recompilation.
-            torch.compiler.reset()
-            model = torch.compile(model)
-        return model
+    def _sound_rows(self, outputs: Nested, targets: Nested) -> tuple[Nested, Nested]:
+        if self.step_guard and isinstance(outputs, Tensor) and isinstance(targets, Tensor):
+            return self.step_guard.sound(outputs, targets)
+        return outputs, targets
 
     def _calibrate(self, model: nn.Module) -> None:
         # Whole batches on every rank, so that all ranks end with the same model.
-        if self.train.guard:  # it learns only in train mode, and calibration runs in eval mode
-            for batch in self._first_batches(self.data):
-                guard_of(model).train()(batch.inputs)
+        guard: nn.Module = nn.Identity()
+        if self._guard:
+            self._guard.teach(batch.inputs for batch in self._first_batches(self.data))
+            guard = self._guard.eval()
         batches = self._first_batches(self.data)
-        calibrate(model, batches, forward=lambda model, batch: model(batch.inputs))
-        status(model, reset=True)
-
-    def _update_statistics(self) -> None:
-        """Replace the norms' running statistics by those of samples that are not corrupted."""
-        replica = self.replica
-        reseed(replica.device, self.seed, "statistics", replica.rank)
-        sound = self.data.without_corrupted()
-        batches = self._first_batches(sound, replica.rank, replica.world_size)
-        with self._autocast():
-            update_bn(([self.prepared(batch)] for batch in batches), _Loss(self.task, self.model))
+        calibrate(model, batches, forward=lambda model, batch: model(guard(batch.inputs)))
 
     def _first_batches(self, data: Data, rank: int = 0, world_size: int = 1) -> Iterator[Batch]:
         batches = data.train_batches(
@@ -176,7 +203,7 @@ class Trainer:
 
 
 class _Loss(nn.Module):
-    """For `update_bn`, which passes one argument: a detector in train mode needs its targets."""
+    """Takes a whole batch for `update_bn`, since a detector in train mode needs its targets."""
 
     def __init__(self, task: Task, model: nn.Module) -> None:
         super().__init__()
