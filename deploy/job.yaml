@@ -1,4 +1,4 @@
-# A study as a Kubernetes Indexed Job: one pod for each trial. See docs/clusters.md.
+# A study as a Kubernetes Indexed Job: one pod for each trial. See docs/guides/clusters.md.
 # Checked against the Kubernetes schema; no real cluster has run it.
 apiVersion: batch/v1
 kind: Job
@@ -34,13 +34,15 @@ spec:
         fsGroupChangePolicy: OnRootMismatch # or every pod first walks the whole volume
       containers:
         - name: trial
-          image: trimnorm:0.1.0 # built from deploy/Dockerfile; put your registry in front
+          image: trimnorm:0.2.0 # built from deploy/Dockerfile; put your registry in front
           command: [trimnorm]
           args:
             - sweep
             - quickstart # a preset, or a study file on the volume
             - --out
             - /shared/runs/quickstart
+            - --device
+            - cuda # not auto, which would train on the CPU if torch could not see the GPU
             - --threads
             - "4"
             - --trial-index
@@ -56,7 +58,7 @@ spec:
               memory: 16Gi
             limits:
               memory: 16Gi
-              nvidia.com/gpu: "1" # remove this line to train on CPUs
+              nvidia.com/gpu: "1" # to train on CPUs, remove this line and pass --device cpu
           volumeMounts:
             - name: shared
               mountPath: /shared

@@ -1,5 +1,5 @@
 #!/bin/bash
-# A study as a Slurm array: one task for each trial. See docs/clusters.md.
+# A study as a Slurm array: one task for each trial. See docs/guides/clusters.md.
 # No real cluster has run this script.
 #
 #   trimnorm sweep STUDY --dry-run        # prints the number of trials, N
@@ -23,6 +23,7 @@ if [[ $# -lt 2 || -z ${SLURM_ARRAY_TASK_ID:-} ]]; then
     exit 2
 fi
 
+# A GPU is reserved, so a task that cannot see it must fail. Without one, pass --device cpu.
 # With exec, the SIGTERM sent before the time limit reaches trimnorm, which writes a checkpoint.
 exec trimnorm sweep "$1" --out "$2" --trial-index "$SLURM_ARRAY_TASK_ID" \
-    --threads "${SLURM_CPUS_PER_TASK:-1}" "${@:3}"
+    --device cuda --threads "${SLURM_CPUS_PER_TASK:-1}" "${@:3}"

@@ -64,6 +64,7 @@ def test_job_has_one_pod_for_each_trial_on_the_shared_volume(job):
     (container,) = job["spec"]["template"]["spec"]["containers"]
     given = parsed([word.replace("$(JOB_COMPLETION_INDEX)", "7") for word in container["args"]])
     assert given["trial_index"] == 7
+    assert (container["resources"]["limits"]["nvidia.com/gpu"], given["device"]) == ("1", "cuda")
     assert Path(given["out"]).is_relative_to(container["volumeMounts"][0]["mountPath"])
     assert job["spec"]["completions"] == len(plan_study(read_source(given["study"], ())).trials)
 
@@ -73,8 +74,13 @@ def test_sbatch_script_passes_its_index_and_arguments_on_unchanged(tmp_path):
     result = run_sbatch(tmp_path, arguments, SLURM_ARRAY_TASK_ID="5", SLURM_CPUS_PER_TASK="8")
     given = parsed(result.stdout.splitlines())
     assert (given["study"], str(given["out"])) == ("my $study.toml", "runs/a b*")
-    assert (given["trial_index"], given["threads"]) == (5, 8)
+    assert (given["trial_index"], given["threads"], given["device"]) == (5, 8, "cuda")
     assert list(given["overrides"]) == ["train.epochs=1"]
+
+
+def test_sbatch_script_lets_a_later_flag_choose_the_cpu(tmp_path):
+    result = run_sbatch(tmp_path, ["a.toml", "runs", "--device", "cpu"], SLURM_ARRAY_TASK_ID="0")
+    assert parsed(result.stdout.splitlines())["device"] == "cpu"
 
 
 def test_sbatch_script_outside_an_array_shows_its_usage(tmp_path):
