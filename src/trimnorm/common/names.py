@@ -45,7 +45,7 @@ def as_on_disk(name: str, folder: Path) -> str:
 
 
 def resolve(given: str, base: Path) -> Path:
-    """Return the absolute path that a user means: ~ is their home, and the rest starts at `base`."""
+    """Return the absolute path that a user means: from their home after ~, or else from `base`."""
     return (base / as_on_disk(str(Path(given).expanduser()), base)).absolute()
 
 

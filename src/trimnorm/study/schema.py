@@ -278,7 +278,7 @@ class NormConfig:
 
     norm: str
     threshold: Annotated[float, Interval(gt=1)] = 4.0
-    variance_floor: Annotated[float, Interval(ge=0, le=1)] = 0.0
+    variance_floor: Annotated[float, Interval(ge=0, le=1)] = 0.01
     target_mean: Annotated[float, Interval(ge=-_FLOAT32_MAX, le=_FLOAT32_MAX)] = 0.0
     # The layer stores a variance divided by its square.
     target_std: Annotated[float, Interval(ge=1e-18, le=_FLOAT32_MAX)] = 1.0

@@ -72,7 +72,7 @@ def test_group_takes_the_most_groups_that_fit():
 def test_filtered_group_differs_from_group_only_where_there_is_an_outlier():
     plain, filtered = network(), network()
     apply_norm(plain, NormConfig("group"))
-    apply_norm(filtered, NormConfig("filtered-group", threshold=3.0))
+    apply_norm(filtered, NormConfig("filtered-group", threshold=3.0, variance_floor=0))
     x = torch.rand(2, 6, 6, 6)
     x[0, 0, 0, 0] = 100
     torch.testing.assert_close(filtered[1](x)[1], plain[1](x)[1], rtol=1e-4, atol=1e-4)
