@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from trimnorm._torch import has_storage, set_saved_tensor_hooks, without_function_modes
-from trimnorm.kernels import contract, layout
+from trimnorm.kernels import contract, dispatch, layout
 from trimnorm.kernels.activations import ACTIVATIONS
 from trimnorm.kernels.autograd import Call, differentiable_backward, extra_for, with_residual
 from trimnorm.kernels.block import Block
@@ -26,10 +26,9 @@ def applies(block: Block, call: Call, inputs: Inputs) -> bool:
     x = inputs.x
     columns = x.shape[1] * (x.shape[0] if call.num_groups else 1)
     return (
-        call.backend.writes_codes
-        and x.dtype is not torch.float64
-        and x.numel() >= FEWEST_VALUES * columns > 0
+        x.numel() >= FEWEST_VALUES * columns > 0
         and any(tensor is not None and tensor.requires_grad for tensor in inputs)
+        and dispatch.writes_codes(call.backend, x, block.bits)
         and block.accepts(x)
     )
 

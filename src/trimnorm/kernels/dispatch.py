@@ -21,7 +21,12 @@ NAMES = ("numba", "triton", "torch", "reference")
 # Numba and Triton are slow to import, so each backend's module loads on first use.
 _MODULES = {"numba": "trimnorm.kernels.cpu.backend", "triton": "trimnorm.kernels.gpu.backend"}
 _loaded: dict[str, Backend | str] = {"reference": REFERENCE}  # or why it did not load
-_faults: dict[int, str | None] = {}  # of Triton's kernels, for each device that has been checked
+_faults: dict[tuple[int, torch.dtype, int], str | None] = {}  # by device, dtype and bits of codes
+_warned: set[str] = set()
+_STAND_IN = (
+    "The norms run in plain torch operations, several times slower than the stock layers; "
+    f"{VARIABLE}=torch chooses that without this warning"
+)
 _checking = threading.Lock()
 
 
@@ -39,6 +44,20 @@ def backend(name: str) -> Iterator[None]:
 
     A call that it cannot serve raises. Backward uses the backend that forward used, inside the
     block or not. Outside any block, the environment's TRIMNORM_BACKEND forces one.
+
+    Args:
+        name: The backend. "numba" serves the CPU and "triton" CUDA. "torch" is plain float32
+            operations for any device, and "reference" the slow specification in float64.
+
+    Returns:
+        A context manager.
+
+    Example:
+        >>> layer = trimnorm.FilteredBatchNorm1d(3)
+        >>> with trimnorm.backend("reference"):
+        ...     y = layer(torch.randn(40, 3))
+        >>> trimnorm.status(layer)[0].backend
+        'reference'
     """
     _check_name("backend", name)
     previous, choice.forced = choice.forced, name
@@ -49,9 +68,14 @@ def backend(name: str) -> Iterator[None]:
 
 
 def choose(x: Tensor, forced: str | None) -> Backend:
-    """The forced backend, or else the fastest that fits x and works."""
+    """Return the forced backend, or else the fastest that fits x and works.
+
+    The first time that the portable backend stands in for a faster one, a warning says why.
+    """
     name = forced or fastest(x)
     if name == "torch":
+        if not (forced or x.is_meta):
+            _warn_once(f"trimnorm has no kernels for {x.device.type}")
         return portable.NARROW if avoids_float64(x, name) else portable.WIDE
     chosen = _loaded.get(name) or _load(name)
     if isinstance(chosen, str):
@@ -59,11 +83,23 @@ def choose(x: Tensor, forced: str | None) -> Backend:
     elif (reason := chosen.refusal(x)) is None:
         if not x.numel():  # it leaves a kernel nothing to do
             return REFERENCE
-        if forced or name != "triton" or _trusted(chosen, x):
+        if forced or name != "triton" or (reason := _fault(chosen, x, 0)) is None:
             return chosen
     if forced:
         raise refused(forced, reason)
+    _warn_once(f"trimnorm cannot use the {name} backend on {x.device}: {reason}")
     return portable.WIDE
+
+
+def writes_codes(kernels: Backend, x: Tensor, bits: int) -> bool:
+    """Whether the chosen backend can save x as codes. Triton's for that have their own check."""
+    if kernels.name == "triton" and not choice.forced and (reason := _fault(kernels, x, bits)):
+        _warn_once(
+            f"trimnorm.compress cannot use the triton backend's codes on {x.device}: {reason}",
+            "The filtered norms save their inputs in full",
+        )
+        return False
+    return kernels.writes_codes and x.dtype is not torch.float64
 
 
 def fastest(x: Tensor) -> str:
@@ -81,10 +117,12 @@ def table_dtype(x: Tensor, forced: str | None) -> torch.dtype:
 
 def obstacle(x: Tensor) -> str | None:
     """Why x does not get `fastest(x)`, if it does not."""
-    if choose(x, None).name == (name := fastest(x)):
+    if (name := fastest(x)) == "torch":
         return None
-    found = _loaded[name]
-    return found if isinstance(found, str) else found.refusal(x) or _faults.get(x.get_device())
+    found = _loaded.get(name) or _load(name)
+    if isinstance(found, str):
+        return found
+    return found.refusal(x) or (_fault(found, x, 0) if name == "triton" else None)
 
 
 def refused(name: str, reason: str | None) -> UserError:
@@ -108,28 +146,23 @@ def _load(name: str) -> Backend | str:
         return _loaded.setdefault(name, importlib.import_module(_MODULES[name]).BACKEND)
     except Exception as error:  # as from a build for another NumPy or another torch
         fault = f"importing it failed ({type(error).__name__}: {error}); reinstall {name}"
-        _loaded[name] = fault
-        _warn(f"the {name} backend", fault)
-        return fault
+        return _loaded.setdefault(name, fault)
 
 
-def _trusted(kernels: Backend, x: Tensor) -> bool:
-    """Whether they pass the self-check on x's device, where it runs once."""
-    index = x.get_device()
-    if index not in _faults:
+def _fault(kernels: Backend, x: Tensor, bits: int) -> str | None:
+    """What the self-check finds on x's device. An older GPU may lack one dtype and not another."""
+    key = x.get_device(), x.dtype, bits
+    if key not in _faults:
         if x.is_cuda and torch.cuda.is_current_stream_capturing():
-            return False  # the check would wait for the device, which ends a capture
+            # The check would wait for the device, which ends a capture.
+            return "its self-check cannot run during a CUDA graph's capture; run one step first"
         with _checking:
-            if index not in _faults:
-                _faults[index] = selfcheck.fault(kernels, x.device, x.dtype, x.is_contiguous())
-                if fault := _faults[index]:
-                    _warn(f"the {kernels.name} backend on {x.device}", fault)
-    return _faults[index] is None
+            if key not in _faults:
+                _faults[key] = selfcheck.fault(kernels, x.device, x.dtype, x.is_contiguous(), bits)
+    return _faults[key]
 
 
-def _warn(what: str, fault: str) -> None:
-    warnings.warn(
-        f"trimnorm cannot use {what}: {fault}. The slower torch backend takes its place; "
-        f"{VARIABLE}=torch chooses that without this warning",
-        stacklevel=2,
-    )
+def _warn_once(problem: str, outcome: str = _STAND_IN) -> None:
+    if problem not in _warned:
+        _warned.add(problem)
+        warnings.warn(f"{problem}. {outcome}", stacklevel=3)

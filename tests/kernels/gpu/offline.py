@@ -17,9 +17,9 @@ from typing import NamedTuple
 import torch
 
 from trimnorm.kernels.autograd import extra_for
-from trimnorm.kernels.contract import TALLY_ROWS, Inputs, Running, Saved, Settings
+from trimnorm.kernels.contract import TALLY_ROWS, Coding, Inputs, Running, Saved, Settings
 
-PROCESSORS = {80: 108, 90: 132}  # A100, H100
+PROCESSORS = {70: 80, 75: 40, 80: 108, 90: 132}  # V100, T4, A100, H100
 
 
 class Case(NamedTuple):
@@ -32,6 +32,7 @@ class Case(NamedTuple):
     floor: float = 0.0
     parameters: torch.dtype | None = torch.float32  # None: no parameters, buffers or tally
     cumulative: bool = False
+    bits: int = 0  # of codes
     vector: str = "v4.b32"  # how x should be loaded: 16 bytes at once, where shape and path allow
 
 
@@ -45,6 +46,8 @@ CASES = {
     "split-planar": Case((32, 64, 112, 112), single, activation="relu"),
     "split-interleaved": Case((256, 64, 56, 56), half, True, "relu", residual=True),
     "floored": Case((32, 128, 28, 28), bfloat16, True, floor=0.01),
+    "codes-8": Case((32, 64, 112, 112), single, activation="relu", floor=0.01, bits=8),
+    "codes-4": Case((256, 64, 56, 56), half, True, "relu", floor=0.01, bits=4),
     "past-2**31": Case((1, 64, 2**26), half, threshold=torch.inf, parameters=None),
 }
 
@@ -70,9 +73,14 @@ def step(backend, case):
         steps = x.new_empty((), dtype=torch.int64)
         running = Running(vector, vector, tally[0, 0] if case.cumulative else 0.1, steps)
     inputs = Inputs(x, vector, vector, residual)
-    y, stats = backend.forward(inputs, settings, running, tally)
-    saved = Saved(x, vector, vector, extra_for(y, residual, settings), stats)
+    codes = (
+        backend.new_codes(x, Coding(case.bits, 1, 0.0, torch.inf, 2.0), 0) if case.bits else None
+    )
+    y, stats = backend.forward(inputs, settings, running, tally, codes)
+    saved = Saved(x, vector, vector, extra_for(y, residual, settings), stats, codes)
     backend.backward(x, saved, settings)
+    if codes:
+        backend.rebuild(codes, y, case.activation)
 
 
 def describe(compiled, cuobjdump):

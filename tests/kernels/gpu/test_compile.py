@@ -32,7 +32,9 @@ def test_kernels_compile_to_vector_loads_without_spills_or_atomics(launches):
     assert (tails["kernel"], bits["kernel"]) == ("_tails", "_bits")
     assert tails["spilled_bytes"] == bits["spilled_bytes"] == 0
     assert [(each["case"], each["kernel"]) for each in launches] == [
-        (case, kernel) for case in CASES for kernel in ("forward_kernel", "backward_kernel")
+        (name, kernel)
+        for name, case in CASES.items()
+        for kernel in ["forward_kernel", "backward_kernel"] + ["rebuild_kernel"] * bool(case.bits)
     ]
     for launch in launches:
         memory = launch["memory"]
@@ -41,4 +43,5 @@ def test_kernels_compile_to_vector_loads_without_spills_or_atomics(launches):
         # A layout gone wrong has each thread handle a whole tile, in thousands of instructions.
         assert launch["instructions"] < 5000, launch
         vector = CASES[launch["case"]].vector
-        assert {f"ld.global.{vector}", f"st.global.{vector}"} <= set(memory), launch
+        assert f"st.global.{vector}" in memory, launch
+        assert f"ld.global.{vector}" in memory or launch["kernel"] == "rebuild_kernel", launch

@@ -11,6 +11,7 @@ pytest.importorskip("triton")
 from tests.kernels import oracle
 from tests.kernels.gpu.paths import DEVICE, PATHS
 from tests.kernels.harness import Recorder, assert_close, with_tails
+from tests.kernels.test_codes import both, error
 from trimnorm.kernels import dispatch
 from trimnorm.kernels.contract import COLLAPSED, DROPPED, STEPS, Inputs, Running, Saved, Settings
 from trimnorm.kernels.reference import REFERENCE
@@ -168,3 +169,13 @@ def test_order_of_programs_changes_no_bit(on, path, monkeypatch):
         rtol=0,
         atol=0,
     )
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_codes_keep_the_masks_and_rebuild_the_output(on, path, bits):
+    x = with_tails(*path.shape, share=0.01)
+    got = both(on, x, bits, layout=path.arrange, activation="relu")
+    rebuilt = got.block.rebuild().cpu()
+    assert torch.equal(rebuilt > 0, got.y > 0)
+    assert max(error(rebuilt, got.y), got.errors["x"]) < 3 / 2**bits
+    assert got.errors["bias"] < 1e-6

@@ -13,8 +13,8 @@ from trimnorm.kernels.base import Backend
 from trimnorm.kernels.contract import Codes, Gradients, Inputs, Running, Saved, Settings
 from trimnorm.kernels.gpu import entry
 from trimnorm.kernels.gpu.activations import NAMES
-from trimnorm.kernels.gpu.entry import FILTER, FILTERED, MEASURE, PARAMETERS, TOTAL, WRITE
-from trimnorm.kernels.gpu.launch import Call, backward_call, forward_call
+from trimnorm.kernels.gpu.entry import FILTER, FILTERED, MEASURE, PARAMETERS, RANGE, TOTAL, WRITE
+from trimnorm.kernels.gpu.launch import Call, backward_call, forward_call, rebuild_call
 from trimnorm.kernels.gpu.launch import launch as _launch
 from trimnorm.kernels.gpu.plan import Limits, Plan, plan_for
 from trimnorm.kernels.gpu.tiles import INTERPRETED
@@ -26,7 +26,6 @@ _INTERPRETED = bool(INTERPRETED)
 class Triton(Backend):
     name = "triton"
     activations = NAMES
-    writes_codes = False
 
     def __init__(self, limits: Limits | None = None) -> None:
         self._forced_limits = limits
@@ -34,14 +33,19 @@ class Triton(Backend):
     def refusal(self, x: Tensor) -> str | None:
         if x.dtype not in _DTYPES:
             return f"it takes float32, float16 and bfloat16, and the input is {x.dtype}"
-        if x.is_cuda:
-            return _device_refusal(x.get_device())
-        if x.is_cpu and _INTERPRETED:
+        if x.is_cuda or (x.is_cpu and _INTERPRETED):  # the self-check judges each GPU
             return None
         return (
             f"it needs a CUDA tensor (or TRITON_INTERPRET=1, for one on the CPU), "
             f"and the input is on {x.device}"
         )
+
+    def code_bytes(self, x: Tensor, bits: int, columns: int) -> int:
+        return columns * ((x.numel() // columns * bits + 7) // 8)
+
+    def rebuild(self, codes: Codes, out: Tensor, activation: str | None) -> None:
+        plan, flags = self._plan(out), 0 if activation is None else entry.ACTIVATED
+        _launch(rebuild_call(plan, codes, out, activation), flags, 1, plan.splits)
 
     def forward(
         self,
@@ -52,7 +56,7 @@ class Triton(Backend):
         codes: Codes | None = None,
     ) -> tuple[Tensor, Tensor]:
         y = torch.empty_like(inputs.x)
-        return y, self._forward_into(y, inputs, settings, running, tally)
+        return y, self._forward_into(y, inputs, settings, running, tally, codes)
 
     def backward(self, grad: Tensor, saved: Saved, settings: Settings) -> Gradients:
         plan, found = self._plan(saved.x), _new_gradients(saved)
@@ -80,8 +84,8 @@ class Triton(Backend):
         plan, y, stats = self._plan(x), torch.empty_like(x), layout.new_table(x, contract.STAT_ROWS)
         splits, flags = plan.splits, _flags(settings)
         sums = layout.new_table(x, max(splits, ranks), contract.STAT_ROWS)
-        call = forward_call(plan, inputs, settings, running, tally, y, stats, sums)
-        rounds = [(MEASURE, contract.COUNT), (FILTER | FILTERED, contract.KEPT)]
+        call = forward_call(plan, inputs, settings, running, tally, y, stats, sums, codes)
+        rounds = [(MEASURE | RANGE, contract.COUNT), (FILTER | FILTERED, contract.KEPT)]
         for stages, row in rounds if flags & FILTERED else rounds[:1]:
             _launch(call, stages, ranks, splits)
             _launch(call, stages & FILTERED | TOTAL, splits, 1)
@@ -96,18 +100,22 @@ class Triton(Backend):
         found = _new_gradients(saved)
         call, sums = self._sum_up(grad, saved, settings, found)
         dist.all_reduce(sums, group=group)
-        _launch(call, _flags(settings) | WRITE, 1, call[0].splits)
+        _launch(call, _flags(settings) | WRITE, 1, call.plan.splits)
         return found
 
     def statistics(self, x: Tensor, settings: Settings) -> Tensor:
-        return self._forward_into(None, Inputs(x), settings._replace(activation=None), None, None)
+        return self._forward_into(
+            None, Inputs(x), settings._replace(activation=None), None, None, None
+        )
 
     def apply(
         self, inputs: Inputs, stats: Tensor, settings: Settings, codes: Codes | None = None
     ) -> Tensor:
         """Settling finished `stats` once more changes no bit of them."""
         plan, y, stats = self._plan(inputs.x), torch.empty_like(inputs.x), stats.contiguous()
-        call = forward_call(plan, inputs, settings, None, None, y, stats, stats)
+        call = forward_call(plan, inputs, settings, None, None, y, stats, stats, codes)
+        if codes is not None:
+            _launch(call, RANGE, 1, plan.splits)
         _launch(call, _flags(settings) | FILTERED | WRITE, 1, plan.splits)
         return y
 
@@ -133,16 +141,19 @@ class Triton(Backend):
         settings: Settings,
         running: Running | None,
         tally: Tensor | None,
+        codes: Codes | None,
     ) -> Tensor:
         x = inputs.x
         plan, stats = self._plan(x), layout.new_table(x, contract.STAT_ROWS)
         splits, flags = plan.splits, _flags(settings)
         sums = stats if splits == 1 else layout.new_table(x, splits, contract.STAT_ROWS)
-        call = forward_call(plan, inputs, settings, running, tally, y, stats, sums)
+        call = forward_call(plan, inputs, settings, running, tally, y, stats, sums, codes)
         if splits == 1:
-            _launch(call, flags | MEASURE | (FILTER if flags & FILTERED else 0) | WRITE, 1, 1)
+            _launch(
+                call, flags | MEASURE | RANGE | (FILTER if flags & FILTERED else 0) | WRITE, 1, 1
+            )
         else:
-            _launch(call, MEASURE, splits, splits)
+            _launch(call, MEASURE | RANGE, splits, splits)
             if flags & FILTERED:
                 _launch(call, FILTER, splits, splits)
             _launch(call, flags | WRITE, splits, splits)
@@ -189,11 +200,3 @@ def _device_limits(index: int) -> Limits:
     if _INTERPRETED:  # it runs one program at a time, so few and large ones are quickest
         return Limits(processors=1, held=2**18, warps=256)
     return Limits(torch.cuda.get_device_properties(index).multi_processor_count)
-
-
-@cache
-def _device_refusal(index: int) -> str | None:
-    major, minor = torch.cuda.get_device_capability(index)
-    if major < 8:
-        return f"it needs compute capability 8.0 or later, and cuda:{index} has {major}.{minor}"
-    return None

@@ -3,6 +3,9 @@
 g is the output's gradient, taken back through the activation. The activation's input and the mask f
 are computed again from x. With `added` (`Saved.extra`), g is also written out as the residual's
 gradient, and the second pass reads that.
+
+From codes, a tile's `values` are d, with a centre of 0. Its `marks`, which the bounds are compared
+with, are then the codes; otherwise both are x.
 """
 
 from typing import NamedTuple
@@ -12,8 +15,9 @@ import triton.language as tl
 
 from trimnorm.kernels import contract
 from trimnorm.kernels.contract import Tensors
-from trimnorm.kernels.gpu import entry, per_channel, tiles
+from trimnorm.kernels.gpu import coding, entry, per_channel, tiles
 from trimnorm.kernels.gpu.activations import below_activation
+from trimnorm.kernels.gpu.coding import Codebook
 from trimnorm.kernels.gpu.entry import Job, has
 from trimnorm.kernels.gpu.forward import before_activation
 from trimnorm.kernels.gpu.per_channel import Affine, Bounds, Stats, affine_of, inward
@@ -42,16 +46,23 @@ def backward_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.
     own = job.own
     kept = per_channel.load_moments(tensors.stats, contract.KEPT, own, own.real)
     affine = affine_of(kept, tensors, job)
+    book = None
+    if tensors.codes is not None:
+        book = coding.load_codebook(tensors.codebook, own)
+        affine = Affine(
+            tl.zeros_like(book.centre), affine.inv_std, affine.lag, book.scale, book.shift
+        )
     if TILE.held:
         offsets, owned = tiles.locate(own, own.start, TILE.length, TILE)
-        values, g = _load_pair(tensors, offsets, owned, affine, job, OPTIONS)
+        values, marks = _load_x(tensors, book, own, own.start, TILE.length, OPTIONS, TILE)
+        g = _load_g(tensors, values, offsets, owned, affine, job, OPTIONS)
 
     if not has(job, entry.MEASURE):
         sum_g, sum_g_x_hat = _sums_of_parts(tensors.sums, job, TILE)
     elif TILE.held:
         sum_g, sum_g_x_hat = _totals(g, tl.where(owned, g * _x_hat(values, affine), 0.0))
     else:
-        sum_g, sum_g_x_hat = _sums_of_span(tensors, affine, job, OPTIONS, TILE)
+        sum_g, sum_g_x_hat = _sums_of_span(tensors, affine, book, job, OPTIONS, TILE)
     tl.debug_barrier()  # what follows overwrites `sums`, or reads the g that other threads wrote
 
     if has(job, entry.PARAMETERS) & (tl.program_id(1) == 0):
@@ -65,11 +76,11 @@ def backward_kernel(tensors: Tensors, job: Job, OPTIONS: tl.constexpr, TILE: tl.
         tiles.store_rows(tensors.sums, 2 * tl.program_id(1), own, (sum_g, sum_g_x_hat))
     elif tensors.out is not None:
         found = per_channel.load_stats(tensors.stats, own)
-        lines = _through_statistics(found, affine, sum_g, sum_g_x_hat, job, OPTIONS)
+        lines = _through_statistics(found, affine, book, sum_g, sum_g_x_hat, job, OPTIONS)
         if TILE.held:
-            _write_tile(values, g, tensors.out, offsets, owned, affine, lines, OPTIONS)
+            _write_tile(values, marks, g, tensors.out, offsets, owned, affine, lines, OPTIONS)
         else:
-            _write_span(tensors, affine, lines, job, OPTIONS, TILE)
+            _write_span(tensors, affine, book, lines, job, OPTIONS, TILE)
 
 
 @triton.jit
@@ -78,16 +89,37 @@ def _store_gradient(pointer: tl.tensor, own: Share, value: tl.tensor) -> None:
 
 
 @triton.jit
-def _load_pair(
+def _load_x(
     tensors: Tensors,
+    book: Codebook,
+    own: Share,
+    start: tl.tensor,
+    LENGTH: tl.constexpr,
+    OPTIONS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile's values and marks."""
+    if book is None:
+        offsets, owned = tiles.locate(own, start, LENGTH, TILE)
+        values = tiles.load_tile(tensors.x, offsets, owned)
+        marks = values
+    else:
+        marks = coding.load_codes(tensors.codes, own, start, LENGTH, OPTIONS, TILE)
+        values = coding.decode(marks, book)
+    return values, marks
+
+
+@triton.jit
+def _load_g(
+    tensors: Tensors,
+    values: tl.tensor,
     offsets: tl.tensor,
     owned: tl.tensor,
     affine: Affine,
     job: Job,
     OPTIONS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """A tile of x and of g, which is 0 where not owned."""
-    values = tiles.load_tile(tensors.x, offsets, owned)
+) -> tl.tensor:
+    """A tile of g, which is 0 where not owned."""
     g = tiles.load_tile(tensors.grad, offsets, owned)
     if tensors.added is not None:
         z = tiles.load_tile(tensors.added, offsets, owned)
@@ -99,7 +131,7 @@ def _load_pair(
         g = below_activation(g, before_activation(values, affine), OPTIONS)
     if not OPTIONS.from_output:  # a slope computed from padding may not be finite
         g = tl.where(owned, g, 0.0)
-    return values, g
+    return g
 
 
 @triton.jit
@@ -117,7 +149,12 @@ def _totals(g: tl.tensor, g_x_hat: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def _sums_of_span(
-    tensors: Tensors, affine: Affine, job: Job, OPTIONS: tl.constexpr, TILE: tl.constexpr
+    tensors: Tensors,
+    affine: Affine,
+    book: Codebook,
+    job: Job,
+    OPTIONS: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     LENGTH: tl.constexpr = TILE.length * ((TILE.depth + 1) // 2)  # two tensors are in flight
     own = job.own
@@ -126,7 +163,8 @@ def _sums_of_span(
     start = own.start
     while start < own.stop:
         offsets, owned = tiles.locate(own, start, LENGTH, TILE)
-        values, g = _load_pair(tensors, offsets, owned, affine, job, OPTIONS)
+        values, _ = _load_x(tensors, book, own, start, LENGTH, OPTIONS, TILE)
+        g = _load_g(tensors, values, offsets, owned, affine, job, OPTIONS)
         sum_g += tiles.folded(g, TILE)
         sum_g_x_hat += tiles.folded(tl.where(owned, g * _x_hat(values, affine), 0.0), TILE)
         start += LENGTH
@@ -151,6 +189,7 @@ def _sums_of_parts(sums: tl.tensor, job: Job, TILE: tl.constexpr) -> tuple[tl.te
 def _through_statistics(
     stats: Stats,
     affine: Affine,
+    book: Codebook,
     sum_g: tl.tensor,
     sum_g_x_hat: tl.tensor,
     job: Job,
@@ -170,7 +209,7 @@ def _through_statistics(
         floor_slope = tl.where(binds, sum_g_x_hat * job.settings.variance_floor / everything.n, 0.0)
         floor_level = floor_slope * (gap + lag)
     return ThroughStatistics(
-        inward(stats.bounds),
+        inward(stats.bounds) if book is None else Bounds(book.first_kept, book.last_kept),
         kept_slope.to(tl.float32),
         (sum_g * share + kept_slope * lag).to(tl.float32),
         floor_slope.to(tl.float32),
@@ -182,6 +221,7 @@ def _through_statistics(
 def _write_span(
     tensors: Tensors,
     affine: Affine,
+    book: Codebook,
     lines: ThroughStatistics,
     job: Job,
     OPTIONS: tl.constexpr,
@@ -191,18 +231,19 @@ def _write_span(
     start = job.own.start
     while start < job.own.stop:
         offsets, owned = tiles.locate(job.own, start, LENGTH, TILE)
+        values, marks = _load_x(tensors, book, job.own, start, LENGTH, OPTIONS, TILE)
         if tensors.added is None:
-            values, g = _load_pair(tensors, offsets, owned, affine, job, OPTIONS)
+            g = _load_g(tensors, values, offsets, owned, affine, job, OPTIONS)
         else:
-            values = tiles.load_tile(tensors.x, offsets, owned)
             g = tiles.load_tile(tensors.grad_residual, offsets, owned)
-        _write_tile(values, g, tensors.out, offsets, owned, affine, lines, OPTIONS)
+        _write_tile(values, marks, g, tensors.out, offsets, owned, affine, lines, OPTIONS)
         start += LENGTH
 
 
 @triton.jit
 def _write_tile(
     values: tl.tensor,
+    marks: tl.tensor,
     g: tl.tensor,
     grad_x: tl.tensor,
     offsets: tl.tensor,
@@ -212,7 +253,7 @@ def _write_tile(
     OPTIONS: tl.constexpr,
 ) -> None:
     x_hat = (values - affine.centre) * affine.inv_std  # but for the lag
-    kept = (values >= lines.bounds.low) & (values <= lines.bounds.high)
+    kept = (marks >= lines.bounds.low) & (marks <= lines.bounds.high)
     g = tl.where(kept, g - tl.fma(x_hat, lines.kept_slope, lines.kept_level), g)
     if OPTIONS.floored:
         g -= tl.fma(x_hat, lines.floor_slope, lines.floor_level)

@@ -20,11 +20,14 @@ PARAMETERS = 8  # write the gradients of γ and β
 WRITE = 16  # write the output, or ∂L/∂x
 FILTERED = 32  # FILTER is among the call's stages
 ACTIVATED = 64  # apply `Options.activation`
+RANGE = 128  # take the span's extremes, if the call writes codes
 
 _INTEGERS = (
     "stages parts weight_stride bias_stride mean_stride var_stride count channels plane span"
 )
-_SMALL = "weight bias stats grad_weight grad_bias running_mean running_var tally sums steps"
+_SMALL = (
+    "weight bias stats grad_weight grad_bias running_mean running_var tally codebook sums steps"
+)
 
 
 class Job(NamedTuple):
@@ -35,6 +38,7 @@ class Job(NamedTuple):
     settings: Settings  # but for the activation, which is in `Options`
     momentum: tl.tensor
     steps: tl.tensor  # a pointer to num_batches_tracked, or None
+    extremes: tl.tensor  # a pointer to scratch, for a call that writes codes; or None
     own: Share
     strides: tl.tuple  # of weight, bias, running mean and running variance
 
@@ -45,6 +49,12 @@ class Options(NamedTuple):
     activation: str
     from_output: bool = False  # as in the activation's row
     floored: bool = False
+    # Those of `contract.Coding`.
+    bits: int = 0
+    spare: int = 0
+    kink: float = 0.0
+    second_kink: float = 0.0
+    favour: float = 0.0
 
 
 @triton.jit
@@ -54,7 +64,7 @@ def has(job: Job, bits: tl.constexpr) -> tl.tensor:
 
 @triton.jit(
     do_not_specialize=_INTEGERS.split(),
-    do_not_specialize_on_alignment=[*_SMALL.split(), "momentum_on_device"],
+    do_not_specialize_on_alignment=[*_SMALL.split(), "momentum_on_device", "extremes"],
     repr=lambda call: call.constants["KERNEL"].__name__,
 )
 def enter(
@@ -73,9 +83,12 @@ def enter(
     running_mean: tl.tensor,
     running_var: tl.tensor,
     tally: tl.tensor,
+    codes: tl.tensor,
+    codebook: tl.tensor,
     sums: tl.tensor,
     steps: tl.tensor,
     momentum_on_device: tl.tensor,
+    extremes: tl.tensor,
     momentum: tl.float64,
     threshold: tl.float64,
     eps: tl.float64,
@@ -110,11 +123,16 @@ def enter(
         running_mean,
         running_var,
         tally,
-        None,
-        None,
+        codes,
+        codebook,
         sums,
     )
     own = share_of(count, channels, plane, span, TILE)
     strides = weight_stride, bias_stride, mean_stride, var_stride
     settings = Settings(threshold, eps, target_mean, target_std, variance_floor)
-    KERNEL(tensors, Job(stages, parts, settings, momentum, steps, own, strides), OPTIONS, TILE)
+    KERNEL(
+        tensors,
+        Job(stages, parts, settings, momentum, steps, extremes, own, strides),
+        OPTIONS,
+        TILE,
+    )

@@ -20,6 +20,7 @@ class Share(NamedTuple):
     stop: tl.tensor
     channels: tl.tensor
     plane: tl.tensor
+    count: tl.tensor  # values of each channel, in all spans
 
 
 @triton.jit
@@ -39,7 +40,7 @@ def share_of(
         stop = stop // TILE.pack * TILE.pack
     else:
         channels = channels // TILE.pack * TILE.pack
-    return Share(channel, channel < channels, start, stop, channels, plane)
+    return Share(channel, channel < channels, start, stop, channels, plane, count)
 
 
 @triton.jit
