@@ -108,7 +108,6 @@ def main(arch, names):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from trimnorm.inspection.measure.passes import gpu
     from trimnorm.kernels.gpu.backend import Triton
     from trimnorm.kernels.gpu.plan import Limits
 
@@ -122,6 +121,8 @@ def main(arch, names):
     for name in names:
         compiled.clear()
         if name == "inspector":
+            from trimnorm.inspection.measure.passes import gpu
+
             x = torch.empty(32, 64, 28 * 28, dtype=torch.float16, device="meta")
             gpu.measure_tails(x, (4.0, 2.0), 1e-5)
             gpu.count_bits(x)

@@ -101,8 +101,8 @@ def new_codebook(
     gap = _compand(_clamp(second, least, largest), knee) - pivot
     below, above = pivot - _compand(least, knee), _compand(largest, knee) - pivot
 
-    claim = tl.sqrt(above + FINEST_STEP) * OPTIONS.favour
-    share = claim / (claim + tl.sqrt(below + FINEST_STEP))
+    claim = tl.sqrt_rn(above + FINEST_STEP) * OPTIONS.favour
+    share = claim / (claim + tl.sqrt_rn(below + FINEST_STEP))
     cells_above = _clamp(tl.floor(share * CELLS), 1.0, CELLS - 1)
     step_below = tl.maximum(below / (CELLS - 0.5 - cells_above), FINEST_STEP)
     step_above = tl.maximum(above / (cells_above - 0.5), FINEST_STEP)
