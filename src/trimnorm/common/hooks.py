@@ -18,9 +18,6 @@ class TransientHook(partial):
         return getattr, (nullcontext(), "__exit__")
 
 
-LeftBehind = TransientHook
-
-
 def before(
     stack: ExitStack,
     module: nn.Module,
