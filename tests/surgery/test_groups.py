@@ -22,6 +22,7 @@ from trimnorm import backend
 from trimnorm.errors import UserError
 from trimnorm.layers import FilteredGroupNorm
 from trimnorm.study.arms.replacements import group_norm
+from trimnorm.study.schema import NormConfig
 from trimnorm.surgery import convert, revert, status
 
 pytestmark = pytest.mark.filterwarnings("ignore:eval outputs change")
@@ -89,7 +90,10 @@ def test_groups_of_one_value_are_refused():
     ("channels", "groups"), [(1, 1), (3, 1), (9, 3), (16, 8), (32, 16), (48, 24), (256, 32)]
 )
 def test_convert_and_a_study_choose_the_same_groups(channels, groups):
-    assert group_norm(nn.BatchNorm2d(channels), 32, 4.0).num_groups == groups
+    assert (
+        group_norm(nn.BatchNorm2d(channels), NormConfig(norm="group", groups=32)).num_groups
+        == groups
+    )
     assert convert(nn.BatchNorm2d(channels), groups=32).num_groups == groups
 
 
