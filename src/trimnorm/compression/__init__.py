@@ -1,7 +1,8 @@
 """Train in less memory, by keeping what backward needs in 8 or 4 bits.
 
-`block.py` has `compress`, which watches a model's operations. `rules.py` says what each operation's
-backward needs of a tensor, `saved.py` holds and packs the tensors, and `report.py` counts bytes.
+`block.py` has `compress`, which watches a model's operations. `rules.py` says which of the needs in
+`needs.py` each operation's backward has, `saved.py` holds the tensors until they can be packed, and
+`report.py` counts the bytes.
 """
 
 from trimnorm.compression.block import compress

@@ -19,8 +19,9 @@ from trimnorm._torch import (
 from trimnorm.common.batches import named_tensors
 from trimnorm.common.operations import watch_operations
 from trimnorm.compression import rules
+from trimnorm.compression.needs import SMALLEST, Exact, Need, Values
 from trimnorm.compression.report import Entry, MemoryReport
-from trimnorm.compression.saved import SMALLEST, LastRead, SavedStorage, SavedTensor
+from trimnorm.compression.saved import LastRead, SavedStorage, SavedTensor
 from trimnorm.errors import UserError
 from trimnorm.kernels import block, layout
 from trimnorm.kernels.route import needs_plain_torch
@@ -214,11 +215,11 @@ class _Compressor:
         if rules.is_parameter(tensor) or not (is_dense and layout.is_plain(tensor)):
             return saved
         storage = self.storage_of(tensor)
-        need: rules.Need
+        need: Need
         if storage.entry.before < max(SMALLEST, tensor.numel()) * tensor.element_size():
-            need = rules.Exact("small")  # or expanded from a smaller tensor
+            need = Exact("small")  # or expanded from a smaller tensor
         elif thread.call is None:  # a fused norm's
-            need = rules.Values(1)
+            need = Values(1)
         else:
             need = rules.need_of(tensor, thread.call)
         self.count(storage)

@@ -14,36 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trimnorm._torch import base_of_view
+from trimnorm.compression.needs import SIGNS, Exact, Indices, Interval, Kinked, Need, Shape, Tokens, Values
 from trimnorm.kernels.packing import Window
 
-
-class Values(NamedTuple):
-    """The values, to within a small share of their channel's range."""
-
-    channel_dim: int
-
-
-class Interval(NamedTuple):
-    """Only whether low < x < high. Backward gets `on` where that holds, and `off` elsewhere."""
-
-    low: float
-    high: float  # NaN for no bound
-    off: float
-    on: float
-
-
-class Shape(NamedTuple):
-    """Only the shape and the strides."""
-
-
-class Exact(NamedTuple):
-    """Every bit."""
-
-    reason: str
-
-
-Need = Values | Interval | Window | Shape | Exact
-SIGNS = Interval(0.0, math.nan, 0.0, 1.0)
 PACKED_TYPES = torch.float32, torch.float16, torch.bfloat16
 
 
@@ -67,7 +40,7 @@ def need_of(saved: Tensor, call: Call) -> Need:
     need = rule(saved, call) if rule else None
     if need is None:
         return Exact(f"saved by {getattr(call.function, '__name__', call.function)}")
-    if isinstance(need, Values | Interval) and saved.dtype not in PACKED_TYPES:
+    if isinstance(need, Values | Kinked | Interval) and saved.dtype not in PACKED_TYPES:
         return Exact(str(saved.dtype).removeprefix("torch."))
     return need
 
@@ -100,12 +73,14 @@ def _matrix_product(saved: Tensor, call: Call) -> Need | None:
 
 def _norm(saved: Tensor, call: Call) -> Need | None:
     """The input, but not the statistics."""
-    is_input = saved.numel() == call.argument(0, "input").numel()
-    return Values(CHANNEL_DIMS[call.function]) if is_input else None
+    if saved.numel() != call.argument(0, "input").numel():
+        return None
+    return Tokens(-1) if call.function in _TOKEN_NORMS else Values(1)
 
 
 def _activation(saved: Tensor, call: Call) -> Need:
-    return Values(call.channel_dim if saved.dim() > 1 else 0)
+    channel_dim = call.channel_dim if saved.dim() > 1 else 0
+    return Kinked(channel_dim, 3.0) if call.function is F.hardswish else Values(channel_dim)
 
 
 def _clamping(saved: Tensor, call: Call) -> Need | None:
@@ -136,7 +111,7 @@ def _dropout(saved: Tensor, call: Call) -> Need | None:
     if saved.requires_grad:
         return None
     kept = torch.ones(1, dtype=saved.dtype, device="cpu").div_(1 - call.argument(1, "p", 0.5))
-    return SIGNS._replace(on=kept.item())
+    return Interval(0.0, math.nan, 0.0, kept.item())
 
 
 def _max_pool(saved: Tensor, call: Call) -> Need | None:
@@ -154,7 +129,7 @@ def _max_pool(saved: Tensor, call: Call) -> Need | None:
     per_dim = (torch.tensor(each, device="cpu").expand(dims).tolist() for each in given)
     window = Window(tuple(call.argument(0, "input").shape[-dims:]), *map(tuple, per_dim))
     is_dense = saved.is_contiguous() or saved.movedim(1, -1).is_contiguous()
-    return window if is_dense and math.prod(window.kernel_size) <= 256 else None
+    return Indices(window) if is_dense and math.prod(window.kernel_size) <= 256 else None
 
 
 def _is_copy_of(saved: Tensor, x: Tensor) -> bool:

@@ -14,10 +14,7 @@ from torch import Tensor, nn
 
 from trimnorm._torch import count_holders, version_of
 from trimnorm.compression.report import Entry
-from trimnorm.compression.rules import SIGNS, Exact, Interval, Need, Shape, Values
-from trimnorm.kernels.packing import Codes, Mask, Positions, Window
-
-SMALLEST = 4096  # values; packing fewer takes time and saves next to nothing
+from trimnorm.compression.needs import SIGNS, Exact, Need, Values
 
 
 class SavedTensor:
@@ -87,18 +84,12 @@ class SavedStorage:
         for saved, need in sorted(views, key=lambda view: not isinstance(view[1], Values)):
             if (x := saved.tensor) is None or not saved.is_unchanged():
                 continue
-            if isinstance(need, Shape):
-                strides = torch.empty_like(x, device="meta").stride()
-                restorers[saved] = partial(
-                    torch.empty_strided, x.shape, strides, dtype=x.dtype, device=x.device
-                )
-                continue
             region = _region(x)
             is_coded = isinstance(need, Values) or (need == SIGNS and (region, Values) in shared)
             key = region, Values if is_coded else need
             x = x if _is_dense(x) else x.clone()
             if key not in shared:
-                shared[key] = Shared(*_packed(x, need, bits), last_read)
+                shared[key] = Shared(*need.pack(x, bits), last_read)
             shared[key].readers += 1
             restorers[saved] = partial(shared[key].read, x.shape, x.stride())
 
@@ -139,21 +130,6 @@ class Shared:
         self.reads += 1
         self.unpacked = unpacked if self.reads % self.readers else None
         return unpacked.as_strided(shape, strides)
-
-
-def _packed(x: Tensor, need: Need, bits: int) -> tuple[Callable[[], Tensor], int]:
-    """Pack dense `x`. Return the function that unpacks it, and the bytes that it holds."""
-    match need:
-        case Values(channel_dim) if x.numel() >= SMALLEST:
-            codes = Codes(x, bits, channel_dim)
-            return codes.unpack, codes.nbytes
-        case Interval(low, high, off, on):
-            mask = Mask(x, low, high)
-            return partial(mask.unpack, off, on), mask.nbytes
-        case Window():
-            positions = Positions(x, need)
-            return positions.unpack, positions.nbytes
-    return x.clone().detach, x.nbytes  # a small part of a large tensor, such as its first token
 
 
 def _is_dense(x: Tensor) -> bool:
