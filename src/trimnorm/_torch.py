@@ -26,6 +26,7 @@ count_dispatch_modes = torch._C._len_torch_dispatch_stack
 innermost_function_mode = torch.overrides._get_current_function_mode
 REPLICATE_METHOD = "_replicate_for_data_parallel"  # of a module; `nn.DataParallel` calls it
 base_of_view = attrgetter("_base")
+convolution_backend = torch._C._select_conv_backend  # takes the arguments of torch.convolution
 version_of = attrgetter("_version")  # counts a tensor's changes in place
 without_function_modes = torch._C.DisableTorchFunction
 buffer_slots, parameter_slots = attrgetter("_buffers"), attrgetter("_parameters")  # as child_slots
@@ -63,6 +64,11 @@ def can_set_saved_tensor_hooks() -> bool:
         hooks._saved_tensors_hooks_is_enabled()
         and hooks._top_saved_tensors_default_hooks(False) is None
     )
+
+
+def saved_by(node: torch.autograd.graph.Node, name: str) -> Any:
+    """The argument of this name that one of torch's own operations has saved for backward."""
+    return getattr(node, f"_saved_{name}")
 
 
 def count_holders(storage: torch.UntypedStorage) -> int:

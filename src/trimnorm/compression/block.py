@@ -12,16 +12,16 @@ from torch import Tensor, nn
 
 from trimnorm._torch import (
     can_set_saved_tensor_hooks,
-    in_backward,
     under_fake_or_proxy_mode,
     without_function_modes,
 )
 from trimnorm.common.batches import named_tensors
 from trimnorm.common.operations import watch_operations
 from trimnorm.compression import rules
+from trimnorm.compression.convolution import convolve
 from trimnorm.compression.needs import SMALLEST, Exact, Need, Values
 from trimnorm.compression.report import Entry, MemoryReport
-from trimnorm.compression.saved import LastRead, SavedStorage, SavedTensor
+from trimnorm.compression.saved import SavedStorage, SavedTensor
 from trimnorm.errors import UserError
 from trimnorm.kernels import block, layout
 from trimnorm.kernels.route import needs_plain_torch
@@ -84,7 +84,13 @@ class _Pass:
             weakref.WeakValueDictionary()
         )
         self.waiting: deque[SavedStorage] = deque()  # empty between calls of the model
-        self.first_saved: weakref.ref[SavedTensor] | None = None
+        self.packable: list[weakref.ref[SavedTensor]] = []  # in the order of saving
+
+    def last_packable(self) -> SavedTensor | None:
+        """Return the last that is still alive. There is none once the graph has been freed."""
+        while self.packable and self.packable[-1]() is None:
+            self.packable.pop()
+        return self.packable[-1]() if self.packable else None
 
 
 class _Thread(threading.local):
@@ -100,7 +106,8 @@ class _Compressor:
 
     def __init__(self, bits: int) -> None:
         self.bits, self.report = bits, MemoryReport(bits)
-        self.thread, self.last_read, self.has_run = _Thread(), LastRead(), False
+        self.thread = _Thread()
+        self.has_run = self.has_unpacked = False
         self.hooks = torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack)
 
     @contextmanager
@@ -137,10 +144,9 @@ class _Compressor:
         thread = self.thread
         if is_outermost := not thread.layers:
             # A loop may call the model's parts one by one, as Lightning's `training_step` does.
-            # They are one pass for as long as its graph lives.
-            first_saved = thread.current.first_saved
-            if not name or in_backward() or not (first_saved and first_saved()):
-                thread.current = _Pass()
+            # They are one pass until its graph is freed or backward reads it.
+            if not name or self.has_unpacked or thread.current.last_packable() is None:
+                thread.current, self.has_unpacked = _Pass(), False
             earlier = thread.current.unpacked.values()
             thread.current.waiting.extend(each for each in earlier if not each.is_exact)
             token = block.current.set(self)
@@ -167,6 +173,8 @@ class _Compressor:
         thread.call = rules.Call(function, args, kwargs, thread.channel_dim)
         try:
             with self.hooks:
+                if function in rules.CONVOLUTIONS:
+                    return convolve(thread.call)
                 return function(*args, **kwargs)
         finally:
             thread.call = None
@@ -192,7 +200,7 @@ class _Compressor:
             else:
                 del current.unpacked[id(storage.storage)]
                 with torch.no_grad(), without_function_modes():
-                    storage.pack(self.bits, self.last_read)
+                    storage.pack(self.bits)
 
     def storage_of(self, tensor: Tensor) -> SavedStorage:
         current, allocation = self.thread.current, tensor.untyped_storage()
@@ -224,10 +232,14 @@ class _Compressor:
             need = rules.need_of(tensor, thread.call)
         self.count(storage)
         storage.add(saved, need)
-        thread.current.first_saved = thread.current.first_saved or weakref.ref(saved)
+        if not isinstance(need, Exact):
+            if (previous := thread.current.last_packable()) is not None:
+                saved.previous = weakref.ref(previous)
+            thread.current.packable.append(weakref.ref(saved))
         return saved
 
     def unpack(self, packed: SavedTensor) -> Tensor:  # type: ignore[override]
+        self.has_unpacked = True
         return packed.unpack()
 
     def accepts(self, x: Tensor) -> bool:

@@ -14,7 +14,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trimnorm._torch import base_of_view
-from trimnorm.compression.needs import SIGNS, Exact, Indices, Interval, Kinked, Need, Shape, Tokens, Values
+from trimnorm.compression.needs import (
+    SIGNS,
+    Exact,
+    Indices,
+    Interval,
+    Kinked,
+    Need,
+    Shape,
+    Tokens,
+    Values,
+)
 from trimnorm.kernels.packing import Window
 
 PACKED_TYPES = torch.float32, torch.float16, torch.bfloat16
@@ -155,7 +165,7 @@ _RESHAPING_NODES = (
     *("Squeeze", "Unsqueeze", "TBackward", "Transpose", "Permute"),
 )
 _GATE_NODES = "Sigmoid", "Hardsigmoid", "Tanh", "Relu", "Silu", "Gelu"
-_CONVOLUTIONS = _named(*(f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3)))
+CONVOLUTIONS = _named(*(f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3)))
 _CHANNEL_NORMS = F.batch_norm, F.group_norm, F.instance_norm
 _TOKEN_NORMS = F.layer_norm, F.rms_norm
 _MAX_POOLS = {F.max_pool1d: 1, F.max_pool2d: 2, F.max_pool3d: 3}
@@ -165,11 +175,11 @@ _SMOOTH = _named("gelu", "silu", "mish", "hardswish", "elu", "selu", "celu", "so
 
 # An activation has no channel dimension of its own, so it takes that of the last of these.
 CHANNEL_DIMS = {
-    **dict.fromkeys([*_CONVOLUTIONS, *_CHANNEL_NORMS], 1),
+    **dict.fromkeys([*CONVOLUTIONS, *_CHANNEL_NORMS], 1),
     **dict.fromkeys([F.linear, torch.addmm, *_TOKEN_NORMS], -1),
 }
 _RULES: dict[Callable, Callable[[Tensor, Call], Need | None]] = {
-    **dict.fromkeys(_CONVOLUTIONS, _convolution),
+    **dict.fromkeys(CONVOLUTIONS, _convolution),
     F.linear: _linear,
     **dict.fromkeys([*_named("matmul", "mm", "addmm"), Tensor.__matmul__], _matrix_product),
     **dict.fromkeys([*_CHANNEL_NORMS, *_TOKEN_NORMS], _norm),

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from trimnorm._torch import count_holders, version_of
 from trimnorm.compression.report import Entry
-from trimnorm.compression.needs import SIGNS, Exact, Need, Values
+from trimnorm.compression.needs import SIGNS, Exact, Need, Packed, Values
 
 
 class SavedTensor:
@@ -27,21 +27,25 @@ class SavedTensor:
         self.version = version_of(tensor)
         self.storage: SavedStorage | None = None  # which lives as long as its tensors do
         self.restore: Callable[[], Tensor] | None = None
+        # A weak reference to the packable tensor saved before it, which backward will read next.
+        self.previous: Callable[[], SavedTensor | None] = lambda: None
 
-    def is_unchanged(self) -> bool:
-        return self.tensor is not None and version_of(self.tensor) == self.version
+    def unchanged(self) -> Tensor | None:
+        """Return the exact tensor, unless it was changed in place or packed."""
+        is_held = self.tensor is not None and version_of(self.tensor) == self.version
+        return self.tensor if is_held else None
 
     def unpack(self) -> Tensor:
         if self.restore is not None:
             return self.restore()
-        if self.tensor is None or not self.is_unchanged():
+        if (tensor := self.unchanged()) is None:
             # Saved-tensor hooks switch off autograd's own check, which has these words.
             raise RuntimeError(
                 "one of the variables needed for gradient computation has been modified by an "
                 "inplace operation. Hint: torch.autograd.set_detect_anomaly(True) shows the "
                 "operation that saved it."
             )
-        return self.tensor
+        return tensor
 
 
 class SavedStorage:
@@ -71,64 +75,55 @@ class SavedStorage:
         own = sum(saved() is not None for saved, _ in self.views) + (self.norm_output is not None)
         return count_holders(self.storage) > 1 + own
 
-    def pack(self, bits: int, last_read: "LastRead") -> None:
+    def pack(self, bits: int) -> None:
         """Replace the saved tensors by their packed forms, and let go of the memory."""
         views = [(saved, need) for ref, need in self.views if (saved := ref()) is not None]
-        # Views of the same values share one packed form, such as a ReLU's output and its reshape
-        # that the next layer saves. Codes come first, since they hold the signs too.
-        shared: dict[tuple, Shared] = {}
-        if self.norm_output and self.norm_output[0].is_unchanged():
-            y, rebuild = self.norm_output
-            shared[_region(y.tensor), Values] = Shared(rebuild, 0, last_read)
-        restorers = {}
+        # Views of the same values share one form, such as a ReLU's output and its reshape that the
+        # next layer saves. Codes come first, since they hold the signs too.
+        forms: dict[tuple, _Form] = {}
+        if self.norm_output is not None:
+            output, rebuild = self.norm_output
+            if (y := output.unchanged()) is not None:
+                forms[_region(y), Values] = _Form(Packed(rebuild, 0))
+        found: dict[SavedTensor | None, tuple[_Form, torch.Size, tuple[int, ...]]] = {}
         for saved, need in sorted(views, key=lambda view: not isinstance(view[1], Values)):
-            if (x := saved.tensor) is None or not saved.is_unchanged():
+            if (x := saved.unchanged()) is None:
                 continue
             region = _region(x)
-            is_coded = isinstance(need, Values) or (need == SIGNS and (region, Values) in shared)
+            is_coded = isinstance(need, Values) or (need == SIGNS and (region, Values) in forms)
             key = region, Values if is_coded else need
             x = x if _is_dense(x) else x.clone()
-            if key not in shared:
-                shared[key] = Shared(*need.pack(x, bits), last_read)
-            shared[key].readers += 1
-            restorers[saved] = partial(shared[key].read, x.shape, x.stride())
+            if key not in forms:
+                forms[key] = _Form(need.pack(x, bits))
+            found[saved] = forms[key], x.shape, x.stride()
 
-        nbytes = sum(each.nbytes for each in shared.values())
-        if nbytes < self.entry.before:
-            self.entry.exact, self.entry.packed = 0, self.entry.packed + nbytes
-            for saved, _ in views:
-                saved.tensor, saved.restore, saved.storage = None, restorers.get(saved), None
-        else:
-            self.entry.reason = "no smaller if packed"
         self.storage, self.norm_output = None, None
+        nbytes = sum(form.packed.nbytes for form in forms.values())
+        if nbytes >= self.entry.before:
+            self.entry.reason = "no smaller if packed"
+            return
+        self.entry.exact, self.entry.packed = 0, self.entry.packed + nbytes
+        for saved, _ in views:
+            saved.tensor = saved.storage = None
+            if saved in found:  # otherwise it was changed in place, and backward will raise
+                form, shape, strides = found[saved]
+                next_read = found.get(saved.previous())
+                keep = next_read is not None and next_read[0] is form
+                saved.restore = partial(form.read, shape, strides, keep)
 
 
-class LastRead:
-    """The one unpacked tensor that a block keeps, while more of its savers are yet to read it."""
+class _Form:
+    """A packed tensor that several saved tensors may read."""
 
-    shared: "weakref.ref[Shared] | None" = None
-
-
-class Shared:
-    """A packed form, and the count of the saved tensors that read it.
-
-    Its readers mostly follow one another in backward, as a convolution and the ReLU before it do.
-    So the unpacked tensor is kept until the last has read it, or until another form is unpacked.
-    """
-
-    def __init__(self, unpack: Callable[[], Tensor], nbytes: int, last_read: LastRead) -> None:
-        self.unpack, self.nbytes, self.last_read = unpack, nbytes, last_read
-        self.readers = self.reads = 0
+    def __init__(self, packed: Packed) -> None:
+        self.packed = packed
         self.unpacked: Tensor | None = None
 
-    def read(self, shape: torch.Size, strides: tuple[int, ...]) -> Tensor:
+    def read(self, shape: torch.Size, strides: tuple[int, ...], keep: bool) -> Tensor:
+        """`keep` says that it is read again next, as by the ReLU before a convolution."""
         if (unpacked := self.unpacked) is None:
-            if self.last_read.shared and (previous := self.last_read.shared()):
-                previous.unpacked = None
-            self.last_read.shared = weakref.ref(self)
-            unpacked = self.unpack()
-        self.reads += 1
-        self.unpacked = unpacked if self.reads % self.readers else None
+            unpacked = self.packed.unpack()
+        self.unpacked = unpacked if keep else None
         return unpacked.as_strided(shape, strides)
 
 
