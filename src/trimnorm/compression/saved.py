@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from trimnorm._torch import count_holders, version_of
-from trimnorm.compression.report import Entry
 from trimnorm.compression.needs import SIGNS, Exact, Need, Packed, Values
+from trimnorm.compression.report import Entry
 
 
 class SavedTensor:
