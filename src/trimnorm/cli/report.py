@@ -1,3 +1,5 @@
+"""`trimnorm report`."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -34,6 +36,6 @@ def report(
 
     summary, console = refresh(folder, against), Console()
     print_results(summary, console)
-    print_line(console, f"Report: {folder / file_name(summary, REPORT_FILE)}")
+    print_line(console, f"Report: {folder / file_name(REPORT_FILE, summary.against)}")
     if export is not None:
-        print_export(write_export(summary, export.expanduser()), console)
+        print_export(write_export(summary, folder, export.expanduser()), console)

@@ -1,6 +1,7 @@
 """`--against`, and that the parts of one report agree whatever the baseline."""
 
 import json
+import shutil
 
 import pytest
 from hypothesis import given, settings
@@ -46,6 +47,41 @@ def test_another_baseline_gets_its_own_files_and_words_and_changes_no_others(tmp
     assert {path: path.read_bytes() for path in before} == before
     report(tmp_path)
     assert {path: path.read_bytes() for path in before} == before
+
+
+def swept_anew(folder, study):
+    for trial in folder.glob("trial-*"):
+        shutil.rmtree(trial)
+    return save(study, folder)
+
+
+def outputs(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("[rs][eu]*.*")}
+
+
+@pytest.mark.parametrize("against", [None, "b"])
+def test_every_file_of_the_folder_follows_new_results(tmp_path, against):
+    def study(values):
+        return summary(brief("stock", STOCK), brief("<a>", values), brief("b", FOUR))
+
+    report(save(study(TWO), tmp_path / "used"), against="<a>")
+    (tmp_path / "used/summary-against-a.json").unlink()  # the page alone is enough
+    report(swept_anew(tmp_path / "used", study([1.0, 2.0, 3.0])), against=against)
+    fresh = save(study([1.0, 2.0, 3.0]), tmp_path / "new")
+    for baseline in "<a>", against:
+        report(fresh, baseline)
+    assert outputs(tmp_path / "used") == outputs(tmp_path / "new")
+
+
+def test_a_comparison_with_an_arm_that_is_gone_is_removed_but_no_user_s_copy(tmp_path):
+    report(save(swept(), tmp_path), against="new threshold=2")
+    shutil.copy(
+        tmp_path / "report-against-new_threshold_2.html", tmp_path / "report-against-x.html"
+    )
+    (tmp_path / "summary-against-notes.json").write_text("[]")
+    report(swept_anew(tmp_path, summary(brief("stock", STOCK), brief("other", TWO))))
+    left = {path.name for path in tmp_path.glob("*-against-*")}
+    assert left == {"report-against-x.html", "summary-against-notes.json"}
 
 
 @pytest.mark.parametrize(

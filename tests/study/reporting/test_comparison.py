@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 
 from trimnorm.study.reporting.comparison import (
-    MOST_SEEDS,
+    MAX_SEEDS,
     paired_difference,
     seeds_to_settle,
     steps_to_reach,
@@ -84,7 +84,7 @@ def test_that_many_seeds_settle_four_studies_in_five_and_one_fewer_does_not(
 
 
 def test_no_count_of_seeds_is_given_where_none_would_be_true():
-    for effect, seeds in (0, 4), (0.01, 4), (50, 4), (0.01, MOST_SEEDS + 1):
+    for effect, seeds in (0, 4), (0.01, 4), (50, 4), (0.01, MAX_SEEDS + 1):
         assert seeds_to_settle(paired_difference(*measured(effect, seeds))) is None
     assert seeds_to_settle(paired_difference({0: 2.0}, {0: 1.0})) is None
     assert seeds_to_settle(paired_difference({0: 2.0, 1: 3.0}, {0: 1.0, 1: 2.0})) is None

@@ -4,7 +4,11 @@ from tests.report.texts import AWKWARD
 from tests.study.reporting.samples import brief, save, summary
 from trimnorm.cli.report import report
 from trimnorm.errors import UserError
-from trimnorm.study.reporting.export import write_export
+from trimnorm.study.reporting import export
+
+
+def write_export(results, folder):
+    return export.write_export(results, folder.parent / "study", folder)
 
 
 def study(name="sample"):
@@ -41,15 +45,33 @@ def test_an_export_again_gives_the_same_bytes_and_another_baseline_other_files(t
     assert "Each arm minus “new”" in (tmp_path / "differences-against-new.md").read_text("utf-8")
 
 
-def test_nothing_is_written_if_a_users_file_or_another_studys_is_in_the_way(tmp_path):
+def test_nothing_is_written_if_a_users_file_is_in_the_way(tmp_path):
     (tmp_path / "final.tex").write_text("my paper")
     with pytest.raises(UserError, match=r"would replace final\.tex"):
         write_export(study(), tmp_path)
     assert read(tmp_path) == {"final.tex": b"my paper"}
 
-    write_export(summary(brief("a", [1.0]), name="sample two"), tmp_path / "other")
-    with pytest.raises(UserError, match="no export of this study wrote"):
-        write_export(study(), tmp_path / "other")
+
+def test_another_run_of_the_same_study_replaces_nothing(tmp_path):
+    out, first, second = tmp_path / "paper", *(save(study(), tmp_path / name) for name in "ab")
+    report(first, export=out)
+    before = read(out)
+    with pytest.raises(UserError, match=f"did not come from {second}"):
+        report(second, export=out)
+    assert read(out) == before
+
+
+def test_a_project_may_move_and_git_change_its_line_endings_but_an_edit_is_kept(tmp_path):
+    (tmp_path / "old").mkdir()
+    report(save(study(), tmp_path / "old/run"), export=tmp_path / "old/paper")
+    home = (tmp_path / "old").rename(tmp_path / "new")
+    table = home / "paper/final.tex"
+    table.write_bytes(table.read_bytes().replace(b"\n", b"\r\n"))
+    report(home / "run", export=home / "paper")
+    table.write_text(edited := table.read_text().replace("control", "Baseline"))
+    with pytest.raises(UserError, match=r"would replace final\.tex in"):
+        report(home / "run", export=home / "paper")
+    assert table.read_text() == edited
 
 
 @pytest.mark.parametrize(("path", "cause"), [("file", "it is a file"), ("file/below", "Not a dir")])

@@ -158,6 +158,18 @@ def test_terminal_shows_clean_and_corrupted_data_side_by_side():
     assert "depends on the network" in text
 
 
+def test_peak_memory_and_the_step_guard_s_counts_are_on_the_page_and_in_the_terminal():
+    guarded = arm("new", [80.0, 81.0], peak_memory=100 * 2**20)
+    for one in guarded:
+        one.history[-1]["step_guard"] = {"steps": 600, "skipped": 3, "dropped_targets": 7}
+    study = summary(arm("control", [80.0, 82.0], peak_memory=400 * 2**20), guarded)
+    for text in Page(study).text, " ".join(printed(study).split()):
+        assert "400.0 MiB" in text
+        assert "100.0 MiB (0.25×)" in text
+        assert "new 1,200 0 6 14" in text
+    assert "Peak memory" not in printed(summary(arm("stored before it was measured", [80.0])))
+
+
 def test_a_curve_of_surviving_seeds_says_so():
     study = summary(arm("control", [80.0, 81.0]), arm("new", [90.0, "diverged"]))
     (panel,) = figures.panels(study.groups[0])

@@ -20,6 +20,7 @@ def test_a_trial_has_the_documented_fields():
         folder="f",
         backend="numba",
         weights_sha256="ab12",
+        peak_memory=2**20,
         metrics={"train_loss": 0.5, "val_loss": float("inf"), "top1": 84.0, "top5": 99.5},
     )
     stored = as_json(summary([finished]))
@@ -33,6 +34,7 @@ def test_a_trial_has_the_documented_fields():
             "backend": "numba",
             "weights_sha256": "ab12",
             "metrics": {"train_loss": 0.5, "val_loss": None, "top1": 84.0, "top5": 99.5},
+            "peak_memory": 2**20,
             "folder": "f",
             "error": None,
         }

@@ -10,7 +10,7 @@ from scipy.special import nctdtr, stdtrit
 
 CONFIDENCE = 0.95
 POWER = 0.8  # the chance of a verdict that `seeds_to_settle` aims for
-MOST_SEEDS = 1000  # past which it stops counting
+MAX_SEEDS = 1000  # past which it stops counting
 
 Curve = Sequence[tuple[int, float]]  # (step, loss)
 
@@ -26,6 +26,7 @@ class Difference:
 
     @property
     def holds_zero(self) -> bool:
+        """Whether there is an interval, and it includes zero."""
         return self.interval is not None and not self.sign
 
     @property
@@ -67,7 +68,7 @@ def seeds_to_settle(difference: Difference, comparisons: int = 1) -> int | None:
     """With how many seeds in all would the interval leave zero, with a chance of `POWER`?
 
     Takes the measured mean and spread for the true ones. None unless the interval holds zero, and
-    None if `MOST_SEEDS` would not do.
+    None if `MAX_SEEDS` would not do.
     """
     if not difference.holds_zero:
         return None
@@ -77,7 +78,7 @@ def seeds_to_settle(difference: Difference, comparisons: int = 1) -> int | None:
         missed = nctdtr(seeds - 1, effect * math.sqrt(seeds), _critical_t(seeds, comparisons))
         return not missed > 1 - POWER  # SciPy gives NaN for some chances that are all but zero
 
-    counts = range(difference.pairs + 1, MOST_SEEDS + 1)
+    counts = range(difference.pairs + 1, MAX_SEEDS + 1)
     place = bisect_left(counts, True, key=suffice)
     return counts[place] if place < len(counts) else None
 

@@ -1,7 +1,7 @@
 """Charts of the diagnostics that a study has switched on."""
 
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from matplotlib.axes import Axes
@@ -59,11 +59,8 @@ VIEWS = (
 )
 
 
-def diagnostic_charts(panels: list[Panel]) -> Iterator[LineChart | None]:
-    return (_chart(view, panel) for view in VIEWS for panel in panels)
-
-
-def _chart(view: View, panel: Panel) -> LineChart | None:
+def diagnostic_chart(view: View, panel: Panel) -> LineChart | None:
+    """Draw one view for the panel's arms; None if none of them has measured it."""
     lines = []
     for style, arm in panel.arms:
         points = []

@@ -1,14 +1,14 @@
 """Write a report's charts and tables as files for a paper."""
 
+import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from urllib.parse import quote
 
+from trimnorm.common.files import write_file
 from trimnorm.common.names import slug
-from trimnorm.common.tables import Table
 from trimnorm.common.words import count, listed
 from trimnorm.errors import UserError
 from trimnorm.report import printed
@@ -16,13 +16,14 @@ from trimnorm.report.latex import latex_table
 from trimnorm.report.markdown import markdown_table
 from trimnorm.study.reporting import verdict
 from trimnorm.study.reporting.comparison import POWER
-from trimnorm.study.reporting.contents import Contents, contents
+from trimnorm.study.reporting.contents import contents
 from trimnorm.study.reporting.results import Name, Summary
 from trimnorm.study.reporting.summary import file_name
-from trimnorm.study.store.folder import write_atomically
 
+# Each file names the run that wrote it and its own checksum, in a form that no format escapes.
+_STAMP = "Exported by trimnorm from run {run}, checksum {checksum}"
+_NO_CHECKSUM = "0" * 12
 _LONGEST_STEM = 120  # bytes; a file system takes 255, and the baseline's name may follow
-_TABLE_FORMATS = ("tex", "md")
 _MEANS = "mean ± standard deviation over the seeds that finished"
 _CAPTIONS = {
     "side-by-side": f"Each setting's {_MEANS}; better and worse are against {{baseline}}",
@@ -35,6 +36,7 @@ _CAPTIONS = {
     "paper": "Our figures beside the paper's",
     "paper-rankings": "Our order of the arms beside the paper's",
     "guard": "Shares of the training samples",
+    "step-guard": "Counts over all seeds",
     "filtered": "The share of each layer's input that was left out of its statistics",
     "settings": "The settings that applied",
     "troubled": "Trials that diverged or failed",
@@ -53,74 +55,101 @@ class Exported:
     outdated: list[str]  # from an earlier export, and no part of this one
 
 
-def write_export(summary: Summary, folder: Path) -> Exported:
-    """Replaces only what an export of this study wrote, and stops first at any other file."""
-    shown, mark = contents(summary), _mark(summary)
-    charts = [chart for kind in shown.charts.values() for chart in kind]
-    tables = list(_captioned(summary, shown))
-    files: dict[str, Callable[[], bytes]] = {}
+def write_export(summary: Summary, study_folder: Path, folder: Path) -> Exported:
+    """Write the report's charts and tables into `folder`.
 
-    def add(stem: str, writers: dict[str, Callable[[], bytes]]) -> list[str]:
-        named = {file_name(summary, f"{stem}.{suffix}"): write for suffix, write in writers.items()}
-        files.update(named)
-        return list(named)
+    A file is replaced only if it was exported from `study_folder`, and has not been edited since.
+    If any other is in the way, nothing is written.
+    """
+    # Relative, so that a project can move; hashed, so that no path ends up in a paper.
+    source = os.path.relpath(os.path.realpath(study_folder), os.path.realpath(folder))
+    run = _checksum(os.fsencode(source))
+    shown, stamp = contents(summary), _STAMP.format(run=run, checksum=_NO_CHECKSUM)
 
-    chart_files = [
-        add(stem, {form: partial(printed.printed, chart, form, mark) for form in printed.FORMATS})
-        for stem, chart in zip(_stems(chart.name for chart in charts), charts, strict=True)
+    all_charts = [chart for kind in shown.charts.values() for chart in kind]
+    charts = [
+        {f"{stem}.{form}": printed.printed(chart, form, stamp) for form in printed.FORMATS}
+        for stem, chart in zip(_stems(each.name for each in all_charts), all_charts, strict=True)
     ]
-    table_files = [
-        add(
-            stem,
-            {form: partial(_table_file, table, form, caption, mark) for form in _TABLE_FORMATS},
-        )
-        for stem, (_, table, caption) in zip(
-            _stems(name for name, *_ in tables), tables, strict=True
-        )
-    ]
-    _prepare(folder, list(files), mark)
-    for name, write in files.items():
-        write_atomically(folder / name, write())
-    outdated = [
-        path.name
-        for path in sorted(folder.iterdir())
-        if path.name not in files and _has_baseline(summary, path) and _is_marked(path, mark)
-    ]
-    return Exported(folder, chart_files, table_files, shown.abridged, outdated)
-
-
-def _has_baseline(summary: Summary, path: Path) -> bool:
-    if summary.against is None:
-        return "-against-" not in path.name
-    return path.name.endswith(file_name(summary, path.suffix))
-
-
-def _is_marked(path: Path, mark: str) -> bool:
-    exportable = path.suffix[1:] in (*printed.FORMATS, *_TABLE_FORMATS) and path.is_file()
-    return exportable and os.access(path, os.R_OK) and mark.encode() in path.read_bytes()
-
-
-def _captioned(summary: Summary, shown: Contents) -> Iterator[tuple[Name, Table, str]]:
     first, intervals = shown.groups[0], ""
     if len(summary.seeds) > 1:
         corrected = f", Bonferroni-corrected for {count(len(first.others), 'comparison')}"
-        intervals = f", with 95% intervals{corrected * (len(first.others) > 1)}"
+        intervals = f", with 95% intervals{corrected if len(first.others) > 1 else ''}"
         intervals += "; bold is better or worse"
-    for kind, named in shown.tables.items():
-        told = _CAPTIONS[kind].format(baseline=f"“{first.baseline.label}”", intervals=intervals)
-        for name, table in named:
-            sentences = f"{told}.", f"{table.title}." * bool(table.title), verdict.progress(summary)
-            yield (kind, *name), table, " ".join(filter(None, sentences))
+    named = [
+        ((kind, *name), table) for kind, pairs in shown.tables.items() for name, table in pairs
+    ]
+    tables = []
+    for stem, ((kind, *_), table) in zip(_stems(name for name, _ in named), named, strict=True):
+        subject = _CAPTIONS[kind].format(baseline=f"“{first.baseline.label}”", intervals=intervals)
+        sentences = f"{subject}.", table.title and f"{table.title}.", verdict.progress(summary)
+        caption = " ".join(filter(None, sentences))
+        tables.append(
+            {
+                f"{stem}.tex": f"% {stamp}\n{latex_table(table, [caption])}".encode(),
+                f"{stem}.md": f"<!-- {stamp} -->\n{markdown_table(table, caption)}".encode(),
+            }
+        )
+    files = {
+        file_name(name, summary.against): content
+        for forms in (*charts, *tables)
+        for name, content in forms.items()
+    }
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        present = [name for name in files if os.path.lexists(folder / name)]
+        in_the_way = [name for name in present if not _is_own(folder / name, run)]
+    except OSError as error:
+        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise UserError(
+            f"cannot export to {folder}: {cause}; give --export a folder that can be written"
+        ) from error
+    if in_the_way:
+        raise UserError(
+            f"the export would replace {listed(in_the_way, 4)} in {folder}, which did not come "
+            f"from {study_folder} or changed since; move what is in the way, or give --export "
+            "another folder"
+        )
+    for name, content in files.items():
+        signed = _STAMP.format(run=run, checksum=_checksum(content))
+        write_file(folder / name, content.replace(stamp.encode(), signed.encode(), 1))
+
+    ending = file_name(".", summary.against)  # as "-against-guard."
+    outdated = [
+        path.name
+        for path in sorted(folder.iterdir())
+        if path.name not in files
+        and (ending in path.name if summary.against else "-against-" not in path.name)
+        and _is_own(path, run)
+    ]
+    chart_names, table_names = (
+        [[file_name(name, summary.against) for name in forms] for forms in kind]
+        for kind in (charts, tables)
+    )
+    return Exported(folder, chart_names, table_names, shown.abridged, outdated)
 
 
-def _table_file(table: Table, suffix: str, caption: str, mark: str) -> bytes:
-    if suffix == "tex":
-        return f"% {mark}\n{latex_table(table, [caption])}".encode()
-    return f"<!-- {mark} -->\n{markdown_table(table, caption)}".encode()
+def _checksum(content: bytes) -> str:
+    # Git may change a text's line endings.
+    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[: len(_NO_CHECKSUM)]
+
+
+def _is_own(path: Path, run: str) -> bool:
+    """Whether an export of `run` wrote this file, and nobody has changed it since."""
+    exportable = path.suffix[1:] in (*printed.FORMATS, "tex", "md")
+    if not (exportable and path.is_file() and os.access(path, os.R_OK)):
+        return False
+    content = path.read_bytes()
+    stamp = re.search(_STAMP.format(run=run, checksum="([0-9a-f]{12})").encode(), content)
+    if stamp is None:
+        return False
+    unsigned = content[: stamp.start(1)] + _NO_CHECKSUM.encode() + content[stamp.end(1) :]
+    return _checksum(unsigned) == stamp[1].decode()
 
 
 def _stems(names: Iterable[Name]) -> Iterator[str]:
-    """Distinct, also on a file system that ignores case: a second of one name ends in -2."""
+    """File stems that differ even where case is ignored: a second of one name ends in -2."""
     taken = set()
     for name in names:
         first = "-".join(map(slug, name)).encode()[:_LONGEST_STEM].decode(errors="ignore")
@@ -130,26 +159,3 @@ def _stems(names: Iterable[Name]) -> Iterator[str]:
             stem = f"{first}-{number}"
         taken.add(stem.casefold())
         yield stem
-
-
-def _mark(summary: Summary) -> str:
-    """By which a later export knows its own files. No format of them needs any of it escaped."""
-    study = quote(slug(summary.study.name))
-    return f"Exported by trimnorm from {study}, and replaced by its next export"
-
-
-def _prepare(folder: Path, names: list[str], mark: str) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        paths = (folder / name for name in names if os.path.lexists(folder / name))
-        others = [path.name for path in paths if not _is_marked(path, mark)]
-    except OSError as error:
-        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise UserError(
-            f"cannot export to {folder}: {cause}; give --export a folder that can be written"
-        ) from error
-    if others:
-        raise UserError(
-            f"the export would replace {listed(others, 4)} in {folder}, which no export of this "
-            "study wrote; move what is in the way, or give --export another folder"
-        )

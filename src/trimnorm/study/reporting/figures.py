@@ -4,7 +4,6 @@ import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
@@ -17,6 +16,8 @@ from trimnorm.study.reporting.results import Arm, Group, Item, Name, Summary
 from trimnorm.study.schema import write_settings, write_value
 from trimnorm.study.store.records import Json, TrialRecord
 from trimnorm.tasks.metrics import TRAIN_LOSS, Metric
+
+Setting = bool | int | float | str | list | dict  # a value in a study file
 
 _LINES = 10  # in one chart, the baseline included
 _ROWS = 20  # in one chart of differences
@@ -48,7 +49,7 @@ class Variation:
     key: str
     title: str
     name: Name
-    values: list[Any]
+    values: list[Setting]
     series: list[Series]
 
 
@@ -67,15 +68,20 @@ def panels(group: Group) -> Iterator[Panel]:
 
 
 def curves(summary: Summary, panel: Panel, metric: Metric) -> LineChart | None:
+    """Chart a metric over training; None if no arm has measured it yet."""
     clock = "step" if summary.task.by_step else "epoch"
     lines, ceiling = [], 0.0
     for style, arm in panel.arms:
         trials = arm.finished or arm.trials
         points = [point for trial in trials for point in _points(trial, metric, clock)]
         if points:
-            lines.append(band_through(_label(arm), points, style))
+            diverged = len(arm.with_status("diverged"))
             if arm.finished:
+                label = f"{arm.label} ({diverged} diverged)" if diverged else arm.label
                 ceiling = max(ceiling, *(value for _, value in points))
+            else:
+                label = f"{arm.label} ({'diverged' if diverged else 'unfinished'})"
+            lines.append(band_through(label, points, style))
     if not lines:
         return None
     end = max(line.x[-1] for line in lines)
@@ -92,6 +98,7 @@ def curves(summary: Summary, panel: Panel, metric: Metric) -> LineChart | None:
 
 
 def variations(summary: Summary) -> Iterator[Variation]:
+    """Yield each list of the study, once for every value of the other lists: the arms' first."""
     for group in summary.groups:
         for key in dict.fromkeys(key for arm in group.arms for key in arm.first.varied):
             yield from _arm_variations(group, key)
@@ -100,8 +107,10 @@ def variations(summary: Summary) -> Iterator[Variation]:
 
 
 def against_value(variation: Variation, metric: Metric) -> LineChart | None:
-    numeric = all(results.is_number(value) for value in variation.values)
-    places = variation.values if numeric else list(range(len(variation.values)))
+    """Chart a final metric against the values of one list; None if no arm has a result."""
+    numbers = [value for value in variation.values if results.is_number(value)]
+    numeric = len(numbers) == len(variation.values)
+    places: Sequence[float] = numbers if numeric else range(len(variation.values))
     order = sorted(range(len(places)), key=places.__getitem__)
     lines = []
     for series in variation.series:
@@ -118,23 +127,23 @@ def against_value(variation: Variation, metric: Metric) -> LineChart | None:
         ticks = order[:: math.ceil(len(order) / 10)]
         names = [charts.shorten(write_value(variation.values[index])) for index in ticks]
         crowded = len(names) * max(map(len, names)) > 30
-        slant: dict[str, Any] = {"rotation": 35, "ha": "right"} if crowded else {}
-        axes.set_xticks([places[index] for index in ticks], names, **slant)
+        rotation, alignment = (35, "right") if crowded else (0, "center")
+        axes.set_xticks([places[index] for index in ticks], names, rotation=rotation, ha=alignment)
 
     name = "swept", metric.key, "by", variation.key, *variation.name
     return line_chart(name, variation.title, lines, metric, variation.key, x_axis)
 
 
 def intervals(summary: Summary, group: Group) -> Iterator[IntervalChart]:
-    """Each arm's difference from the baseline: its seeds, their mean, and the interval."""
+    """Chart each arm's difference from the baseline: its seeds, their mean, and the interval."""
     metric, baseline = summary.deciding, group.baseline.values(summary.deciding)
     rows = []
     for arm in group.others if len(summary.seeds) > 1 else ():
         if difference := group.difference(arm, metric):
             values = arm.values(metric)
             seeds = [values[seed] - baseline[seed] for seed in values if seed in baseline]
-            style, mishap = group.arms.index(arm), arm.mishap(metric)
-            label = f"{arm.label} ({mishap})" if mishap else arm.label
+            style, lost = group.arms.index(arm), arm.describe_lost(metric)
+            label = f"{arm.label} ({lost})" if lost else arm.label
             rows.append(Interval(label, difference.mean, difference.interval, seeds, style))
     better = "right" if metric.higher_is_better else "left"
     axis = f"{metric.name} minus the {group.role}'s ({better} is better)"
@@ -144,12 +153,13 @@ def intervals(summary: Summary, group: Group) -> Iterator[IntervalChart]:
 
 
 def _pieces(items: list[Item], most: int) -> list[list[Item]]:
-    """As few as can be, and of about one size."""
+    """Cut into as few pieces of at most `most` items as can be, of about one size."""
     size = math.ceil(len(items) / math.ceil(len(items) / most)) if items else 1
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def _numbered(title: str, name: Name, parts: list[Item]) -> Iterator[tuple[str, Name, Item]]:
+    """Give each part of a split chart a title and a name of its own."""
     for number, part in enumerate(parts, 1):
         if len(parts) == 1:
             yield title, name, part
@@ -186,6 +196,7 @@ def _condition_variations(groups: Sequence[Group], key: str) -> Iterator[Variati
 
 
 def _split(variation: Variation) -> Iterator[Variation]:
+    """Spread many series over several charts, each with the baseline's, which is the first."""
     if len(variation.values) < 2:
         return
     first, *rest = variation.series
@@ -195,6 +206,7 @@ def _split(variation: Variation) -> Iterator[Variation]:
 
 
 def _points(trial: TrialRecord, metric: Metric, clock: str) -> list[tuple[float, float]]:
+    """A metric at each evaluation; or the training loss, averaged over blocks of steps."""
     if metric is not TRAIN_LOSS:
         lines = results.lines_of(trial, "eval")
         return [
@@ -215,13 +227,14 @@ def _points(trial: TrialRecord, metric: Metric, clock: str) -> list[tuple[float,
 
 
 def band(label: str, x: Sequence[float], seeds: Sequence[list[float]], style: int) -> Line:
+    """Return the line of the seeds' means at each x, in a band from their lowest to highest."""
     filled = [values or [math.nan] for values in seeds]
     means = [statistics.fmean(values) for values in filled]
     return Line(label, x, means, list(map(min, filled)), list(map(max, filled)), style)
 
 
 def band_through(label: str, points: list[tuple[float, float]], style: int) -> Line:
-    """From every seed's points."""
+    """Return the `band` through the (x, y) points of all seeds."""
     seeds: dict[float, list[float]] = {}
     for x, y in sorted(points, key=lambda point: point[0]):
         seeds.setdefault(x, []).append(y)
@@ -244,6 +257,7 @@ def line_chart(
     x_title: str,
     x_axis: Callable[[Axes], None],
 ) -> LineChart:
+    """Put lines in a chart, on a logarithmic scale if they span over a factor of ten."""
     ends = [
         y for line in lines for y in (*(line.low or ()), *(line.high or ())) if results.is_number(y)
     ]
@@ -252,15 +266,8 @@ def line_chart(
     return LineChart(name, title, lines, metric.title, x_title, x_axis, log)
 
 
-def _label(arm: Arm) -> str:
-    diverged = len(arm.having("diverged"))
-    if arm.finished:
-        return f"{arm.label} ({diverged} diverged)" if diverged else arm.label
-    return f"{arm.label} ({'diverged' if diverged else 'unfinished'})"
-
-
 def label_without(arm: Arm, key: str) -> str:
-    """What the points of one line share, when it is drawn over that key."""
+    """Return an arm's label without one key, for a line that is drawn over that key."""
     return f"{arm.first.arm} {write_settings(_without(arm.first.varied, key))}".strip()
 
 

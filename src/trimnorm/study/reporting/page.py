@@ -11,13 +11,17 @@ from trimnorm.study.reporting.results import Summary
 
 
 def render_report(summary: Summary) -> str:
+    """Return the whole page, which loads nothing from outside itself."""
     study, shown = summary.study, contents(summary)
     first = shown.groups[0]
+    factors = [count(len(first.arms), "arm"), count(len(summary.seeds), "seed")]
+    if len(summary.groups) > 1:
+        factors.insert(1, count(len(summary.groups), "setting"))
     return render_page(
         Path(__file__).with_name("templates") / "study.html",
         title=study.name,
         description=study.description,
-        size=describe_size(summary),
+        size=f"{' × '.join(factors)} = {count(len(study.trials), 'trial')}",
         progress=verdict.progress(summary),
         abridged=shown.abridged,
         verdicts=[(group.title, verdict.findings(summary, group)) for group in shown.groups],
@@ -30,14 +34,8 @@ def render_report(summary: Summary) -> str:
         power=f"{POWER:.0%}",
         one_seed=len(summary.seeds) == 1,
         corrupted=any(trial.config.data.corrupt_fraction for trial in study.trials),
+        memory=any(trial.peak_memory for trial in study.trials),
         paper=study.paper,
         charts=shown.charts,
         tables={kind: [table for _, table in named] for kind, named in shown.tables.items()},
     )
-
-
-def describe_size(summary: Summary) -> str:
-    factors = [count(len(summary.groups[0].arms), "arm"), count(len(summary.seeds), "seed")]
-    if len(summary.groups) > 1:
-        factors.insert(1, count(len(summary.groups), "setting"))
-    return f"{' × '.join(factors)} = {count(len(summary.study.trials), 'trial')}"

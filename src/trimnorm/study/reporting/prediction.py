@@ -37,6 +37,7 @@ class Rounded:
 
 
 def rounded_arms(group: Group) -> list[Rounded]:
+    """Return the arms that round a standardised value, so that its distribution is known."""
     found = []
     for arm in group.arms:
         train, norm = arm.first.config.train, arm.first.config.norm
@@ -48,6 +49,7 @@ def rounded_arms(group: Group) -> list[Rounded]:
 
 
 def beside_results(summary: Summary, group: Group) -> Table:
+    """Tabulate each rounding arm's predicted signal-to-noise ratio beside its result."""
     metric = summary.deciding
     rows = []
     for alike in gather(rounded_arms(group), lambda rounded: rounded.format):
@@ -55,7 +57,7 @@ def beside_results(summary: Summary, group: Group) -> Table:
         for rounded in alike:
             best = len(alike) > 1 and rounded.snr >= best_snr - 1
             values = rounded.arm.values(metric).values()
-            diverged = len(rounded.arm.having("diverged"))
+            diverged = len(rounded.arm.with_status("diverged"))
             cells = [rounded.arm.label, rounded.format, f"{rounded.mean:g}", f"{rounded.std:g}"]
             predicted = Cell(SNR.write(rounded.snr), "best" * best)
             measured = Cell(
@@ -67,7 +69,7 @@ def beside_results(summary: Summary, group: Group) -> Table:
 
 
 def paired_charts(summary: Summary, group: Group) -> Iterator[LineChart]:
-    """The prediction and the result over the same σ, for each format that was tried at several."""
+    """Chart the prediction and the result over σ, for each format that was tried at several."""
     metric = summary.deciding
     measured = [rounded for rounded in rounded_arms(group) if rounded.arm.values(metric)]
     for alike in gather(measured, lambda rounded: (rounded.format, rounded.mean)):

@@ -14,6 +14,7 @@ from trimnorm.tasks.metrics import Metric
 
 
 def rankings(summary: Summary, group: Group) -> Table:
+    """Tabulate the arms from best to worst in each metric."""
     headings = [Cell(metric.heading) for metric in summary.metrics]
     columns = [_ranked(group, group.arms, metric) for metric in summary.metrics]
     return _places(group.title, headings, columns)
@@ -26,13 +27,18 @@ def rankings_beside_the_paper(summary: Summary, group: Group) -> Iterator[Table]
         metric = metrics.get(ranking["metric"])
         arms = [arm for entry in ranking["order"] for arm in _matching(group, entry)]
         if metric and arms:
-            theirs = [Cell(_name(group, entry)) for entry in ranking["order"]]
+            theirs = []
+            for entry in ranking["order"]:
+                ours = _matching(group, entry)
+                written = f"{entry['arm']} {write_settings(entry.get('settings', {}))}".strip()
+                theirs.append(Cell(ours[0].label if len(ours) == 1 else written))
             title = caption(f"Ranking by {metric.name}", group.title)
             headings = [Cell("Ours"), Cell("The paper's", "shaded")]
             yield _places(title, headings, [_ranked(group, arms, metric), theirs])
 
 
 def figures_beside_the_paper(summary: Summary, group: Group) -> Table:
+    """Tabulate the paper's figures beside ours for the same arms and steps."""
     figures = (summary.study.paper or {}).get("figures", [])
     metrics = [
         metric
@@ -84,22 +90,16 @@ def _ranked(group: Group, candidates: list[Arm], metric: Metric) -> list[Cell]:
         gap = group.difference(arm, metric, minus=arms[0])
         behind = not stable(arm) or (gap is not None and gap.sign == -metric.direction)
         mark = "" if arm is arms[0] or behind else "≈ "
-        cause = "diverged" if arm.having("diverged") else "not finite"
-        cells.append(Cell(mark + arm.label + f" (some {cause})" * bool(arm.lost(metric))))
+        cause = "diverged" if arm.with_status("diverged") else "not finite"
+        cells.append(Cell(mark + arm.label + f" (some {cause})" * bool(arm.lost_seeds(metric))))
     return cells
 
 
 def _matching(group: Group, entry: Json) -> list[Arm]:
+    """The arms that an entry of the study's [paper] table names."""
     settings = entry.get("settings", {})
     return [
         arm
         for arm in group.arms
         if arm.first.arm == entry["arm"] and settings.items() <= arm.first.settings.items()
     ]
-
-
-def _name(group: Group, entry: Json) -> str:
-    arms = _matching(group, entry)
-    if len(arms) == 1:
-        return arms[0].label
-    return f"{entry['arm']} {write_settings(entry.get('settings', {}))}".strip()

@@ -5,17 +5,15 @@ import shlex
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeGuard, TypeVar
+from typing import TypeGuard, TypeVar
 
 from trimnorm.common.names import composed
 from trimnorm.common.tables import printable
 from trimnorm.errors import UserError
 from trimnorm.study.reporting.comparison import (
-    Curve,
     Difference,
     paired_difference,
     seeds_to_settle,
-    steps_to_reach,
 )
 from trimnorm.study.schema import write_settings, write_value
 from trimnorm.study.store.records import Json, StudyRecord, TrialRecord
@@ -42,9 +40,9 @@ class Arm:
 
     @cached_property
     def finished(self) -> list[TrialRecord]:
-        return self.having("finished")
+        return self.with_status("finished")
 
-    def having(self, *statuses: str) -> list[TrialRecord]:
+    def with_status(self, *statuses: str) -> list[TrialRecord]:
         return [trial for trial in self.trials if trial.status in statuses]
 
     def values(self, metric: Metric) -> dict[int, float]:
@@ -52,16 +50,21 @@ class Arm:
         finals = {trial.seed: trial.metrics.get(metric.key) for trial in self.finished}
         return {seed: value for seed, value in finals.items() if is_number(value)}
 
-    def lost(self, metric: Metric) -> set[int]:
+    def lost_seeds(self, metric: Metric) -> set[int]:
         """The seeds that diverged, or that finished with a value that is not finite."""
-        ran = {trial.seed for trial in self.having("finished", "diverged")}
+        ran = {trial.seed for trial in self.with_status("finished", "diverged")}
         return ran - self.values(metric).keys()
 
-    def mishap(self, metric: Metric) -> str:
-        """Such as "1 diverged"; empty if no seed was lost."""
-        lost, diverged = len(self.lost(metric)), len(self.having("diverged"))
+    def describe_lost(self, metric: Metric) -> str:
+        """Say what became of the lost seeds, as "1 diverged"; empty if no seed was lost."""
+        lost, diverged = len(self.lost_seeds(metric)), len(self.with_status("diverged"))
         counts = {"diverged": diverged, "not finite": lost - diverged}
         return ", ".join(f"{seeds} {cause}" for cause, seeds in counts.items() if seeds)
+
+    @property
+    def peak_memory(self) -> int | None:
+        """The most bytes that a training step of any seed held, where that was recorded."""
+        return max((trial.peak_memory for trial in self.trials if trial.peak_memory), default=None)
 
     def values_at(self, metric: Metric, step: int) -> list[float]:
         """The values at one evaluation, of every trial that got that far."""
@@ -101,7 +104,7 @@ class Group:
 
     @property
     def title(self) -> str:
-        """Empty for a study without lists."""
+        """The values of the lists; empty for a study without any."""
         settings = write_settings(self.condition)
         if "corrupt_fraction" not in self.condition:
             return settings
@@ -119,15 +122,11 @@ class Group:
         difference = self.difference(arm, metric)
         return seeds_to_settle(difference, len(self.others)) if difference else None
 
-    def steps_to_baseline(self, arm: Arm) -> list[int | None]:
-        """For each seed that both finished, the steps to the baseline's final training loss."""
-        targets = {trial.seed: _losses(trial) for trial in self.baseline.finished}
-        paired = (trial for trial in arm.finished if targets.get(trial.seed))
-        return [steps_to_reach(_losses(trial), targets[trial.seed]) for trial in paired]
-
 
 @dataclass(frozen=True)
 class Summary:
+    """A study's trials, grouped for comparison, and the metrics that they are compared in."""
+
     study: StudyRecord
     against: str | None = None  # as in `Group`
 
@@ -166,11 +165,12 @@ class Summary:
 
     @cached_property
     def reported(self) -> list[Metric]:
+        """The metrics that the summaries have a column for."""
         return [*self.task.reported(), *self.study.own_metrics]
 
     @cached_property
     def metrics(self) -> list[Metric]:
-        """Those with a value, or asked for; a regression has no top-1, a detector no loss.
+        """The metrics that have a value or were asked for; a regression has no top-1.
 
         That of `judge_by` leads, so that it stays in the first part of a wide table.
         """
@@ -183,6 +183,7 @@ class Summary:
 
     @cached_property
     def deciding(self) -> Metric:
+        """The one metric that the verdict rests on."""
         chosen = (metric for metric in self.metrics if metric.key == self.study.judge_by)
         candidates = *chosen, *self.task.deciding, VAL_LOSS, TRAIN_LOSS, *self.metrics
         return next(metric for metric in candidates if metric in self.metrics)
@@ -196,22 +197,21 @@ def gather(items: Iterable[Item], key: Callable[[Item], object]) -> list[list[It
     return list(groups.values())
 
 
-def is_number(value: Any) -> TypeGuard[float]:
+def is_number(value: object) -> TypeGuard[float]:
+    """Whether a stored value is a finite number."""
     return isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
 
 
 def caption(*parts: str) -> str:
+    """Join the parts of a title that are not empty."""
     return " · ".join(filter(None, parts))
 
 
 def name_of(settings: Json) -> Name:
+    """Return the words that put these settings into a file's name."""
     return tuple(word for key, value in settings.items() for word in (key, write_value(value)))
 
 
 def lines_of(trial: TrialRecord, kind: str) -> list[Json]:
+    """Return a trial's "train", "eval" or "diagnostics" lines of metrics.jsonl."""
     return [line for line in trial.history if line.get("kind") == kind]
-
-
-def _losses(trial: TrialRecord) -> Curve:
-    lines = lines_of(trial, "train")
-    return [(line["step"], line["loss"]) for line in lines if is_number(line["loss"])]

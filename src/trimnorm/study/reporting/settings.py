@@ -15,14 +15,19 @@ Values = dict[str, list[str]]  # all that each key took
 
 _OFF = {
     key.name: "false" for table in TABLES.values() for key in fields(table) if key.default is False
-} | {"corrupt_fraction": "0", "clip_norm": "0", "activation_format": UNROUNDED}
+} | {"corrupt_fraction": "0", "clip_norm": "0", "compress": "0", "activation_format": UNROUNDED}
 
 
 def setup(summary: Summary) -> Table:
-    """What the arms share, then what sets each apart."""
+    """Tabulate what the arms share, then what sets each apart."""
     trials = summary.study.trials
     arms = {alike[0].arm: alike for alike in gather(trials, lambda trial: trial.arm)}
-    own = {arm: _values(_norm(trial) for trial in alike) for arm, alike in arms.items()}
+    own = {}
+    for arm, alike in arms.items():
+        norms = [trial.config.norm for trial in alike]
+        own[arm] = _values(
+            {k: getattr(n, k) for k in ("norm", *norm_of(n.norm).keys)} for n in norms
+        )
     parts: list[tuple[str, Values]] = []
     for name in SHARED:
         tables = {arm: _values(_applied(t, name) for t in alike) for arm, alike in arms.items()}
@@ -37,7 +42,10 @@ def setup(summary: Summary) -> Table:
         parts.append((f"[metrics.{name}]", _values([vars(metric)])))
     parts.append(("Verdict", _values([{"judge_by": summary.study.judge_by}])))
     parts.append(("Ran on", _values(t.environment | {"backend": t.backend} for t in trials)))
-    rows = [[Cell(name), Cell(text)] for name, values in parts if (text := _write(values))]
+    rows = []
+    for name, values in parts:  # less what is switched off throughout
+        if on := {key: " | ".join(seen) for key, seen in values.items() if seen != [_OFF.get(key)]}:
+            rows.append([Cell(name), Cell(write_settings(on))])
     rows.append([Cell("Seeds"), Cell(", ".join(map(str, summary.seeds)))])
     return Table("", [Cell("Part"), Cell("Settings")], rows)
 
@@ -64,11 +72,6 @@ def _applied(trial: TrialRecord, table: str) -> Json:
     return {key: value for key, value in values.items() if applies.get(key, True)}
 
 
-def _norm(trial: TrialRecord) -> Json:
-    norm = trial.config.norm
-    return {key: getattr(norm, key) for key in ("norm", *norm_of(norm.norm).keys)}
-
-
 def _values(tables: Iterable[Json]) -> Values:
     seen: dict[str, dict[str, None]] = {}
     for table in tables:
@@ -76,9 +79,3 @@ def _values(tables: Iterable[Json]) -> Values:
             if item not in (None, []):
                 seen.setdefault(name, {})[write_value(item)] = None
     return {key: list(values) for key, values in seen.items()}
-
-
-def _write(values: Values) -> str:
-    """Leaves out what is switched off throughout, as it is by default."""
-    on = {key: seen for key, seen in values.items() if seen != [_OFF.get(key)]}
-    return write_settings({key: " | ".join(seen) for key, seen in on.items()})

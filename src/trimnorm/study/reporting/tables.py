@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from trimnorm.common.tables import MISSING, Cell, Table, numeric
 from trimnorm.common.words import count
+from trimnorm.study.reporting.comparison import steps_to_reach
 from trimnorm.study.reporting.results import Arm, Group, Summary, is_number, lines_of
 from trimnorm.study.reporting.verdict import Outcome, judge, seeds_wanted, tag, write_difference
 from trimnorm.study.schema import write_settings
@@ -17,41 +18,66 @@ _STATUS_TONES = {"finished": "good", "diverged": "warn", "failed": "bad"}
 
 
 def side_by_side(summary: Summary, groups: Sequence[Group]) -> Table:
-    """The deciding metric of every arm, with a column for each group."""
+    """Tabulate the deciding metric of every arm, with a column for each group."""
     metric = summary.deciding
-    columns = [[_coloured_mean(group, arm, metric) for arm in group.arms] for group in groups]
-    names = [Cell(arm.label) for arm in groups[0].arms]
+    rows = [[Cell(arm.label)] for arm in groups[0].arms]
+    for group in groups:
+        for row, arm in zip(rows, group.arms, strict=True):
+            mean, outcome = (
+                metric.write_mean(arm.values(metric).values()),
+                judge(group, arm, metric),
+            )
+            if lost := arm.describe_lost(metric):
+                row.append(Cell(f"({lost}) {mean}", "warn"))
+            elif emphasis := _emphasis(outcome):
+                row.append(Cell(f"({outcome.value}) {mean}", emphasis))
+            else:
+                row.append(Cell(mean))
     headings = [Cell("Arm"), *(numeric(group.title) for group in groups)]
-    rows = [list(row) for row in zip(names, *columns, strict=True)]
     return Table(f"{metric.title}, side by side", headings, rows)
 
 
-def final_figures(group: Group, metrics: Sequence[Metric]) -> Table:
+def final_figures(group: Group, metrics: Sequence[Metric], *, memory: bool = False) -> Table:
+    """Tabulate each arm's mean and deviation; with `memory`, its peak too, where one is known."""
+    memory = memory and any(arm.peak_memory for arm in group.arms)
     headings = [Cell("Arm"), numeric("Seeds"), *(numeric(metric.title) for metric in metrics)]
-    rows = [
-        [Cell(arm.label), _seeds(arm), *(_mean(arm, metric) for metric in metrics)]
-        for arm in group.arms
-    ]
-    return Table(group.title, headings, rows)
+    rows = []
+    for arm in group.arms:
+        finished, planned = len(arm.finished), len(arm.trials)
+        seeds = (
+            Cell(str(planned)) if finished == planned else Cell(f"{finished} of {planned}", "warn")
+        )
+        row = [Cell(arm.label), seeds]
+        for metric in metrics:
+            values = arm.values(metric).values()
+            detail = f"({finished - len(values)} not finite)" if 0 < len(values) < finished else ""
+            row.append(Cell(metric.write_mean(values), detail=detail))
+        if memory:
+            peak, usual = arm.peak_memory, group.baseline.peak_memory
+            ratio = f"{peak / usual:.2f}" if peak and usual else "1.00"
+            row.append(Cell(_bytes(peak), detail="" if ratio == "1.00" else f"({ratio}×)"))
+        rows.append(row)
+    return Table(group.title, [*headings, numeric("Peak memory")] if memory else headings, rows)
 
 
 def differences(summary: Summary, group: Group) -> Table:
+    """Tabulate each arm's verdict, and its difference from the baseline in every metric."""
     metrics = _deciding_first(summary)
     headings = [Cell("Arm"), Cell("Verdict"), *(numeric(metric.title) for metric in metrics)]
     headings.append(numeric(f"Steps to the {group.role}'s final loss"))
-    blanks = [Cell("")] * len(metrics)
-    baseline = [Cell(group.baseline.label), Cell(f"the {group.role}", "muted"), *blanks]
-    rows = [[*baseline, _steps(group, group.baseline)]]
+    empty = [Cell("")] * len(metrics)
+    baseline = [Cell(group.baseline.label), Cell(f"the {group.role}", "muted"), *empty]
+    rows = [[*baseline, _steps_to_baseline(group, group.baseline)]]
     for arm in group.others:
         outcome = judge(group, arm, summary.deciding)
         figures = [difference_cell(group, arm, metric) for metric in metrics]
         verdict = Cell(tag(outcome, [arm]), tag=outcome.tone)
-        rows.append([Cell(arm.label), verdict, *figures, _steps(group, arm)])
+        rows.append([Cell(arm.label), verdict, *figures, _steps_to_baseline(group, arm)])
     return Table(group.title, headings, rows)
 
 
 def seeds_to_settle(summary: Summary, group: Group) -> Table:
-    """For each interval that holds zero."""
+    """Tabulate the seeds that would settle each interval that holds zero."""
     metrics = _deciding_first(summary)
     wanted = {arm: [seeds_wanted(group, arm, metric) for metric in metrics] for arm in group.others}
     rows = [
@@ -67,6 +93,7 @@ def seeds_to_settle(summary: Summary, group: Group) -> Table:
 
 
 def difference_cell(group: Group, arm: Arm, metric: Metric) -> Cell:
+    """Return the arm minus the baseline with its interval, in bold where that is settled."""
     difference = group.difference(arm, metric)
     if difference is None:
         return Cell(MISSING)
@@ -76,7 +103,7 @@ def difference_cell(group: Group, arm: Arm, metric: Metric) -> Cell:
 
 
 def by_step(summary: Summary, group: Group) -> Table:
-    """The metrics at each evaluation: early results beside final ones."""
+    """Tabulate the metrics at up to 12 evaluations, the last among them."""
     losses = TRAIN_LOSS, VAL_LOSS
     metrics = [m for m in summary.metrics if m not in losses or not summary.deciding.percent]
     trials = [trial for arm in group.arms for trial in arm.trials]
@@ -91,8 +118,17 @@ def by_step(summary: Summary, group: Group) -> Table:
 
 
 def filtered_shares(group: Group) -> Table:
-    """The share of each layer's input that was left out of its statistics."""
-    arms = [(arm, shares) for arm in group.arms if (shares := _shares(arm))]
+    """Tabulate the share of each layer's input that was left out of its statistics."""
+    arms = []
+    for arm in group.arms:
+        by_layer: dict[str, list[float]] = {}
+        for trial in arm.finished or arm.trials:
+            for last in lines_of(trial, "eval")[-1:]:
+                for layer, share in (last.get("filtered") or {}).items():
+                    if is_number(share):
+                        by_layer.setdefault(layer, []).append(share)
+        if by_layer:
+            arms.append((arm, {name: statistics.fmean(seen) for name, seen in by_layer.items()}))
     layers = dict.fromkeys(layer for _, shares in arms for layer in shares)
     largest = max((max(*shares.values(), _gaussian(arm) or 0) for arm, shares in arms), default=0)
 
@@ -108,27 +144,36 @@ def filtered_shares(group: Group) -> Table:
 
 
 def guard_catches(groups: Sequence[Group]) -> Table:
-    """The share of the training samples that each arm's guard changed, and why."""
+    """Tabulate the share of the training samples that each arm's guard changed, and why."""
     reasons = {"flagged": "Caught", "too_large": "Too large", "not_finite": "Not finite"}
     rows = []
-    for group in groups:
-        for arm in group.arms:
-            lines = (line for trial in arm.trials for line in lines_of(trial, "eval"))
-            counts: Counter[str] = sum((Counter(line.get("guarded")) for line in lines), Counter())
-            if counts["samples"]:
-                planted = arm.first.config.data.corrupt_fraction
-                shares = planted, *(counts[reason] / counts["samples"] for reason in reasons)
-                rows.append(
-                    [Cell(trial_name(arm.first)), *(Cell(_percentage(s, 2)) for s in shares)]
-                )
+    for arm in (arm for group in groups for arm in group.arms):
+        if (counts := _totals(arm, "guarded"))["samples"]:
+            planted = arm.first.config.data.corrupt_fraction
+            shares = planted, *(counts[reason] / counts["samples"] for reason in reasons)
+            rows.append([Cell(trial_name(arm.first)), *(Cell(_percentage(s, 2)) for s in shares)])
     headings = [Cell("Arm"), *map(numeric, ("Corrupted", *reasons.values()))]
     return Table("Training samples that the guard caught", headings, rows)
 
 
+def step_guard_actions(groups: Sequence[Group]) -> Table:
+    """Tabulate the steps that each arm's step guard clipped or skipped, and the rows it dropped."""
+    columns = {"steps": "Steps", "clipped": "Clipped", "skipped": "Skipped"}
+    columns["dropped_targets"] = "Rows left out"
+    rows = [
+        [Cell(trial_name(arm.first)), *(Cell(f"{counts[key]:,}") for key in columns)]
+        for group in groups
+        for arm in group.arms
+        if (counts := _totals(arm, "step_guard"))["steps"]
+    ]
+    return Table("What the step guard did", [Cell("Arm"), *map(numeric, columns.values())], rows)
+
+
 def trial_list(summary: Summary, trials: Sequence[TrialRecord]) -> Table:
-    metric = summary.deciding
+    """Tabulate single trials, each with its result, its peak memory and its folder."""
+    metric, memory = summary.deciding, any(trial.peak_memory for trial in trials)
     headings = [Cell("Trial"), numeric("Seed"), Cell("Status"), numeric("Steps")]
-    headings += [numeric(metric.title), Cell("Folder, and cause of failure")]
+    headings += [numeric(metric.title), *([numeric("Peak memory")] if memory else [])]
     rows = []
     for trial in trials:
         value = trial.metrics.get(metric.key)
@@ -140,13 +185,15 @@ def trial_list(summary: Summary, trials: Sequence[TrialRecord]) -> Table:
                 Cell(trial.status, tag=_STATUS_TONES.get(trial.status, "plain")),
                 Cell(steps),
                 Cell(metric.write(value) if is_number(value) else MISSING),
+                *([Cell(_bytes(trial.peak_memory))] if memory else []),
                 Cell(trial.folder, "long", trial.error or ""),
             ]
         )
-    return Table("", headings, rows)
+    return Table("", [*headings, Cell("Folder, and cause of failure")], rows)
 
 
 def trial_name(trial: TrialRecord) -> str:
+    """Return a trial's label, with its values of the study's lists."""
     return ", ".join(filter(None, (trial.label, write_settings(trial.condition))))
 
 
@@ -154,23 +201,21 @@ def _deciding_first(summary: Summary) -> list[Metric]:
     return sorted(summary.metrics, key=lambda metric: metric != summary.deciding)
 
 
-def _mean(arm: Arm, metric: Metric) -> Cell:
-    values = arm.values(metric).values()
-    left_out = len(arm.finished) - len(values) if values else 0
-    return Cell(metric.write_mean(values), detail=f"({left_out} not finite)" * bool(left_out))
+def _totals(arm: Arm, key: str) -> Counter[str]:
+    """Counts that every evaluation records under `key`, added up over the arm's trials."""
+    lines = (line for trial in arm.trials for line in lines_of(trial, "eval"))
+    return sum((Counter(line.get(key)) for line in lines), Counter())
 
 
-def _coloured_mean(group: Group, arm: Arm, metric: Metric) -> Cell:
-    text = _mean(arm, metric).text
-    outcome = judge(group, arm, metric)
-    if mishap := arm.mishap(metric):
-        return Cell(f"({mishap}) {text}", "warn")
-    emphasis = _emphasis(outcome)
-    return Cell(f"({outcome.value}) {text}" if emphasis else text, emphasis)
+def _bytes(size: int | None) -> str:
+    if not size:
+        return MISSING
+    power = 3 if size >= 1000 * 2**20 else 2 if size >= 1000 * 2**10 else 1
+    return f"{size / 1024**power:,.{2 if size < 10 * 1024**power else 1}f} {'KMG'[power - 1]}iB"
 
 
 def _percentage(share: float, decimals: int) -> str:
-    """A few in a million are not none."""
+    """A share that would round to zero shows as "<0.01%"."""
     least = 10**-decimals
     return f"<{least}%" if 0 < 100 * share < least / 2 else f"{share:.{decimals}%}"
 
@@ -179,13 +224,16 @@ def _emphasis(outcome: Outcome) -> str:
     return f"best {outcome.tone}" if outcome in (Outcome.BETTER, Outcome.WORSE) else ""
 
 
-def _seeds(arm: Arm) -> Cell:
-    finished, planned = len(arm.finished), len(arm.trials)
-    return Cell(str(planned)) if finished == planned else Cell(f"{finished} of {planned}", "warn")
+def _steps_to_baseline(group: Group, arm: Arm) -> Cell:
+    """The mean steps to the baseline's final training loss, over the seeds that both finished."""
 
+    def losses(trial: TrialRecord) -> list[tuple[int, float]]:
+        return [(x["step"], x["loss"]) for x in lines_of(trial, "train") if is_number(x["loss"])]
 
-def _steps(group: Group, arm: Arm) -> Cell:
-    steps = group.steps_to_baseline(arm)
+    targets = {trial.seed: losses(trial) for trial in group.baseline.finished}
+    steps = [
+        steps_to_reach(losses(t), targets[t.seed]) for t in arm.finished if targets.get(t.seed)
+    ]
     reached = [step for step in steps if step is not None]
     if not reached:
         return Cell("not reached" if steps else MISSING, "muted")
@@ -193,16 +241,6 @@ def _steps(group: Group, arm: Arm) -> Cell:
     if len(reached) < len(steps):
         return Cell(mean, detail=f"in {len(reached)} of {count(len(steps), 'seed')}")
     return Cell(mean)
-
-
-def _shares(arm: Arm) -> dict[str, float]:
-    by_layer: dict[str, list[float]] = {}
-    for trial in arm.finished or arm.trials:
-        for last in lines_of(trial, "eval")[-1:]:
-            for layer, share in (last.get("filtered") or {}).items():
-                if is_number(share):
-                    by_layer.setdefault(layer, []).append(share)
-    return {layer: statistics.fmean(shares) for layer, shares in by_layer.items()}
 
 
 def _gaussian(arm: Arm) -> float | None:

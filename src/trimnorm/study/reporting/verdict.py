@@ -7,8 +7,8 @@ from enum import Enum
 from functools import partial
 
 from trimnorm.common.words import count, listed
-from trimnorm.study.reporting.comparison import MOST_SEEDS, POWER, Difference
-from trimnorm.study.reporting.results import Arm, Group, Summary, gather
+from trimnorm.study.reporting.comparison import MAX_SEEDS, POWER, Difference
+from trimnorm.study.reporting.results import Arm, Group, Summary
 from trimnorm.study.store.records import ENDED
 from trimnorm.tasks.metrics import Metric
 
@@ -33,15 +33,18 @@ class Outcome(Enum):
 
 @dataclass(frozen=True)
 class Finding:
+    """A sentence of the verdict, with the outcome that colours it and the tag in front of it."""
+
     text: str
     outcome: Outcome | None = None
     tag: str = ""
 
 
 def judge(group: Group, arm: Arm, metric: Metric) -> Outcome:
+    """Decide how an arm stands against the baseline in one metric."""
     difference = group.difference(arm, metric)
     # Judging an arm by the seeds that it survived would flatter it.
-    if arm.lost(metric) - group.baseline.lost(metric):
+    if arm.lost_seeds(metric) - group.baseline.lost_seeds(metric):
         return Outcome.UNSTABLE
     if difference is None or difference.pairs < 2:
         return Outcome.TOO_FEW
@@ -53,29 +56,29 @@ def judge(group: Group, arm: Arm, metric: Metric) -> Outcome:
 
 
 def tag(outcome: Outcome, arms: list[Arm]) -> str:
-    """An arm that trained well has not diverged, whatever became of its metric."""
-    sound = outcome is Outcome.UNSTABLE and not any(arm.having("diverged") for arm in arms)
+    """Name an outcome. An arm that trained well has not diverged, whatever its metric is."""
+    sound = outcome is Outcome.UNSTABLE and not any(arm.with_status("diverged") for arm in arms)
     return "not finite" if sound else outcome.value
 
 
 def seeds_wanted(group: Group, arm: Arm, metric: Metric) -> str:
-    """Such as "about 12". Empty where more seeds are not what the verdict lacks."""
+    """Say how many seeds would settle a difference, as "about 12"; empty if seeds cannot."""
     difference = group.difference(arm, metric)
     if not (difference and difference.holds_zero) or judge(group, arm, metric) is Outcome.UNSTABLE:
         return ""
     if (seeds := group.seeds_to_settle(arm, metric)) is None:
-        return f"over {MOST_SEEDS:,}"
+        return f"over {MAX_SEEDS:,}"
     return f"about {seeds if seeds < 100 else math.ceil(seeds / 10) * 10:,}"
 
 
 def write_difference(difference: Difference, metric: Metric) -> str:
-    """Its mean, with the decimals of its interval."""
+    """Format a difference's mean, with the decimals of its interval."""
     widest = max(difference.interval or [0.0], key=abs)
     return metric.write(0.0 if difference.tied else difference.mean, "+", beside=widest)
 
 
 def obstacle(summary: Summary) -> str:
-    """Why this study can give no verdict, however it turns out; empty if it can."""
+    """Say why this study can give no verdict, however it turns out; empty if it can."""
     if not summary.groups[0].others:
         return "There is only one arm, so there is nothing to compare."
     if len(summary.seeds) == 1:
@@ -88,18 +91,28 @@ def obstacle(summary: Summary) -> str:
 
 
 def findings(summary: Summary, group: Group) -> list[Finding]:
-    """The verdict on one group."""
-    if not any(arm.having(*ENDED) for arm in group.arms):
+    """Give the verdict on one group, better arms first."""
+    if not any(arm.with_status(*ENDED) for arm in group.arms):
         return [Finding("No trial has ended yet.")]
-    metric = summary.deciding
-    if obstacle(summary):
-        return _divergence(group.arms, metric)
-    untold = [arm for arm in group.arms if judge(group, arm, metric) is not Outcome.UNSTABLE]
-    return _comparisons(group, metric) + _divergence(untold, metric)
+    metric, found, unmentioned = summary.deciding, [], group.arms
+    if not obstacle(summary):
+        outcomes = {arm: judge(group, arm, metric) for arm in group.arms}
+        for outcome in Outcome:
+            alike = [arm for arm in group.others if outcomes[arm] is outcome]
+            together = len(group.others) > _SENTENCES or outcome is Outcome.TOO_FEW
+            for subjects in [alike] if together and alike else [[arm] for arm in alike]:
+                text = _sentence(group, subjects, outcome, metric)
+                found.append(Finding(text, outcome, tag(outcome, subjects)))
+        unmentioned = [arm for arm in group.arms if outcomes[arm] is not Outcome.UNSTABLE]
+    if lost := [arm for arm in unmentioned if arm.lost_seeds(metric)]:
+        found.append(
+            Finding(_diverged(lost, metric), Outcome.UNSTABLE, tag(Outcome.UNSTABLE, lost))
+        )
+    return found
 
 
 def progress(summary: Summary) -> str:
-    """Empty if every trial finished."""
+    """Say how far the study has got; empty if every trial finished."""
     statuses = Counter(trial.status for trial in summary.study.trials)
     total = len(summary.study.trials)
     if statuses["finished"] == total:
@@ -118,7 +131,7 @@ def progress(summary: Summary) -> str:
 
 
 def caveat(summary: Summary) -> str:
-    """Empty where nothing was compared."""
+    """Say how to read the verdict; empty where nothing was compared."""
     pairs = [(group, arm) for group in summary.groups for arm in group.others]
     outcomes = {judge(group, arm, summary.deciding) for group, arm in pairs}
     if outcomes <= {Outcome.TOO_FEW, Outcome.UNSTABLE}:
@@ -134,31 +147,16 @@ def caveat(summary: Summary) -> str:
     return f"{text} ± is the standard deviation over seeds."
 
 
-def _comparisons(group: Group, metric: Metric) -> list[Finding]:
-    outcomes = {arm.label: judge(group, arm, metric) for arm in group.others}
-    order = list(Outcome)
-    arms = sorted(group.others, key=lambda arm: order.index(outcomes[arm.label]))
-    brief = len(arms) > _SENTENCES
-    told = []
-    for alike in gather(arms, lambda arm: outcomes[arm.label]):
-        outcome = outcomes[alike[0].label]
-        together = brief or outcome is Outcome.TOO_FEW
-        for subjects in [alike] if together else [[arm] for arm in alike]:
-            text = _sentence(group, subjects, outcome, metric)
-            told.append(Finding(text, outcome, tag(outcome, subjects)))
-    return told
-
-
 def _sentence(group: Group, arms: list[Arm], outcome: Outcome, metric: Metric) -> str:
     names, baseline = _list([_name(arm) for arm in arms]), _name(group.baseline)
     single = len(arms) == 1
     if outcome is Outcome.UNSTABLE:
         return _diverged(arms, metric)
     if outcome is Outcome.TOO_FEW:
-        if group.baseline.lost(metric) and all(
+        if group.baseline.lost_seeds(metric) and all(
             len(a.values(metric)) == len(a.trials) for a in arms
         ):
-            verb = "finished" if group.baseline.having("diverged") else "had a value"
+            verb = "finished" if group.baseline.with_status("diverged") else "had a value"
             return f"{names} {verb} with every seed, which {baseline} did not."
         undefined = len(group.baseline.values(metric)) < len(group.baseline.finished)
         needed = "with a value in both" if undefined else "that both have finished"
@@ -172,7 +170,8 @@ def _sentence(group: Group, arms: list[Arm], outcome: Outcome, metric: Metric) -
             return f"{claim}: {evidence}. {_outlook(group, arms[0], metric)}"
         return f"{claim}. {_outlooks(group, arms, metric)}"
     claim = f"{names} {'is' if single else 'are'} {outcome.value} than {baseline}"
-    widest = max(arms, key=lambda arm: _gap(group, arm, metric))
+    gaps = {arm: abs(found.mean) for arm in arms if (found := group.difference(arm, metric))}
+    widest = max(gaps, key=gaps.__getitem__)
     if not single:
         claim += f". The gap is widest for {_name(widest)}"
     return f"{claim}: {_evidence(group, widest, metric)}."
@@ -189,6 +188,7 @@ def _evidence(group: Group, arm: Arm, metric: Metric) -> str:
 
 
 def _outlook(group: Group, arm: Arm, metric: Metric) -> str:
+    """What more seeds could do for one undecided arm."""
     difference = group.difference(arm, metric)
     assert difference is not None
     if difference.interval is None:
@@ -200,7 +200,7 @@ def _outlook(group: Group, arm: Arm, metric: Metric) -> str:
 
 
 def _outlooks(group: Group, arms: list[Arm], metric: Metric) -> str:
-    """Those that are nearest to a verdict first."""
+    """What more seeds could do for several undecided arms, the nearest to a verdict first."""
     nearest = sorted(arms, key=lambda arm: group.seeds_to_settle(arm, metric) or math.inf)
     counts = [
         f"{wanted} for {_name(arm)}"
@@ -215,25 +215,13 @@ def _outlooks(group: Group, arms: list[Arm], metric: Metric) -> str:
     return " ".join(told)
 
 
-def _gap(group: Group, arm: Arm, metric: Metric) -> float:
-    difference = group.difference(arm, metric)
-    return abs(difference.mean) if difference else 0.0
-
-
-def _divergence(arms: list[Arm], metric: Metric) -> list[Finding]:
-    unstable = [arm for arm in arms if arm.lost(metric)]
-    if not unstable:
-        return []
-    return [Finding(_diverged(unstable, metric), Outcome.UNSTABLE, tag(Outcome.UNSTABLE, unstable))]
-
-
 def _diverged(arms: list[Arm], metric: Metric) -> str:
-    """A user's metric can fail to be a number although training went well."""
+    """Name the arms that diverged, and those whose metric is not finite although they trained."""
     diverged: list[str] = []
     undefined: list[str] = []
     for arm in arms:
-        stopped = len(arm.having("diverged"))
-        for told, seeds in (diverged, stopped), (undefined, len(arm.lost(metric)) - stopped):
+        stopped = len(arm.with_status("diverged"))
+        for told, seeds in (diverged, stopped), (undefined, len(arm.lost_seeds(metric)) - stopped):
             told += [f"{_name(arm)} ({seeds} of {count(len(arm.trials), 'seed')})"] * bool(seeds)
     sentences = [f"Training diverged for {_list(diverged)}."] if diverged else []
     if undefined:
