@@ -6,7 +6,7 @@ from trimnorm.study.reporting.results import Summary, gather, lines_of
 
 
 def notes(summary: Summary) -> list[str]:
-    """Return a sentence for each diagnostic that measured nothing and each norm that did nothing."""
+    """Return a sentence for each diagnostic and each norm that has done nothing."""
     trials = summary.study.trials
     # No error, since the same diagnostic may well suit the other arms.
     unmeasured = dict.fromkeys(
