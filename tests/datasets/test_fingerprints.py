@@ -134,6 +134,7 @@ def test_held_arrays_of_any_kind_count(tmp_path):
         [fingerprints.digest_values(Holder(held)) for held in kinds(last)] for last in (4, 4, 5)
     )
     assert first == again
+    assert fingerprints.digest_values([1, 11]) != fingerprints.digest_values([11, 1])
     assert all(a != b for a, b in zip(first, other, strict=True))
 
 

@@ -77,6 +77,7 @@ def digest_values(value: object) -> str:
     digest, waiting, seen = hashlib.sha256(), [value], {}
     while waiting:
         item = waiting.pop()
+        digest.update(b",")
         if isinstance(item, str | bytes | int | float | np.generic | os.PathLike):
             digest.update(ascii(item.item() if isinstance(item, np.generic) else item).encode())
         elif isinstance(item, Tensor):
@@ -91,7 +92,7 @@ def digest_values(value: object) -> str:
         elif isinstance(item, np.ndarray):
             digest.update(f"{item.dtype}{item.shape}".encode())
             digest.update(item.ravel().view(np.uint8).data)
-        elif id(item) not in seen:  # a Dataset may refer back to itself
+        elif id(item) not in seen and not isinstance(item, type):  # it may refer to itself
             seen[id(item)] = item
             if isinstance(item, Mapping):
                 waiting += item.items()

@@ -30,7 +30,7 @@ def _as_polygons(given: object) -> object:
     """Points may come in pairs, and one polygon without its outer list."""
     if not isinstance(given, list) or not given:
         return given or []
-    if all(not isinstance(item, list | dict) or np.shape(item) == (2,) for item in given):
+    if all(np.shape(x) == (2,) if isinstance(x, list) else np.isscalar(x) for x in given):
         given = [given]
     return [np.ravel(each).tolist() if isinstance(each, list) else each for each in given]
 

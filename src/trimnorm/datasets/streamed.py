@@ -14,8 +14,8 @@ from torch.utils.data import Dataset, default_collate
 
 from trimnorm.common.batches import Batch, map_tensors
 from trimnorm.common.state import random_state_kept, seed_generators
-from trimnorm.datasets import workers
 from trimnorm.datasets.data import Plan
+from trimnorm.datasets.workers import Request, read
 from trimnorm.errors import UserError
 
 
@@ -55,7 +55,7 @@ class StreamedSplit(Dataset):
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, request: workers.Request) -> Batch | UserError:
+    def __getitem__(self, request: Request) -> Batch | UserError:
         samples = []
         try:
             with random_state_kept():
@@ -82,7 +82,7 @@ class StreamedSplit(Dataset):
             list(zip(part.tolist(), (part if seeds is None else seeds[part]).tolist(), strict=True))
             for part in plan
         )
-        for batch in workers.read(self, requests, count, pin_memory=on_gpu):
+        for batch in read(self, requests, count, pin_memory=on_gpu):
             if isinstance(batch, UserError):
                 raise batch
             yield map_tensors(lambda x: x.to(self.device, non_blocking=on_gpu), batch)
