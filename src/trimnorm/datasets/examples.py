@@ -30,12 +30,6 @@ from trimnorm.errors import UserError
 _CPU = torch.device("cpu")
 
 
-class Named(Batch):
-    @property
-    def labels(self) -> Nested:
-        return self.targets
-
-
 class Feed(NamedTuple):
     """How a model wants its inputs, and how many of them."""
 
@@ -115,7 +109,7 @@ def from_study(data: Data, seed: int) -> Examples:
         read = data.with_faults(plan, seed) if training else data.val.batches(plan, None)
         name_of = data.name_of if training else sample_name
         for rows, batch in zip(plan, read, strict=True):
-            yield Named(*batch._replace(ids=list(map(name_of, rows.tolist()))))
+            yield batch._replace(ids=list(map(name_of, rows.tolist())))
 
     val = Examples(partial(batches, training=False), len(data.val), keywords=False)
     return Examples(partial(batches, training=True), len(data.train), (), val, keywords=False)
@@ -192,7 +186,7 @@ def _from_array(array: np.ndarray, source: str) -> Examples:
         dtype = np.int64 if feed.takes_integers and array.dtype.kind != "f" else np.float64
         for rows in feed.plan(len(array)):
             inputs = torch.from_numpy(np.ascontiguousarray(array[rows], dtype))
-            yield Named(inputs, None, list(map(sample_name, rows.tolist())))
+            yield Batch(inputs, None, list(map(sample_name, rows.tolist())))
 
     return Examples(batches, len(array))
 
@@ -235,7 +229,7 @@ class _Samples:
 def _stack_inputs(samples: Sequence[Batch]) -> Batch:
     inputs, targets, ids = map(list, zip(*samples, strict=True))
     try:
-        return Named(default_collate(inputs), targets, ids)
+        return Batch(default_collate(inputs), targets, ids)
     except (RuntimeError, TypeError) as error:
         raise UserError(
             f"the samples from {ids[0]} on do not stack into a batch ({error}); give them one "
@@ -257,7 +251,7 @@ def _limited(batches: Iterable[object], feed: Feed) -> Iterator[Batch]:
         if size < batch.size:
             inputs, targets = (_first(size, batch.size, part) for part in (inputs, targets))
         names = [sample_name(seen + row, None if ids is None else ids[row]) for row in range(size)]
-        yield Named(inputs, targets, names)
+        yield Batch(inputs, targets, names)
         if (seen := seen + size) == feed.limit:
             return
 
