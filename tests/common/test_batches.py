@@ -72,7 +72,8 @@ def test_what_holds_no_batches_is_refused(batches):
 
 
 def test_an_offloaded_model_computes_what_it_did(tmp_path):
-    accelerate = pytest.importorskip("accelerate")
+    import accelerate
+
     model = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2)).eval()
     expected = model(X)
     accelerate.disk_offload(model, tmp_path, offload_buffers=True)

@@ -71,7 +71,7 @@ def test_a_mistyped_reference_is_refused(tmp_path, reference, message):
     write_maker(tmp_path / "mine.py", "None")
     write_maker(tmp_path / "broken.py", "(")
     with pytest.raises(UserError, match=message):
-        find_source(DataConfig(reference), tmp_path)
+        load_data(DataConfig(reference), tmp_path)
 
 
 def test_a_module_hidden_by_one_already_imported_is_refused(tmp_path):

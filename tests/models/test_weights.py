@@ -9,7 +9,7 @@ from torchvision import models
 from tests.datasets.files import noise
 from trimnorm.datasets import DataInfo
 from trimnorm.errors import UserError
-from trimnorm.models import ModelConfig, build_model, fingerprint_model, load_pretrained
+from trimnorm.models import ModelConfig, build_model, load_pretrained, weights_files
 
 
 def small_cnn(base, classes=10, **keys):
@@ -79,12 +79,10 @@ def test_weights_that_do_not_fit_are_refused(tmp_path, content, message):
         small_cnn(tmp_path, weights="w.pt")
 
 
-def test_the_fingerprint_follows_the_weights_file(tmp_path):
-    digests = set()
-    for _ in range(2):
-        torch.save(small_cnn(tmp_path).state_dict(), tmp_path / "w.pt")
-        digests.add(fingerprint_model(ModelConfig(weights="w.pt"), tmp_path))
-    assert len(digests) == 2
+def test_only_a_file_of_weights_is_listed_for_the_study_to_digest(tmp_path):
+    (tmp_path / "w.pt").touch()
+    assert weights_files(ModelConfig(weights="w.pt"), tmp_path) == [tmp_path / "w.pt"]
+    assert weights_files(ModelConfig("resnet18", weights="DEFAULT"), tmp_path) == []
 
 
 def test_a_detectors_backbone_starts_from_a_classifier(tmp_path):

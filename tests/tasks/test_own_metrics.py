@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from trimnorm.common.replica import Replica
-from trimnorm.common.user_code import callers_functions, reference_to
+from trimnorm.common.user_code import function_objects, reference_to
 from trimnorm.errors import UserError
 from trimnorm.tasks.own_metrics import MetricError, OwnMetrics
 
@@ -14,7 +14,7 @@ ROWS = torch.arange(5.0)
 
 
 def score(functions, batches):
-    with callers_functions():
+    with function_objects():
         own = OwnMetrics({name: reference_to(f, name) for name, f in functions.items()}, None)
     for batch in batches:
         own.add_batch(*batch)

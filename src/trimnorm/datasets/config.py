@@ -77,7 +77,3 @@ class DataConfig:
     def uncorrupted(self) -> "DataConfig":
         """Return the keys that decide what is loaded. Faults are planted later, batch by batch."""
         return replace(self, corrupt_fraction=0.0, corrupt_kind="scaled", corrupt_scale=1.0)
-
-
-def check_ranges(config: DataConfig) -> None:
-    """Replaced by the annotations above."""

@@ -6,6 +6,7 @@ together hold the batch that one process would.
 """
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -48,26 +49,23 @@ class Split(Protocol):
         """Yield a new batch for each entry of the plan. `seeds[i]` augments sample i."""
 
 
-class Source:
+class Source(ABC):
     """Data that a [data] table names. Making one checks what it can without reading samples."""
 
+    @abstractmethod
     def files(self) -> list[tuple[Path, list[str]]]:
         """Return the files that the data comes from, as folders with the names within each."""
-        raise NotImplementedError
 
+    @abstractmethod
     def load(self, device: torch.device) -> "Data":
         """Return the data without faults, with its batches on `device`."""
-        raise NotImplementedError
 
-    def read_fingerprint(self) -> Fingerprint:
+    def fingerprint(self) -> Fingerprint:
         """Return the fingerprint of the data as it is now."""
         parts = [fingerprint_files(*group) for group in self.files()]
         doubt = next((part.doubt for part in parts if part.doubt), None)
         digests = [part.digest for part in parts]
         return Fingerprint(digests[0] if len(parts) == 1 else combine(*digests), doubt)
-
-    def fingerprint(self) -> str:
-        return self.read_fingerprint().digest
 
 
 class _Draw(IntEnum):

@@ -18,7 +18,7 @@ from trimnorm.common.batches import Batch, Nested, map_tensors, split_batch
 from trimnorm.common.state import seed_generators
 from trimnorm.common.user_code import UserFunction
 from trimnorm.datasets.config import DataConfig
-from trimnorm.datasets.data import Data, Plan, in_batches, sample_name
+from trimnorm.datasets.data import Plan, in_batches, sample_name
 from trimnorm.datasets.deep_grey import measure_levels
 from trimnorm.datasets.images import list_images, read_image
 from trimnorm.datasets.loading import find_source
@@ -100,10 +100,8 @@ def from_trial(config: DataConfig, base: Path, seed: int) -> Examples:
         source = replace(source, counts_classes=config.corrupt_kind == "wrong_label")
     else:
         source = find_source(replace(config, augment=False), base)
-    return from_study(source.load(_CPU).corrupted(config), seed)
+    data = source.load(_CPU).corrupted(config)
 
-
-def from_study(data: Data, seed: int) -> Examples:
     def batches(feed: Feed, training: bool) -> Iterator[Batch]:
         plan = feed.plan(len(data.train if training else data.val))
         read = data.with_faults(plan, seed) if training else data.val.batches(plan, None)

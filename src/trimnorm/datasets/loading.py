@@ -68,14 +68,14 @@ def fingerprint_data(config: DataConfig, base: Path) -> Fingerprint:
     if isinstance(source, UserData):
         forget_data()
         _user_sources[repr((config.uncorrupted(), base))] = source
-    return source.read_fingerprint()
+    return source.fingerprint()
 
 
 def load_data(config: DataConfig, base: Path, device: str | torch.device = "cpu") -> Data:
     """Return the data, with its batches on `device`. Loading the same data again is cheap."""
     source, name = find_source(config, base), repr((config.uncorrupted(), base))
     if not isinstance(source, UserData):
-        version = source.read_fingerprint().digest
+        version = source.fingerprint().digest
     else:
         if name not in _user_sources:
             forget_data()
@@ -87,9 +87,9 @@ def load_data(config: DataConfig, base: Path, device: str | torch.device = "cpu"
         data = source.load(torch.device(device))
         streamed = isinstance(data.train, StreamedSplit) or isinstance(data.val, StreamedSplit)
         if streamed and not (isinstance(source, UserData) and source.in_memory):
-            _loaded[key] = replace(data, fingerprint=source.read_fingerprint)
+            _loaded[key] = replace(data, fingerprint=source.fingerprint)
         else:  # all has been read, so no later change can reach a trial
-            as_loaded = source.read_fingerprint()
+            as_loaded = source.fingerprint()
             _loaded[key] = replace(data, fingerprint=lambda: as_loaded)
     return _loaded[key].corrupted(config)
 

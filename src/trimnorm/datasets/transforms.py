@@ -1,8 +1,7 @@
 """From a Pillow image to a standardised tensor."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -25,10 +24,6 @@ class Preprocessing:
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
     crop: bool = True  # a square from the centre, 7/8 of the shorter side; or the whole image
     levels: Levels | None = None  # at which the training set's deep grey images were read
-
-    @staticmethod
-    def from_checkpoint(stored: dict[str, Any]) -> "Preprocessing":
-        return replace(Preprocessing(levels=(0, 2**16)), **stored)
 
     def __call__(self, image: Image.Image) -> torch.Tensor:
         if not self.crop:

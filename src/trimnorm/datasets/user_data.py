@@ -144,12 +144,7 @@ class UserData(Source):
         outputs = tuple(home for home in homes if (self.path / home / ".lock").exists())
         return [(self.path, [name for name in names if not name.startswith(outputs)])]
 
-    def fingerprint(self) -> str:
-        from trimnorm.migrations.data_fingerprints import _sampled_digest
-
-        return combine(self.function.fingerprint(), *(_sampled_digest(*g) for g in self.files()))
-
-    def read_fingerprint(self) -> Fingerprint:
+    def fingerprint(self) -> Fingerprint:
         """Digest the samples that the Datasets yield.
 
         Where those are too many, or do not repeat, add what the Datasets hold and `files()`.
@@ -159,7 +154,7 @@ class UserData(Source):
         doubt = next((part.doubt for part in parts if part.doubt), None)
         digests = [str(self._named_classes()), *(part.digest for part in parts)]
         if doubt:
-            digests += [held, super().read_fingerprint().digest]
+            digests += [held, super().fingerprint().digest]
         return Fingerprint(combine(*digests), doubt)
 
     def load(self, device: torch.device) -> Data:

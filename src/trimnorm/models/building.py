@@ -6,7 +6,6 @@ from pathlib import Path
 
 from torch import nn
 
-from trimnorm.common.fingerprints import combine, digest_file
 from trimnorm.common.names import nearest
 from trimnorm.common.user_code import UserFunction, is_reference
 from trimnorm.datasets import DataInfo, TaskKind
@@ -57,7 +56,11 @@ def check_model(config: ModelConfig, base: Path, task: TaskKind | None = None) -
     if task not in (None, built_for) and not is_reference(name):
         remedy = "it needs COCO data" if name in DETECTORS else 'COCO data needs "mask-rcnn"'
         raise UserError(f'model.name "{name}" does not suit {task} data; {remedy}')
-    _user_functions(config, base)
+    # Making a UserFunction checks that it can be found.
+    if config.loss is not None:
+        UserFunction("model.loss", config.loss, base)
+    if is_reference(name):
+        UserFunction("model.name", name, base)
     for key, given, owner in _weights(config):
         if weights.weights_file(key, given, base) is None:
             weights.published_weights(key, given, owner)
@@ -69,14 +72,6 @@ def weights_files(config: ModelConfig, base: Path) -> list[Path]:
     """Return the files of weights that the model starts from."""
     files = (weights.weights_file(key, given, base) for key, given, _ in _weights(config))
     return [file for file in files if file]
-
-
-def fingerprint_model(config: ModelConfig, base: Path) -> str:
-    """A digest of the files that the model comes from; empty if there are none."""
-    files = [weights.weights_file(key, given, base) for key, given, _ in _weights(config)]
-    digests = [digest_file(file) for file in files if file]
-    digests += [function.fingerprint() for function in _user_functions(config, base)]
-    return combine(*digests) if digests else ""
 
 
 def build_model(config: ModelConfig, info: DataInfo, base: Path) -> nn.Module:
@@ -133,10 +128,3 @@ def _weights(config: ModelConfig) -> list[tuple[str, str, str]]:
     if given := config.start_backbone_weights:
         return [("model.backbone_weights", given, DETECTORS[config.name].backbone)]
     return [("model.weights", config.start_weights, config.name)] if config.start_weights else []
-
-
-def _user_functions(config: ModelConfig, base: Path) -> list[UserFunction]:
-    functions = [] if config.loss is None else [UserFunction("model.loss", config.loss, base)]
-    if is_reference(config.name):
-        functions.append(UserFunction("model.name", config.name, base))
-    return functions

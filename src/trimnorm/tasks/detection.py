@@ -15,7 +15,6 @@ from trimnorm.datasets.coco import CocoSamples
 from trimnorm.datasets.streamed import StreamedSplit
 from trimnorm.models.detectors import DETECTORS
 from trimnorm.tasks.metrics import Metric
-from trimnorm.tasks.own_metrics import gathered
 from trimnorm.tasks.task import RowFilter, Task
 
 BOX_AP = Metric("box_ap", "box AP", higher_is_better=True, percent=True)
@@ -56,7 +55,8 @@ class Detection(Task):
                 # Alone, as padding to a neighbour's size would tie the result to the batching.
                 (output,) = model([image])
                 detections += _as_detections(output, int(target["image_id"]))
-        detections, truth = gathered(detections, replica), self.data.val.samples.ground_truth()
+        detections = [each for shard in replica.gather(detections) for each in shard]
+        truth = self.data.val.samples.ground_truth()
         self.own.add_whole(detections, truth)
         return _average_precisions(truth, detections)
 

@@ -4,11 +4,9 @@ import copy
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from trimnorm.common.batches import Nested, map_tensors, named_tensors
@@ -16,8 +14,6 @@ from trimnorm.common.replica import Replica
 from trimnorm.common.user_code import UserFunction
 from trimnorm.errors import UserError
 from trimnorm.tasks.broadcasting import Compare, call_unless_broadcasting
-
-T = TypeVar("T")
 
 
 class MetricError(Exception):
@@ -63,7 +59,7 @@ class OwnMetrics:
             return {}
         batches, whole, self._batches, self._whole = self._batches, self._whole, [], None
         if whole is None:
-            batches = gathered(batches, replica)
+            batches = [batch for shard in replica.gather(batches) for batch in shard]
             whole = _joined([b[0] for b in batches]), _joined([b[1] for b in batches])
         return {name: self._score(name, *whole) for name in self.functions}
 
@@ -88,15 +84,6 @@ class OwnMetrics:
         raise UserError(
             f"{setting} returned {given:.60}; return one number for the whole validation set"
         )
-
-
-def gathered(items: list[T], replica: Replica) -> list[T]:
-    """Return every rank's items in the order of the ranks, which is that of the validation set."""
-    if replica.world_size == 1:
-        return items
-    shards: list[list[T]] = [[] for _ in range(replica.world_size)]
-    dist.all_gather_object(shards, items)
-    return [item for shard in shards for item in shard]
 
 
 def _kept(tensor: Tensor) -> Tensor:

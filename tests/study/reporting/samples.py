@@ -6,6 +6,7 @@ import random
 import zlib
 from dataclasses import replace
 
+from trimnorm.datasets import DataConfig
 from trimnorm.study.reporting.results import Summary
 from trimnorm.study.store.records import StudyRecord, Trial, TrialRecord
 
@@ -14,6 +15,8 @@ def trial(arm, seed, top1=80.0, *, varied=None, condition=None, status="finished
     varied, condition = varied or {}, condition or {}
     label = " ".join([arm, *(f"{key}={value}" for key, value in varied.items())])
     norm = {"norm": "stock" if arm == "control" else "filtered", **varied}
+    data = {key: value for key, value in condition.items() if hasattr(DataConfig, key)}
+    train = {key: value for key, value in condition.items() if key not in data}
     noise = random.Random(f"{label}{seed}")
     floor = (100 - top1) / 40
     history = []
@@ -37,7 +40,7 @@ def trial(arm, seed, top1=80.0, *, varied=None, condition=None, status="finished
         "condition": condition,
         "settings": norm | condition,
         "seed": seed,
-        "config": {"data": condition, "model": {"name": "small-cnn"}, "train": {}, "norm": norm},
+        "config": {"data": data, "model": {"name": "small-cnn"}, "train": train, "norm": norm},
         "status": status,
         "metrics": scores if status == "finished" else {},
         "steps": 4 * sum(line["kind"] == "train" for line in history),

@@ -87,8 +87,8 @@ def test_thin_studies_still_get_a_report(arms, words):
 
 
 def test_twenty_arms_are_split_over_charts_that_each_show_the_control():
-    scaled = [arm("scaled", [80.0], varied={"target_std": std}) for std in range(12)]
-    filtered = [arm("filtered", [80.0], varied={"threshold": limit}) for limit in range(7)]
+    scaled = [arm("scaled", [80.0], varied={"target_std": std}) for std in range(1, 13)]
+    filtered = [arm("filtered", [80.0], varied={"threshold": limit}) for limit in range(2, 9)]
     (group,) = summary(arm("control", [80.0]), *scaled, *filtered).groups
     panels = [[one for _, one in panel.arms] for panel in figures.panels(group)]
     assert [len(panel) for panel in panels] == [7, 7, 8]

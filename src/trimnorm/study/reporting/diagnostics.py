@@ -10,7 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from trimnorm.report.drawings import LineChart
 from trimnorm.study.reporting.figures import Panel, band_through, line_chart
 from trimnorm.study.reporting.results import is_number, lines_of
-from trimnorm.study.store.records import Json
+from trimnorm.study.schema import Json
 from trimnorm.tasks.metrics import Metric
 
 Points = list[tuple[float, float | None]]

@@ -13,8 +13,8 @@ from trimnorm.report.charts import Line
 from trimnorm.report.drawings import Interval, IntervalChart, LineChart
 from trimnorm.study.reporting import results
 from trimnorm.study.reporting.results import Arm, Group, Item, Name, Summary
-from trimnorm.study.schema import write_settings, write_value
-from trimnorm.study.store.records import Json, TrialRecord
+from trimnorm.study.schema import Json, write_settings, write_value
+from trimnorm.study.store.records import TrialRecord
 from trimnorm.tasks.metrics import TRAIN_LOSS, Metric
 
 Setting = bool | int | float | str | list | dict  # a value in a study file

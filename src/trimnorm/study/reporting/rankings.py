@@ -8,8 +8,7 @@ from trimnorm.common.tables import MISSING, Cell, Table
 from trimnorm.report.page import number
 from trimnorm.study.reporting.results import Arm, Group, Summary, caption
 from trimnorm.study.reporting.verdict import Outcome, judge
-from trimnorm.study.schema import write_settings
-from trimnorm.study.store.records import Json
+from trimnorm.study.schema import Json, write_settings
 from trimnorm.tasks.metrics import Metric
 
 

@@ -15,8 +15,8 @@ from trimnorm.study.reporting.comparison import (
     paired_difference,
     seeds_to_settle,
 )
-from trimnorm.study.schema import write_settings, write_value
-from trimnorm.study.store.records import Json, StudyRecord, TrialRecord
+from trimnorm.study.schema import Json, write_settings, write_value
+from trimnorm.study.store.records import StudyRecord, TrialRecord
 from trimnorm.tasks import Task, task_of_results
 from trimnorm.tasks.metrics import TRAIN_LOSS, VAL_LOSS, Metric
 

@@ -8,8 +8,16 @@ from trimnorm.common.user_code import is_reference
 from trimnorm.models.building import CLASSIFIERS
 from trimnorm.study.arms.norms import norm_of
 from trimnorm.study.reporting.results import Summary, gather
-from trimnorm.study.schema import SHARED, TABLES, UNROUNDED, flattened, write_settings, write_value
-from trimnorm.study.store.records import Json, TrialRecord
+from trimnorm.study.schema import (
+    SHARED,
+    TABLES,
+    UNROUNDED,
+    Json,
+    flattened,
+    write_settings,
+    write_value,
+)
+from trimnorm.study.store.records import TrialRecord
 
 Values = dict[str, list[str]]  # all that each key took
 

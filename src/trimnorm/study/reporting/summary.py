@@ -14,8 +14,9 @@ from trimnorm.errors import UserError
 from trimnorm.study.reporting.page import render_report
 from trimnorm.study.reporting.results import Summary, is_number
 from trimnorm.study.reporting.verdict import judge, seeds_wanted
+from trimnorm.study.schema import Json
 from trimnorm.study.store.folder import study_lock
-from trimnorm.study.store.records import ENDED, Json, load_study
+from trimnorm.study.store.records import ENDED, load_study
 
 FORMAT_VERSION = 1
 

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from trimnorm.common.files import write_file
 from trimnorm.errors import UserError
 
 
@@ -59,6 +58,3 @@ def _require_flock(folder: Path) -> None:
                 f"cannot lock files in {folder} (flock: {error.strerror}); keep the study's folder "
                 "on another file system, or mount this one with locks, as by Lustre's option flock"
             ) from error
-
-
-write_atomically = write_file
