@@ -21,7 +21,7 @@ from trimnorm.surgery import calibrate, convert, revert, status
 
 if TYPE_CHECKING:
     from trimnorm.inspection import inspect, watch
-    from trimnorm.simulation import sensitivity, simulate
+    from trimnorm.simulation import sensitivity, simulate, smooth
     from trimnorm.study.call import sweep
 
 __all__ = [
@@ -43,6 +43,7 @@ __all__ = [
     "revert",
     "sensitivity",
     "simulate",
+    "smooth",
     "status",
     "sweep",
     "watch",
@@ -54,7 +55,7 @@ register_old_modules()  # so that models pickled by earlier releases load
 def __getattr__(name: str) -> Any:
     if name in ("inspect", "watch"):  # the inspector loads on first use
         return getattr(importlib.import_module("trimnorm.inspection"), name)
-    if name in ("simulate", "sensitivity"):
+    if name in ("simulate", "sensitivity", "smooth"):
         return getattr(importlib.import_module("trimnorm.simulation"), name)
     if name == "sweep":
         return importlib.import_module("trimnorm.study.call").sweep

@@ -115,12 +115,12 @@ def test_forty_bad_batches_are_outlasted_and_a_lasting_change_is_followed(fault,
 
 def test_first_skip_warns_and_all_are_listed():
     run = Run().train(10)
-    with pytest.warns(UserWarning, match="skipped step 11: a norm's variance") as caught:
+    with pytest.warns(UserWarning, match="skipped step 11: the batch's variance") as caught:
         run.train(3, inputs=255).train(2).train(targets=torch.nan)
     assert len(caught) == 1
     first, second, third = str(run.steps).splitlines()
     assert first == "StepGuard: 16 steps, 0 clipped, 4 skipped."
-    assert second.startswith("  steps 11 to 13 skipped: a norm's variance was")
+    assert second.startswith("  steps 11 to 13 skipped: the batch's variance was")
     assert third == "  step 16 skipped: the gradient was not finite"
 
 
@@ -192,6 +192,23 @@ def test_statistics_that_were_estimated_anew_are_no_jump():
     run = Run().train(20)
     torch.optim.swa_utils.update_bn([torch.randn(32, 4) * 20], run.model)
     assert run.train().steps.skipped == 0
+
+
+@pytest.mark.parametrize("scaler", [False, True])
+def test_batches_out_of_scale_are_seen_without_running_statistics(scaler):
+    run = Run(norm=nn.LayerNorm, scaler=scaler).train(10)
+    before = run.state()
+    assert_same(run.train(30, inputs=255).state(), before)
+    assert run.train(60, inputs=255).steps.skipped == 50
+    assert b"trimnorm" not in pickle.dumps(run.model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.LayerNorm])
+def test_model_still_compiles_to_one_graph(norm):
+    run = Run(norm=norm)
+    run.model.compile(backend="eager", fullgraph=True)
+    assert run.train(8).train(loss=1e6).steps.skipped == 1
 
 
 def test_filtered_norms_are_restored_too():

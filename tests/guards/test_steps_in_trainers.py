@@ -47,7 +47,7 @@ def test_lightning_with_accumulation(tmp_path):
         barebones=True,
         default_root_dir=tmp_path,
     ).fit(module, torch.utils.data.DataLoader(batches(), batch_size=None))
-    assert "step 9 skipped: a norm's variance" in str(module.steps)
+    assert "step 9 skipped: the batch's variance" in str(module.steps)
     assert module.net[1].num_batches_tracked == 18
     assert module.net[1].running_var.max() < 2
 
@@ -81,7 +81,7 @@ def test_hugging_face_trainer(tmp_path):
     transformers.Trainer(
         model, arguments, train_dataset=Rows(), optimizers=(optimizer, None)
     ).train()
-    assert "step 18 skipped: a norm's variance" in str(steps)
+    assert "step 18 skipped: the batch's variance" in str(steps)
     assert model.net[1].running_var.max() < 2
 
 

@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from trimnorm.common.hooks import TransientHook
 from trimnorm.errors import DivergenceError, UserError
 from trimnorm.guards.steps_diagnosis import Diagnosis
+from trimnorm.guards.steps_inputs import InputScale
 from trimnorm.guards.steps_statistics import StatisticsBackup, running_buffers
 from trimnorm.guards.targets import judge_targets, target_columns
 
@@ -87,13 +88,15 @@ class StepGuard:
         self._emptied = ""  # why `sound` left no row of a batch since the last step
         self._overflowed = False  # whether a backward pass since the last step was not finite
         self._diagnosis: Diagnosis | None = None
-        self._statistics = StatisticsBackup(model)
+        self._statistics, self._inputs = StatisticsBackup(model), InputScale(WINDOW)
 
         self._hooks = ExitStack()
         self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
         for norm in filter(running_buffers, model.modules()):
             hook = TransientHook(self._statistics.save)
             self._hooks.enter_context(norm.register_load_state_dict_post_hook(hook))
+        if not self._statistics.saved:
+            self._inputs.watch(model, self._hooks)
         # Backward reaches the first parameter last, so a NaN anywhere shows in its gradient.
         first = next((p for p in self._parameters() if p.requires_grad), None)
         if first is not None and not nn.parameter.is_lazy(first):
@@ -176,6 +179,8 @@ class StepGuard:
             "all_norms": list(self._all_norms),
             "jumps": list(self._jumps),
             "peak_median": self._peak_median,
+            "input_scales": list(self._inputs.recent),
+            "overflowed": self._overflowed,
             "targets": dict(self._targets),
         }
 
@@ -195,7 +200,8 @@ class StepGuard:
         self._sound_norms = deque(state["sound_norms"], WINDOW)
         self._all_norms = deque(state["all_norms"], WINDOW)
         self._jumps = deque(state["jumps"], WINDOW)
-        self._peak_median = state["peak_median"]
+        self._peak_median, self._overflowed = state["peak_median"], state["overflowed"]
+        self._inputs.recent = deque(state["input_scales"], WINDOW)
         self._targets = {shape: rows.cpu() for shape, rows in state["targets"].items()}
 
     def __repr__(self) -> str:
@@ -260,6 +266,7 @@ class StepGuard:
         if getattr(self._optimizer, "found_inf", False):
             if jumped:
                 self._statistics.restore()
+            self._inputs.end_step(taken=False)
             self._count_overflow()
             return
 
@@ -274,7 +281,7 @@ class StepGuard:
         elif emptied and not norm:
             reason, finite = f"every target {emptied}", "finite" not in emptied
         elif jumped and sum(self._jumps) < WINDOW // 2:
-            reason, ratio = "a norm's variance was {:,.0f} times the usual", jump
+            reason, ratio = "the batch's variance was {:,.0f} times the usual", jump
         elif ratio > CLIP:
             reason = "the gradient was {:,.0f} times the usual"
             action = "skipped" if ratio > SKIP else "clipped"
@@ -284,7 +291,9 @@ class StepGuard:
             self._all_norms.append(norm)
             if not reason:
                 self._sound_norms.append(norm)
-        if reason and action == "skipped":
+        skip = bool(reason) and action == "skipped"
+        self._inputs.end_step(taken=not skip)
+        if skip:
             for parameter in parameters:
                 parameter.grad = None
             self._statistics.restore()
@@ -313,7 +322,7 @@ class StepGuard:
 
     def _variance_jump(self) -> float:
         sound_steps = self._counts["steps"] - self.skipped
-        jump = self._statistics.variance_jump(sound_steps)
+        jump = max(self._statistics.variance_jump(sound_steps), self._inputs.jump())
         return jump if sound_steps >= WARMUP or math.isinf(jump) else 0.0
 
     def _record(self, action: str, reason: str, ratio: float) -> None:
@@ -341,6 +350,7 @@ class StepGuard:
             self._overflowed = True
             if self._variance_jump() > VARIANCE_JUMP:
                 self._statistics.restore()
+            self._inputs.end_step(taken=False)
 
     def _count_overflow(self) -> None:
         self._counts.update(steps=1, overflows=1)
