@@ -134,11 +134,14 @@ def test_a_raw_table_has_no_suspect_but_a_typo_in_a_small_column(gap, share):
 
 def test_a_column_with_many_gaps_is_reported_once_and_hides_no_other_fault():
     x = noise(1000, 4)
-    x[::2, 1] = torch.nan
+    x[::2, 1] = x[::100, 3] = torch.nan
     x[3, 2], x[5, 1], x[7] = torch.nan, torch.inf, torch.nan
     found = inspect(nn.Linear(4, 2), [x])
     record = found.to_dict()
-    assert record["screening"]["gaps"] == [{"channel": 1, "share": 0.5}]
+    assert record["screening"]["gaps"] == [
+        {"channel": 1, "share": 0.5},
+        {"channel": 3, "share": 0.01},
+    ]
     assert [(s["index"], s["channel"]) for s in record["suspects"]] == [(3, 2), (5, 1), (7, 0)]
     assert "channel 1 in 50%" in str(found)
 

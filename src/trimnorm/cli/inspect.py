@@ -61,7 +61,7 @@ def inspect(
     from trimnorm.simulation.rounder import checked_scheme
     from trimnorm.study.training.trained import load_subject
 
-    destinations = list(map(Inspection.check_destination, out or ["inspection.html"]))
+    destinations = [Inspection.check_destination(x) for x in out or [Path("inspection.html")]]
     scheme = checked_scheme(simulate, simulate, "best", None)
     narrow = scheme.weights
     subject = load_subject(model, weights, data, Feed(batch_size, limit), device)

@@ -90,7 +90,7 @@ def _abridged(record: Record) -> Record:
     for _, tensor in sorted(tensors, key=lambda each: (each[0] != "input", each[1]["channels"])):
         room -= tensor["channels"]
         for key in CHANNEL_LISTS:
-            values = tensor.pop(key)
+            values = tensor.pop(key)  # type: ignore[misc]
             if room >= 0:
                 tensor[key] = [value and float(f"{value:.5g}") for value in values]
     abridged = record.copy()

@@ -200,7 +200,7 @@ class Watcher:
             "every": self._every,
             "suspects": suspects,
             "screening": screening,
-            "guard": self._guard and describe_guard(self._guard, self._guard_counts),
+            "guard": describe_guard(self._guard, self._guard_counts) if self._guard else None,
             "first_nonfinite": self._history.first_nonfinite,
         }
         if not record["layers"]:

@@ -67,7 +67,7 @@ def escape(text: str) -> str:
     """Spell text so that LaTeX prints it as it is, and runs none of it."""
     spelt = ""
     for letter in printable(unicodedata.normalize("NFC", text)):
-        base, *marks = unicodedata.normalize("NFD", letter)
+        base, *marks = list(unicodedata.normalize("NFD", letter))
         if letter in _SPELLINGS or letter.isascii():
             spelt += _SPELLINGS.get(letter, letter)
         elif base.isascii() and base.isalpha() and len(marks) == 1 and marks[0] in _ACCENTS:

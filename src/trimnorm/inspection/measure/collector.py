@@ -99,7 +99,9 @@ class Collector:
                 eps = 0.0
             elif isinstance(module, FilteredNorm):
                 eps = module._plain_eps()
-            elif not isinstance(eps := getattr(module, "eps", None), int | float):
+            elif isinstance(own := getattr(module, "eps", None), int | float):
+                eps = own
+            else:
                 eps = _LINEAR_EPS if is_linear(module) else _DEFAULT_EPS
             others = [each for each in THRESHOLDS if role == "input" and each != self._threshold]
             tails = Tails(channels, (self._threshold, *others), eps)

@@ -25,7 +25,9 @@ MOST_NUMBERS = 1 << 14  # in one sample's summary; past this, the sample is take
 MOST_HELD = 1 << 16  # samples that are judged together
 _HELD_NUMBERS, _FEWEST_HELD = 1 << 22, 512  # fewer are held if they are wide
 THUMBNAILS_PER_REASON = 8
-GAP_SHARE, _FEWEST_GAPS = 0.05, 8  # of a table's rows, from which a column's NaNs are routine
+# A table marks missing values with NaN if one column has it in this share of the rows. Then any
+# column with this many has gaps, and not faults.
+GAP_SHARE, _FEWEST_GAPS = 0.05, 8
 _LONG = 16  # values in a channel, from which chance alone hardly ever leaves a sample flat
 _FEWEST_LONG = 4  # images or traces to judge by; their sizes vary less than those of short rows
 _FEWEST_VARYING = 8  # values in a typical sample, for a flat one to mean anything
@@ -175,7 +177,8 @@ class Screener:
         if table:  # a column that is often NaN is reported once, and not for each row
             missing = usual.mean.isnan() & ~usual.mean.isnan().all(1, keepdim=True)
             counts = missing.sum(0)
-            routine = counts >= max(GAP_SHARE * len(missing), _FEWEST_GAPS)
+            has_gaps = counts.max() >= GAP_SHARE * len(missing)
+            routine = (counts >= _FEWEST_GAPS) & has_gaps
             broken &= ~(held.mean.isnan() & routine) | held.mean.isnan().all(1, keepdim=True)
             screening["gaps"] = [
                 Gap(channel=channel, share=int(counts[channel]) / len(missing))

@@ -133,7 +133,8 @@ def _outline(histogram: Histogram, unit: float, style: int) -> Artist:
     y, colour = heights.clip(min=1e-30), COLOURS[style + 1]  # a logarithmic axis has no zero
     if style == 0:
         return Polygon(np.stack([x, y], 1), facecolor=colour, alpha=0.45)
-    return Line2D(x, y, color=colour, linewidth=1, linestyle=DASHES[2 * (style - 1) % 3])
+    dashes = charts.line_style(2 * (style - 1) % 3)["linestyle"]
+    return Line2D(x, y, color=colour, linewidth=1, linestyle=dashes)
 
 
 def timeline_chart(timeline: Timeline, spikes: Sequence[SpikeNote], kind: str) -> Markup | None:

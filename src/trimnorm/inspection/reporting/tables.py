@@ -129,7 +129,7 @@ def fits_table(layer: Layer) -> Table:
     for role, tensor in tensors_of(layer).items():
         for index, (format, fit) in enumerate(tensor["formats"].items()):
             verdicts = _verdict(fit["verdict"]), _verdict(fit["scaled_verdict"])
-            figures = (
+            figures: tuple[Cell | str, ...] = (
                 Cell(percent(fit["overflow"]), "best" * bool(fit["overflow"])),
                 *map(percent, (fit["underflow"], fit["subnormal"])),
                 _lowest_decibels([fit["snr_db"]]),
