@@ -285,13 +285,13 @@ def test_a_limit_shortens_a_list_of_images_and_not_the_images(own):
 def test_simulate_compares_each_input_with_itself_and_its_own_label(run, own, function):
     options = "--data", f"inspected_table:{function}", "--simulate", "int8", "--out", "a.json"
     said = " ".join(run("inspect", "inspected_table:Signs", *options)[1].split())
-    assert "unrounded 100.0% 100.0% int8, all layers 100.0% 100.0%" in said
+    assert "unrounded 100.0% 100.0% int8, 1 layer 100.0% 100.0%" in said
 
 
-def test_simulate_says_that_a_suspect_set_its_scales(run, own):
+def test_simulate_names_the_suspects_that_it_leaves_out(run, own):
     options = "--data", "inspected_table:samples", "--simulate", "int8", "--out", "a.json"
     said = run("inspect", "inspected_table:model", *options)[1]
-    assert "went into the scales and the ranking: patient 41." in said
+    assert "Left out of the scales and the ranking as too large: patient 41." in said
 
 
 def test_simulate_refuses_an_empty_validation_set(own):

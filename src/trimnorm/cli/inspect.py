@@ -24,8 +24,11 @@ def inspect(
     simulate: Annotated[
         str | None,
         Option(
+            "--simulate",
+            "--like",
             metavar="FORMAT",
-            help="Also run the model in this format, such as int8, and rank its layers by harm.",
+            help="Also run the model in this format, such as int8, or as a runtime does: "
+            "torchao-int8, torchao-int4, nvfp4, mxfp4 or onnxruntime-int8. Rank the layers.",
         ),
     ] = None,
     out: Annotated[
@@ -57,13 +60,12 @@ def inspect(
     from trimnorm.formats.catalog import USUAL_FORMATS
     from trimnorm.inspection.command import report_inspection
     from trimnorm.inspection.result import Inspection
-    from trimnorm.simulation.command import report_simulation
-    from trimnorm.simulation.rounder import checked_scheme
+    from trimnorm.simulation.command import recipe_named, report_simulation
     from trimnorm.study.training.trained import load_subject
 
     destinations = [Inspection.check_destination(x) for x in out or [Path("inspection.html")]]
-    scheme = checked_scheme(simulate, simulate, "best", None)
-    narrow = scheme.weights
+    recipe = recipe_named(simulate) if simulate else None
+    narrow = recipe.weights.format if recipe and recipe.weights else None
     subject = load_subject(model, weights, data, Feed(batch_size, limit), device)
     formats = [*USUAL_FORMATS, narrow.name] if narrow and narrow.is_integer else USUAL_FORMATS
     found = report_inspection(
@@ -74,5 +76,5 @@ def inspect(
         train=train,
         formats=formats,
     )
-    if narrow is not None:
-        report_simulation(subject, scheme, found, destinations)
+    if recipe:
+        report_simulation(subject, recipe, found, destinations)

@@ -9,7 +9,6 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
 from trimnorm.common.tables import MISSING
-from trimnorm.errors import UserError
 
 _TEMPLATES = Path(__file__).with_name("templates")
 
@@ -50,12 +49,3 @@ def in_frame(page: str, title: str) -> str:
     # A notebook stores it as UTF-8, and the file names in a page need not be valid Unicode.
     source = source.encode(errors="backslashreplace").decode()
     return f'<iframe title="{html.escape(title)}" style="{style}" srcdoc="{source}"></iframe>'
-
-
-def save_text(path: Path, text: str) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # The file names in a text need not be valid Unicode.
-        path.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}; choose another path") from error

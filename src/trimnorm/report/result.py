@@ -1,6 +1,7 @@
 """The base class of everything that `inspect`, `sensitivity` and `sweep` return."""
 
 import json
+import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from os import PathLike
@@ -46,7 +47,7 @@ class Result(ABC, Generic[RecordT]):
             >>> found.to_dict()["layers"][0]["name"]
             'bn1'
         """
-        return json.loads(json.dumps(self._record))
+        return pickle.loads(pickle.dumps(self._record))  # many times faster than deepcopy
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write the result to a file, whole or not at all.
