@@ -138,6 +138,14 @@ def test_a_call_that_is_turned_down_runs_without_the_mode():
     assert seen == [False]
 
 
+def test_two_watched_models_may_share_an_activation():
+    first, second = Net(), Net()
+    second.body[1] = first.body[1]
+    with zeroed(first), zeroed(second):
+        assert not second(X).any()
+    assert "forward" not in vars(first.body[1])
+
+
 def test_a_second_block_of_the_same_kind_is_refused():
     with zeroed(model := Net()):
         with pytest.raises(UserError, match=r"already inside trimnorm\.simulate"):

@@ -144,6 +144,7 @@ def test_blocks_nest_for_different_layers_only():
         ({"like": "torchao"}, "like must be one of 'torchao-int8'"),
         ({"like": "mxfp4", "weights": "int4"}, "leave out activations, weights"),
         ({"weights": "nvfp4"}, "pass like='nvfp4'"),
+        ({"model": nn.Conv2d(3, 3, 1), "like": "torchao-int8"}, "only linear layers, and Conv2d"),
         ({"block_size": 0}, "block_size"),
         ({"batches": []}, "batches is empty"),
         ({"batches": torch.ones(2, 3, 6, 6)}, r"pass \[x\]"),

@@ -65,21 +65,23 @@ def watch_operations(
         for name, module in model.named_modules()
         if not isinstance(module, torch.jit.ScriptModule)  # its operations bypass Python
     }
-    if any(module in _watched[block] for module in modules.values()):
+    # Models may share a module without parameters, such as one activation.
+    claimed = [model, *(each for each in modules.values() if list(each.parameters(recurse=False)))]
+    if any(module in _watched[block] for module in claimed):
         raise UserError(
             f"this model is already inside trimnorm.{block}; leave that block first, "
             "or use a copy of the model"
         )
     mode = _Mode(handlers, otherwise, around, outermost, when)
     graph_breaks = count_graph_breaks(_EAGER_REASON)
-    _watched[block].update(modules.values())
+    _watched[block].update(claimed)
     try:
         for name, module in modules.items():
             _wrap(module, name, mode)
         yield
     finally:
         mode.is_open = False
-        _watched[block].difference_update(modules.values())
+        _watched[block].difference_update(claimed)
         for module in modules.values():
             _unwrap(vars(module), only_closed=True)
         if count_graph_breaks(_EAGER_REASON) > graph_breaks:

@@ -103,7 +103,6 @@ FORMATS: Mapping[str, Format] = MappingProxyType(
         )
     }
 )
-INTEGER_FORMATS = {name: each for name, each in FORMATS.items() if each.is_integer}
 # What the inspector and `trimnorm formats` try, unless they are given others.
 USUAL_FORMATS = (
     "float16",

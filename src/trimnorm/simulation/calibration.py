@@ -103,12 +103,18 @@ def calibrate(
             f"{type(inventory.model).__name__} has no linear or convolution layer to round; if it "
             "is scripted, exported or quantised, pass the model that it was made from"
         )
-    refused = []
-    if multiples := recipe.linear_multiples:
+    refused, multiples = [], recipe.linear_multiples
+    sizes = f" whose (out, in) sizes are multiples of {multiples}" * (multiples != (1, 1))
+    if multiples:
         for name in roundable:
             shape = layers[name].linear_shape
             if shape is None or shape[0] % multiples[0] or shape[1] % multiples[1]:
                 refused.append(name)
+        if refused == roundable:
+            raise UserError(
+                f"{recipe.name} quantises only linear layers{sizes}, and "
+                f'{type(inventory.model).__name__} has none; try like="onnxruntime-int8"'
+            )
     rounded = [name for name in roundable if name not in refused and name not in skipped]
     uncaught, unused, refused = (
         [name for name in names if name not in skipped] for names in (uncaught, unused, refused)
@@ -125,8 +131,7 @@ def calibrate(
             f"The weights of {named(uncaught)} are not rounded where an operation such as einsum "
             "or an LSTM multiplies by them."
         )
-    if refused and multiples:
-        sizes = f" whose (out, in) sizes are multiples of {multiples}" * (multiples != (1, 1))
+    if refused:
         notes.append(
             f"{recipe.name} quantises only linear layers{sizes}, so the weights of "
             f"{named(refused)} are not rounded."

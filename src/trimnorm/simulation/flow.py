@@ -147,6 +147,7 @@ class ChannelFlow:
             dims = [
                 dim for dim in range(-1, -output.dim(), -1) if output.shape[dim] == len(factors)
             ]
+            allowed = 1e-4 if min(output.itemsize, originals[0].itemsize) >= 4 else 0.02
             for offset in (0, 1) if dims else ():
                 offsets = [offset] + [0] * (len(parameters) - 1)
                 try:
@@ -158,7 +159,7 @@ class ChannelFlow:
                         parameter.data = old
                 for dim in dims:
                     error = scaled / factors.view(-1, *[1] * (-1 - dim)) - output
-                    if error.norm() <= 0.02 * output.float().norm():
+                    if error.norm() <= allowed * output.float().norm():
                         source = self._source(module, name, output, dim)
                         for parameter, added in zip(parameters, offsets, strict=True):
                             source.parameters[_place(parameter)] = parameter.view(-1), added

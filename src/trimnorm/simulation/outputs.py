@@ -62,6 +62,7 @@ class OutputChange:
             # A copy, since a model may overwrite its input.
             outputs = model_outputs(model, map_tensors(Tensor.clone, batch), self.forward)
             for path, output in named_tensors(outputs[-1]):
+                output = torch.view_as_real(output) if output.is_complex() else output
                 shapes.append((path, output.shape))
                 for view in self._views(path, output):
                     parts[view].append(_rows(output, view))

@@ -125,7 +125,7 @@ def layer_table(record: Record, most: int | None = None) -> Table:
             Cell(layer["name"] or "the model"),
             Cell(layer["type"]),
             *cells,
-            Cell((layer["cause"] or "") + "; smooth reaches it" * layer["smoothable"]),
+            Cell((layer["cause"] or "") + " (smoothable)" * layer["smoothable"]),
         ]
         for layer, cells in zip(layers, figures, strict=True)
     ]
