@@ -1,6 +1,7 @@
 """Find what holds weights in a model, and what `skip=` names of it."""
 
 from dataclasses import dataclass
+from typing import cast
 
 from torch import Tensor, nn
 from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
@@ -43,7 +44,8 @@ class Layer:
         """The (out, in) sizes of a linear layer that stands alone, and None for any other."""
         module = self.module
         if is_conv1d(module):
-            return module.weight.shape[::-1]  # type: ignore[return-value, index]
+            inputs, outputs = cast(Tensor, module.weight).shape
+            return outputs, inputs
         if isinstance(module, nn.Linear) and type(module) is not NonDynamicallyQuantizableLinear:
             return module.out_features, module.in_features
         return None
@@ -126,7 +128,7 @@ def conv1d_to_linear(model: nn.Module) -> nn.Module:
         if path and is_conv1d(layer):
             if layer not in linears:
                 weight = layer.get_parameter("weight")
-                linear = linears[layer] = nn.Linear(*weight.shape, device="meta")
+                linear = linears[layer] = nn.Linear(len(weight), weight.shape[1], device="meta")
                 linear.weight = nn.Parameter(weight.detach().T.contiguous(), weight.requires_grad)
                 linear.bias = layer.get_parameter("bias")
             model.set_submodule(path, linears[layer].train(layer.training))

@@ -20,9 +20,10 @@ from trimnorm.common.layer_patterns import is_conv1d
 from trimnorm.common.operations import Handler, watch_operations
 from trimnorm.simulation.layers import Inventory, join
 
-_CONVOLUTIONS = F.conv1d, F.conv2d, F.conv3d
-_TRANSPOSED = F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d
-_MATMULS = torch.addmm, torch.mm, torch.matmul, Tensor.mm, Tensor.matmul, Tensor.__matmul__
+_PLAIN: list[Callable] = [F.linear, F.conv1d, F.conv2d, F.conv3d]
+_TRANSPOSED: list[Callable] = [F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d]
+_MATMULS: list[Callable] = [torch.addmm, torch.mm, torch.matmul]
+_MATMULS += [Tensor.mm, Tensor.matmul, Tensor.__matmul__]
 
 _ATTENTION = inspect.signature(F.multi_head_attention_forward)
 
@@ -63,7 +64,7 @@ def catch_products(
     """Within the block, `visit` computes the model's products, and `otherwise` all the rest."""
     catcher = _Catcher(inventory, visit, otherwise or (lambda f, args, kwargs: f(*args, **kwargs)))
     handlers: dict[Callable, Handler] = {
-        **dict.fromkeys((F.linear, *_CONVOLUTIONS, *_TRANSPOSED), catcher.layer),
+        **dict.fromkeys(_PLAIN + _TRANSPOSED, catcher.layer),
         **dict.fromkeys(_MATMULS, catcher.matmul),
         F.multi_head_attention_forward: catcher.attention,
     }

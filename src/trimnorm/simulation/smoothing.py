@@ -94,7 +94,7 @@ def smooth_until_undone(
     folds, tied = _find_folds(flow, embedding)
     if not folds:
         return set(), tied
-    change, smoothed = OutputChange(first, forward), set()
+    change, smoothed = OutputChange(first, forward), set[str]()
 
     def outputs_stay() -> bool:
         torch.clear_autocast_cache()

@@ -10,6 +10,7 @@ from trimnorm.common.words import count, listed
 from trimnorm.simulation.record import Figures, Record
 
 _PRINTED_LAYERS = 8
+_WRAPPER = textwrap.TextWrapper(100, break_long_words=False, break_on_hyphens=False)
 _HELPS = 0.7  # the share of the harm that may remain after a remedy that is worth advising
 
 
@@ -17,8 +18,7 @@ def summarise(record: Record) -> str:
     """The text that `print` shows. Its last line is the argument to paste."""
 
     def wrapped(*texts: str) -> list[str]:
-        options = {"break_long_words": False, "break_on_hyphens": False}
-        return [line for text in texts for line in textwrap.wrap(text, 100, **options)]  # type: ignore[arg-type]
+        return [line for text in texts for line in _WRAPPER.wrap(text)]
 
     layers = len(record["layers"])
     which = f"The worst {_PRINTED_LAYERS} of {layers}" if layers > _PRINTED_LAYERS else "The layers"

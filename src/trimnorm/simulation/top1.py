@@ -34,10 +34,8 @@ def predict(
     with evaluating(subject.model):
         for batch in subject.batches(examples, "Comparing"):
             size = len(batch.ids)
-            given = [
-                label.item() if getattr(label, "shape", None) in ((), (1,)) else label
-                for label in ([None] * size if batch.targets is None else batch.targets)
-            ]
+            targets: Nested = [None] * size if batch.targets is None else batch.targets
+            given = [x.item() if getattr(x, "shape", None) in ((), (1,)) else x for x in targets]
             if len(given) != size or not all(isinstance(x, int | str | None) for x in given):
                 return None
             labels += given
