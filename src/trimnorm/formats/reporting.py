@@ -1,7 +1,7 @@
 """The analysis of number formats as tables, charts and a page."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +18,7 @@ from trimnorm.report.charts import Line
 from trimnorm.report.page import Figure, render_page
 
 _USUAL_STDS = 0.0625, 0.25, 1, 1.5, 2, 4, 16
-NOTE = (
+_NOTE = (
     "Computed for a Gaussian that is rounded to the nearest value, saturating. The signal is its "
     "variance; 6 dB are worth one bit. Where the range of σ within 1 dB is wide, the best σ wins "
     "by hundredths of a dB, and the format has none to prefer."
@@ -27,6 +27,8 @@ NOTE = (
 
 @dataclass(frozen=True)
 class Quantity:
+    """A figure of a fit: its heading, how to read and to write it, and its axis."""
+
     title: str
     of: Callable[[GaussianFit], float]
     write: Callable[[float], str]
@@ -34,14 +36,16 @@ class Quantity:
 
 
 SNR = Quantity("Signal-to-noise ratio (dB)", lambda fit: fit.snr, "{:z.2f}".format)
-ENTROPY = Quantity("Entropy (bits)", lambda fit: fit.entropy, "{:.2f}".format)
-VALUES = Quantity(
-    f"Representable values within mean ± {RANGE}σ",
-    lambda fit: fit.values,
-    lambda count: f"{count:,}" if count < 1e6 else _brief(count),
-    log=True,
+_QUANTITIES = (
+    SNR,
+    Quantity("Entropy (bits)", lambda fit: fit.entropy, "{:.2f}".format),
+    Quantity(
+        f"Representable values within mean ± {RANGE}σ",
+        lambda fit: fit.values,
+        lambda count: f"{count:,}" if count < 1e6 else _brief(count),
+        log=True,
+    ),
 )
-QUANTITIES = (SNR, ENTROPY, VALUES)
 
 
 def report_formats(formats: Sequence[str], mean: float, stds: Sequence[float], out: Path) -> None:
@@ -51,63 +55,49 @@ def report_formats(formats: Sequence[str], mean: float, stds: Sequence[float], o
     formats = list(dict.fromkeys(formats or ["float32", *USUAL_FORMATS, "int8", "int4"]))
     stds = stds or _USUAL_STDS
     tables, console = _tables(formats, mean, stds), Console(highlight=False)
-    console.print(f"Mean {mean:g}. {NOTE}\n")
+    console.print(f"Mean {mean:g}. {_NOTE}\n")
     for table in tables:
         print_table(table, console)
-    write_file(out, _page(formats, mean, stds, tables))
+
+    def curves(quantity: Quantity, stds: list[float]) -> list[Line]:
+        return [
+            Line(name, stds, [quantity.of(fit_gaussian(name, mean, x)) for x in stds], style=style)
+            for style, name in enumerate(formats, 1)
+        ]
+
+    span, figures = (min(*stds, 2**-8), max(*stds, 2**8)), []
+    for quantity in _QUANTITIES:
+        lines = curves(quantity, list(np.geomspace(*span, 193)))
+        with charts.chart(5.2, 3.2) as axes:
+            std_axis(axes, span)
+            is_positive = min(min(line.y) for line in lines) > 0
+            charts.draw_lines(axes, lines, log=quantity.log and is_positive)
+            figures.append(Figure(quantity.title, charts.to_svg(axes, f"{quantity.title}, by σ")))
+
+    # Between two powers of two, the Gaussian meets a float's exponents at another phase.
+    lines = curves(SNR, list(np.geomspace(1, 2, 33)))
+    title = "Signal-to-noise ratio minus that at σ = 1 (dB)"
+    with charts.chart(5.2, 3.2) as axes:
+        axes.set_yscale("symlog", linthresh=0.01)
+        axes.yaxis.set_major_formatter("{x:g}")
+        axes.set_xlabel("σ")
+        charts.draw_lines(axes, [replace(x, y=[y - x.y[0] for y in x.y]) for x in lines])
+        ripple = Figure(title, charts.to_svg(axes, title))
+
+    page = render_page(
+        Path(__file__).with_name("templates") / "formats.html",
+        title=f"A Gaussian of mean {mean:g}, rounded",
+        note=_NOTE,
+        curves=figures,
+        ripple=ripple,
+        tables=tables,
+    )
+    write_file(out, page)
     print(f"Plots: {out}")
 
 
-def _tables(formats: Sequence[str], mean: float, stds: Sequence[float]) -> list[Table]:
-    fits = {name: [fit_gaussian(name, mean, std) for std in stds] for name in formats}
-    columns = [Cell("Format"), *(numeric(f"σ={std:.4g}") for std in stds)]
-    by_std = [
-        Table(
-            quantity.title,
-            columns,
-            [
-                [Cell(name), *(Cell(quantity.write(quantity.of(fit))) for fit in row)]
-                for name, row in fits.items()
-            ],
-        )
-        for quantity in QUANTITIES
-    ]
-    headings = map(numeric, ("Best σ", "dB there", "σ within 1 dB"))
-    rows = [_best_row(name, mean) for name in fits]
-    return [Table("The best σ", [Cell("Format"), *headings], rows), *by_std]
-
-
-def _page(
-    formats: Sequence[str], mean: float, stds: Sequence[float], tables: Sequence[Table]
-) -> str:
-    span = min(*stds, 2**-8), max(*stds, 2**8)
-    return render_page(
-        Path(__file__).with_name("templates") / "formats.html",
-        title=f"A Gaussian of mean {mean:g}, rounded",
-        note=NOTE,
-        curves=[against_std(quantity, formats, mean, span) for quantity in QUANTITIES],
-        ripple=_ripple(formats, mean),
-        tables=tables,
-    )
-
-
-def against_std(
-    quantity: Quantity, formats: Sequence[str], mean: float, span: tuple[float, float]
-) -> Figure:
-    stds = list(np.geomspace(*span, 193))
-    lines = [
-        Line(name, stds, [quantity.of(fit_gaussian(name, mean, std)) for std in stds], style=style)
-        for style, name in enumerate(formats, 1)
-    ]
-    with charts.chart(5.2, 3.2) as axes:
-        std_axis(axes, span)
-        drawn_in_log = quantity.log and min(min(line.y) for line in lines) > 0
-        charts.draw_lines(axes, lines, log=drawn_in_log)
-        return Figure(quantity.title, charts.to_svg(axes, f"{quantity.title}, by σ"))
-
-
 def std_axis(axes: Axes, span: tuple[float, float]) -> None:
-    """A logarithmic x axis with ticks at powers of two."""
+    """Make the x axis one of σ: logarithmic, with ticks at powers of two."""
     axes.set_xscale("log", base=2)
     axes.set_xlim(span[0] / 1.1, span[1] * 1.1)
     axes.xaxis.set_major_formatter(lambda std, _: f"1/{1 / std:g}" if std < 1 else f"{std:g}")
@@ -115,32 +105,31 @@ def std_axis(axes: Axes, span: tuple[float, float]) -> None:
     axes.set_xlabel("σ")
 
 
-def _ripple(formats: Sequence[str], mean: float) -> Figure:
-    """Between powers of two the Gaussian meets the binades at another phase."""
-    stds = list(np.geomspace(1, 2, 33))
-    lines = []
-    for style, name in enumerate(formats, 1):
-        snrs = np.array([fit_gaussian(name, mean, std).snr for std in stds])
-        lines.append(Line(name, stds, list(snrs - snrs[0]), style=style))
-    title = "Signal-to-noise ratio minus that at σ = 1 (dB)"
-    with charts.chart(5.2, 3.2) as axes:
-        axes.set_yscale("symlog", linthresh=0.01)
-        axes.yaxis.set_major_formatter("{x:g}")
-        axes.set_xlabel("σ")
-        charts.draw_lines(axes, lines)
-        return Figure(title, charts.to_svg(axes, title))
+def _tables(formats: Sequence[str], mean: float, stds: Sequence[float]) -> list[Table]:
+    """The best σ of each format, then each quantity by format and σ."""
+    fits = {name: [fit_gaussian(name, mean, std) for std in stds] for name in formats}
+    rows = []
+    for name in formats:
+        best = best_std(name, mean)
+        low = "below " * (best.low <= 2.0**-SEARCHED) + _brief(best.low)
+        high = "above " * (best.high >= 2.0**SEARCHED) + _brief(best.high)
+        texts = name, _brief(best.std, 3), SNR.write(best.snr), f"{low} to {high}"
+        rows.append([Cell(text) for text in texts])
+    headings = map(numeric, ("Best σ", "dB there", "σ within 1 dB"))
+    tables = [Table("The best σ", [Cell("Format"), *headings], rows)]
 
-
-def _best_row(name: str, mean: float) -> list[Cell]:
-    best = best_std(name, mean)
-    low = "below " * (best.low <= 2.0**-SEARCHED) + _brief(best.low)
-    high = "above " * (best.high >= 2.0**SEARCHED) + _brief(best.high)
-    cells = [name, _brief(best.std, 3), SNR.write(best.snr), f"{low} to {high}"]
-    return [Cell(text) for text in cells]
+    columns = [Cell("Format"), *(numeric(f"σ={std:.4g}") for std in stds)]
+    for quantity in _QUANTITIES:
+        rows = [
+            [Cell(name), *(Cell(quantity.write(quantity.of(fit))) for fit in row)]
+            for name, row in fits.items()
+        ]
+        tables.append(Table(quantity.title, columns, rows))
+    return tables
 
 
 def _brief(value: float, digits: int = 2) -> str:
-    """Such as 0.25, 140 or 2.1e9."""
+    """Write a number in few digits, such as 0.25, 140 or 2.1e9."""
     if 1e-4 <= value < 1e6:
         return f"{float(f'{value:.{digits}g}'):,g}"
     return np.format_float_scientific(value, digits - 1, trim="-", exp_digits=1).replace("+", "")

@@ -157,5 +157,7 @@ def _holds(rows: Tensor, sample: WeightSample) -> bool:
         return False
     found = rows[sample["row"], sample["columns"]].double()
     expected = torch.tensor(sample["values"], dtype=torch.float64)
+    if not found.any():  # a norm's gain of zero leaves nothing to tell by, but the order
+        return not rows[sample["row"]].any()
     factor = found[0] / expected[0] if expected[0] else 0
     return bool((found - factor * expected).norm() <= 1e-3 * found.norm())
