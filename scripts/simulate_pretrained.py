@@ -23,7 +23,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import trimnorm
-from trimnorm.simulation import conv1d_to_linear, smooth
+from trimnorm.simulation import conv1d_to_linear
 
 RESULTS = Path(__file__).parents[1] / "results" / "simulation"
 LIBRARIES = "torch", "torchao", "onnxruntime", "transformers", "timm"
@@ -94,7 +94,7 @@ def language_model(name):
         )
 
     unrounded = cache(partial(losses, original))
-    smoothed = cache(lambda: smooth(copy.deepcopy(original), calibration))
+    smoothed = cache(lambda: trimnorm.smooth(copy.deepcopy(original), calibration))
 
     def loss(model, **options):
         batches = (
@@ -184,7 +184,10 @@ def against_onnxruntime(model, calibration, held_out):
     yield "onnxruntime-int8", partial(compare, like="onnxruntime-int8")
     yield "onnxruntime's defaults", lambda: {"onnxruntime": real_error()}
     yield "static int8, all layers", partial(all_rounded, model)
-    yield "static int8, smoothed", lambda: all_rounded(smooth(copy.deepcopy(model), [calibration]))
+    yield (
+        "static int8, smoothed",
+        lambda: all_rounded(trimnorm.smooth(copy.deepcopy(model), [calibration])),
+    )
 
 
 def resnet18(images):

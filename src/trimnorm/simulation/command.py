@@ -35,7 +35,6 @@ def report_simulation(
     subject: Subject, recipe: Recipe, inspection: Inspection, destinations: Sequence[Path]
 ) -> None:
     """Print the results. Each page or JSON file of the inspection gets a twin for the format."""
-    recipe = getattr(recipe, "recipe", recipe)
     # One input that is far too large would set every scale.
     too_large = {x["id"] for x in inspection.to_dict()["suspects"] if x["reason"] == "too large"}
     first, left_out = [], []

@@ -164,12 +164,3 @@ def _like(x: Tensor, rounded: Tensor, rounding: Rounding) -> Tensor:
 
 def _at_least_float32(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 else x.float()
-
-
-def checked_scheme(name: str | None, *_: object) -> object:
-    from types import SimpleNamespace
-
-    from trimnorm.simulation.command import recipe_named
-
-    recipe = recipe_named(name) if name else None
-    return SimpleNamespace(recipe=recipe, weights=recipe and recipe.weights.format)
