@@ -55,6 +55,7 @@ nav:
       - reference/python.md
       - reference/commands.md
       - reference/study-file.md
+      - reference/inspection-file.md
   - Evidence:
       - evidence/memory.md
       - evidence/sample-guard.md
