@@ -64,7 +64,7 @@ def test_checking_runs_no_user_code(tmp_path):
         ("mien:make", 'did you mean "mine"'),
         ("mine:maek", 'did you mean "make"'),
         ("mine:make()", "must have the form"),
-        ("broken:make", "not valid Python"),
+        ("broken:make", "SyntaxError"),
     ],
 )
 def test_a_mistyped_reference_is_refused(tmp_path, reference, message):
