@@ -113,7 +113,7 @@ def findings(summary: Summary, group: Group) -> list[Finding]:
 
 def progress(summary: Summary) -> str:
     """Say how far the study has got; empty if every trial finished."""
-    statuses = Counter(trial.status for trial in summary.study.trials)
+    statuses = Counter[str](trial.status for trial in summary.study.trials)
     total = len(summary.study.trials)
     if statuses["finished"] == total:
         return ""
