@@ -137,6 +137,34 @@ def test_broken_run_raises_and_names_what_is_at_fault(optimizer, scaler, cause):
     assert not run.model._forward_hooks
 
 
+def test_broken_run_raises_under_a_scaler_though_the_first_parameter_is_unused():
+    run = Run(guard=False, scaler=True)
+    run.model.mask_token = nn.Parameter(torch.zeros(4))
+    run.optimizer = OPTIMIZERS["sgd"](run.model.parameters())
+    steps = trimnorm.StepGuard(run.model, run.optimizer)
+    run.train(100, targets=torch.nan)
+    assert str(steps).startswith("StepGuard: 99 steps")
+    with pytest.raises(RuntimeError, match="100 steps in a row"):
+        run.train(targets=torch.nan)
+
+
+@pytest.mark.parametrize("closure", [None, lambda: 0])
+def test_optimizer_that_calls_its_parents_step_is_judged_once(closure):
+    class Subclass(torch.optim.SGD):
+        def step(self, closure=None):
+            return super().step(closure)
+
+    run = Run(guard=False)  # making an SGD gives that class's step the hooks too
+    optimizer = Subclass(run.model.parameters())
+    trimnorm.StepGuard(run.model, optimizer)
+    for _ in range(99):
+        run.loss(targets=torch.nan).backward()
+        optimizer.step(closure)
+    run.loss(targets=torch.nan).backward()
+    with pytest.raises(RuntimeError, match="StepGuard: 100 steps, 0 clipped, 100 skipped"):
+        optimizer.step(closure)
+
+
 def test_closure_is_judged_after_it_has_run():
     run = Run("adam").train(8)
     before = run.state()
@@ -233,6 +261,18 @@ def test_guarded_model_pickles_without_trimnorm_and_remove_unhooks():
     assert b"trimnorm" not in pickle.dumps(run.model)
     run.steps.remove()
     assert run.train(targets=torch.nan).model[0].weight.isnan().all()
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, nn.LayerNorm])
+def test_copy_of_a_model_that_holds_its_guard_is_guarded_by_the_copy(clone, norm):
+    run = Run(norm=norm).train(8)
+    run.model.steps = run.steps  # as a LightningModule does
+    twin = clone(run)
+    assert_same(twin.train(inputs=255).state(), run.state())
+    assert (twin.steps.skipped, run.steps.skipped) == (1, 0)
+    run.steps.remove()
+    assert clone(run).train(inputs=255).steps.skipped == 0
 
 
 def test_arguments_in_the_wrong_order_and_a_foreign_state_are_refused():

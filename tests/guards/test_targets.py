@@ -21,6 +21,16 @@ def steps(model, optimizer):
     return trimnorm.StepGuard(model, optimizer)
 
 
+def classes(n):
+    return torch.eye(10)[torch.randint(10, (n,))]
+
+
+def images(n):
+    """Normalised, and all but a few dark ones reach white or nearly so."""
+    brightest = torch.where(torch.rand(n) < 0.03, 150, 255 - torch.randint(3, (n,)))
+    return (torch.randn(n, 144).clamp(0, 1) * brightest[:, None] - 80) / 80
+
+
 SOUND = {
     "normal": lambda n: torch.randn(n),
     "far from zero": lambda n: 1.7e9 + torch.randn(n, dtype=torch.float64),
@@ -30,6 +40,10 @@ SOUND = {
     "constant": lambda n: torch.ones(n),
     "mixed units": lambda n: torch.randn(n, 5) * torch.tensor([1e-3, 1, 1, 1, 1e6]),
     "maps": lambda n: torch.randn(n, 2, 8, 8).half(),
+    "soft labels": lambda n: (12 * classes(n) + torch.randn(n, 10)).softmax(1),
+    "mixup": lambda n: classes(n).lerp(classes(n), torch.distributions.Beta(0.2, 0.2).sample()),
+    "images": images,
+    "depths": lambda n: 80 * torch.randn(n, 12, 12).clamp(0, 1),
     "labels": lambda n: torch.randint(2, (n,)) * 9999,
 }
 
@@ -44,7 +58,10 @@ def test_sound_targets_pass_as_the_same_tensors(steps, name, batch):
         assert kept[1] is targets
 
 
-@pytest.mark.parametrize("name", ["normal", "far from zero", "log-normal", "mixed units", "maps"])
+@pytest.mark.parametrize(
+    "name",
+    ["normal", "far from zero", "log-normal", "mixed units", "maps", "depths", "soft labels"],
+)
 @pytest.mark.parametrize("value", [-9999, torch.nan, torch.inf])
 def test_exactly_the_bad_rows_are_left_out_from_the_first_batch_on(steps, name, value):
     total = 0

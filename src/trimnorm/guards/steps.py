@@ -5,6 +5,7 @@ import warnings
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from trimnorm.common.hooks import TransientHook
 from trimnorm.errors import DivergenceError, UserError
 from trimnorm.guards.steps_diagnosis import Diagnosis
 from trimnorm.guards.steps_inputs import InputScale
-from trimnorm.guards.steps_statistics import StatisticsBackup, running_buffers
+from trimnorm.guards.steps_statistics import StatisticsBackup
 from trimnorm.guards.targets import judge_targets, target_columns
 
 WARMUP = 5  # sound steps, before which only what is not finite is skipped
@@ -86,21 +87,39 @@ class StepGuard:
         self._peak_median = 0.0
         self._targets: dict[str, Tensor] = {}  # recent rows, by a row's shape
         self._emptied = ""  # why `sound` left no row of a batch since the last step
-        self._overflowed = False  # whether a backward pass since the last step was not finite
+        self._stepping = False  # whether `optimizer.step` is running
+        # Indices of parameters: the first that backward reaches, and the first whose gradient was
+        # not finite since the last step.
+        self._first_reached = len(self._parameters())
+        self._overflowed: int | None = None
         self._diagnosis: Diagnosis | None = None
-        self._statistics, self._inputs = StatisticsBackup(model), InputScale(WINDOW)
+        self._statistics = StatisticsBackup(model)
+        self._inputs = InputScale(None if self._statistics.saved else model, WINDOW)
+        self._hooks: ExitStack | None = self._install_hooks()
 
-        self._hooks = ExitStack()
-        self._hooks.enter_context(optimizer.register_step_pre_hook(self._before_step))
-        for norm in filter(running_buffers, model.modules()):
+    def _install_hooks(self) -> ExitStack:
+        hooks = ExitStack()
+        hooks.enter_context(self._optimizer.register_step_pre_hook(self._before_step))
+        hooks.enter_context(self._optimizer.register_step_post_hook(self._after_step))
+        for norm in self._statistics.saved:
             hook = TransientHook(self._statistics.save)
-            self._hooks.enter_context(norm.register_load_state_dict_post_hook(hook))
-        if not self._statistics.saved:
-            self._inputs.watch(model, self._hooks)
-        # Backward reaches the first parameter last, so a NaN anywhere shows in its gradient.
-        first = next((p for p in self._parameters() if p.requires_grad), None)
-        if first is not None and not nn.parameter.is_lazy(first):
-            self._hooks.enter_context(first.register_hook(lambda g: self._in_backward(first, g)))
+            hooks.enter_context(norm.register_load_state_dict_post_hook(hook))
+        if (layer := self._inputs.layer) is not None:
+            hook = TransientHook(self._inputs.measure)
+            hooks.enter_context(layer.register_forward_pre_hook(hook))
+        for index, parameter in enumerate(self._parameters()):
+            if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
+                watch = partial(self._in_backward, index, parameter)
+                hooks.enter_context(parameter.register_hook(watch))
+        return hooks
+
+    # Copies of optimizers and parameters have no hooks, so a copy of the guard installs its own.
+    def __getstate__(self) -> dict[str, object]:
+        return vars(self) | {"_hooks": self._hooks is not None, "_diagnosis": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._hooks = self._install_hooks() if state["_hooks"] else None
 
     @property
     def clipped(self) -> int:
@@ -117,8 +136,8 @@ class StepGuard:
     def sound(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Leave out the rows whose target is not finite, or stands far apart from all the others.
 
-        Each column is judged on its own, against the last 8,192 rows of that shape. Under
-        `torch.no_grad` it judges, but neither learns nor counts.
+        Each column is judged on its own, against the last 8,192 rows of that shape. Soft labels
+        between 0 and 1 pass. Under `torch.no_grad` it judges, but neither learns nor counts.
 
         Args:
             outputs: the model's outputs, with a row for each sample.
@@ -151,11 +170,11 @@ class StepGuard:
         if not targets.numel():
             return outputs, targets
         columns = target_columns(targets)
-        shape = f"{targets.dim()}, {columns.shape[1]}"
+        shape = str([targets.dim(), *columns.shape[1:]])
         keep, history = judge_targets(columns, self._targets.get(shape, columns[:0]))
         if torch.is_grad_enabled():
             self._targets[shape] = history
-            finite, kept = int(columns.isfinite().all(1).sum()), int(keep.sum())
+            finite, kept = int(columns.isfinite().all((1, 2)).sum()), int(keep.sum())
             self._counts["rows not finite"] += len(keep) - finite
             self._counts["rows apart"] += finite - kept
             if not kept:
@@ -166,7 +185,9 @@ class StepGuard:
 
     def remove(self) -> None:
         """Unhook the guard. It still prints what it did."""
-        self._hooks.close()
+        if self._hooks is not None:
+            self._hooks.close()
+            self._hooks = None
         self._end_diagnosis()
 
     def state_dict(self) -> dict[str, Any]:
@@ -226,14 +247,18 @@ class StepGuard:
         return [p for group in self._optimizer.param_groups for p in group["params"]]
 
     def _before_step(self, _: Optimizer, args: tuple, kwargs: dict) -> tuple[tuple, dict] | None:
+        if self._stepping:  # a subclass's `super().step()` runs the hooks again
+            return None
         closure: Callable[[], object] | None = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
             self._judge()
+            self._stepping = True
             return None
-        judged = False
+        judged, self._stepping = False, True
 
         def closure_then_judge() -> object:
             nonlocal judged
+            self._stepping = False  # in case the closure raises
             loss = closure()
             if not judged:  # the further calls are a line search's, which expects wild values
                 judged = True
@@ -244,10 +269,13 @@ class StepGuard:
             return (args[0], closure_then_judge, *args[2:]), kwargs
         return args, kwargs | {"closure": closure_then_judge}
 
+    def _after_step(self, *_: object) -> None:
+        self._stepping = False
+
     @torch.no_grad()
     def _judge(self) -> None:
         """Decide on the step that is about to be taken, and clip or remove its gradients."""
-        emptied, self._emptied, self._overflowed = self._emptied, "", False
+        emptied, self._emptied, self._overflowed = self._emptied, "", None
         parameters = self._parameters()
         gradients = [p.grad for p in parameters if p.grad is not None]
         total = nn.utils.get_total_norm([_values(gradient) for gradient in gradients])
@@ -340,14 +368,21 @@ class StepGuard:
                 stacklevel=2,
             )
 
-    def _in_backward(self, parameter: Tensor, gradient: Tensor | None) -> None:
-        """Notice the steps that GradScaler drops, for which it never calls the optimizer."""
-        accumulated = parameter.grad
-        if self._overflowed and (accumulated is None or _values(accumulated).isfinite().all()):
-            self._overflowed = False  # the gradients were cleared without a step
+    def _in_backward(self, index: int, parameter: Tensor, gradient: Tensor | None) -> None:
+        """Notice the steps that GradScaler drops, for which it never calls the optimizer.
+
+        It looks only at the first parameter that is in use. Backward reaches that one last, so a
+        NaN anywhere shows in its gradient.
+        """
+        self._stepping = False  # in case the last step raised
+        if index > self._first_reached or gradient is None:
+            return
+        self._first_reached, earlier = index, parameter.grad
+        if index == self._overflowed and (earlier is None or _values(earlier).isfinite().all()):
+            self._overflowed = None  # the gradients were cleared without a step
             self._count_overflow()
-        if gradient is not None and not _values(gradient).isfinite().all():
-            self._overflowed = True
+        if not _values(gradient).isfinite().all():
+            self._overflowed = index if self._overflowed is None else min(index, self._overflowed)
             if self._variance_jump() > VARIANCE_JUMP:
                 self._statistics.restore()
             self._inputs.end_step(taken=False)

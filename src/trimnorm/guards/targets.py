@@ -9,17 +9,21 @@ import torch
 from torch import Tensor
 
 HISTORY = 8192  # rows
-MAX_COLUMNS = 64  # a row with more values is judged by its least and its largest
+MAX_COLUMNS = 64  # a row with more values, such as a depth map, counts as one column
 GAP = 30.0
 # Among fewer values off the median than this, gaps open by chance, and must be ten times as large.
 FEW = 32
 
 
 def target_columns(targets: Tensor) -> Tensor:
-    """Return the values by which each row is judged, as (rows, columns) in float64 on the CPU."""
-    rows = targets.detach().unsqueeze(-1).flatten(1)
-    if rows.shape[1] > MAX_COLUMNS:
-        rows = torch.stack([rows.amin(1), rows.amax(1)], 1)  # both keep a NaN
+    """Return the values that are judged, as (rows, values, columns) in float64 on the CPU.
+
+    A long row gives one column with two values, its least and its largest. Apart, each could be
+    nearly constant, as an image's are, and would then say nothing of the targets' scale.
+    """
+    rows = targets.detach().reshape(len(targets), 1, -1)
+    if rows.shape[2] > MAX_COLUMNS:
+        rows = torch.stack([rows.amin(2), rows.amax(2)], 1)  # both keep a NaN
     return rows.cpu().double()
 
 
@@ -43,6 +47,8 @@ def sound_range(values: np.ndarray) -> tuple[float, float]:
         outwards = np.maximum(np.abs(side - median), start)
         cuts = np.flatnonzero(outwards[1:] / gap > outwards[:-1])
         ends.append(side[cuts[0] if len(cuts) else -1])
+    if 0 <= median <= 1:  # soft labels are mostly near 0, and then near 1 with nothing between
+        return min(ends[0], 0), max(ends[1], 1)
     return ends[0], ends[1]
 
 
@@ -56,11 +62,12 @@ def judge_targets(columns: Tensor, history: Tensor) -> tuple[Tensor, Tensor]:
     Returns:
         A bool for each row that is true where it is sound, and the history with the batch in it.
     """
-    sound = columns.isfinite().all(1)
+    sound = columns.isfinite().all((1, 2))
     if not sound.any():
         return sound, history
     # Rows that stand apart stay in the history, so that a lasting change comes to be accepted.
     known = torch.cat([history, columns[sound]])
-    ranges = torch.tensor([sound_range(column) for column in known.numpy().T], dtype=torch.float64)
-    sound &= ((columns >= ranges[:, 0]) & (columns <= ranges[:, 1])).all(1)
+    ranges = [sound_range(column) for column in known.flatten(0, 1).numpy().T]
+    least, largest = torch.tensor(ranges, dtype=torch.float64, device="cpu").T
+    sound &= ((columns >= least) & (columns <= largest)).all((1, 2))
     return sound, known[-HISTORY:].clone()
