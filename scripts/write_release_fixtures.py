@@ -3,7 +3,7 @@
     git worktree add --detach ../release 3876164
     PYTHONPATH=../release/src:../release python scripts/write_release_fixtures.py
 
-It runs on that commit's source and test helpers. Its inputs are the study.toml and own.py in the
+It runs on that commit's source and test helpers. Its inputs are the .toml and .py files in the
 fixtures' folder. This script as of 3876164 wrote tests/release/v1/, with commit 0bb2c4b.
 """
 
@@ -185,6 +185,14 @@ def write_studies(scratch):
         pack(scratch / name)
 
 
+def write_table_study(scratch):
+    study = shutil.copy(FIXTURES / "table.toml", scratch)
+    shutil.copy(FIXTURES / "table.py", scratch)
+    (scratch / "labels.txt").write_text("01" * 40)
+    assert command.sweep(study, scratch / "table").exit_code == 0
+    pack(scratch / "table")
+
+
 if __name__ == "__main__":
     require_release()
     warnings.filterwarnings("ignore", models.ADVICE)
@@ -194,3 +202,4 @@ if __name__ == "__main__":
         write_guards(Path(scratch, "guards"))
         write_results(Path(scratch, "results"))
         write_studies(Path(scratch))
+        write_table_study(Path(scratch))

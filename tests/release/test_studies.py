@@ -12,6 +12,7 @@ from PIL import Image
 
 from tests.release import command
 from tests.release.stored import V1, V1_EXTENDED, read_json, stored_part, unpack
+from tests.study.own import without_report
 from trimnorm.study.training.trained import load_trained
 
 STUDY = V1 / "study.toml"
@@ -164,6 +165,33 @@ def test_edited_code_shares_no_stored_trial(tmp_path, extended):
     code = extended.with_name("own.py")
     code.write_text(code.read_text().replace("1e-5", "1e-3"))
     assert done(extended, folder) == 0
+
+
+@pytest.fixture
+def table(tmp_path):
+    """Sweeps the stored study of a data function, with these labels in the file that it reads."""
+    shutil.copy(V1_EXTENDED / "table.py", tmp_path)
+    study = shutil.copy(V1_EXTENDED / "table.toml", tmp_path)
+    folder = unpack("table", tmp_path / "out", V1_EXTENDED)
+
+    def sweep(labels):
+        (tmp_path / "labels.txt").write_text(labels)
+        with without_report():
+            return " ".join(command.sweep(study, folder).printed.split())
+
+    return sweep
+
+
+def test_a_data_function_s_stored_trial_is_reused_and_from_then_on_watched(table):
+    assert "0 of 1 trials to run" in (printed := table("01" * 40))
+    assert "version 0.1 did not record what a data function yields" in printed
+    assert "version 0.1" not in table("01" * 40)
+    assert "1 of 1 trials to run" in table("11" + "01" * 39)
+
+
+@pytest.mark.parametrize("labels", ["0011" * 16 + "01" * 8, "01" * 39 + "11"], ids=["train", "val"])
+def test_labels_that_were_mended_since_the_release_share_no_stored_trial(table, labels):
+    assert "1 of 1 trials to run" in table(labels)
 
 
 def test_a_stored_guard_is_loaded_with_what_it_had_learnt(tmp_path):

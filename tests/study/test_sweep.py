@@ -5,10 +5,11 @@ import pytest
 from rich.console import Console
 
 from tests.datasets.files import write_image_folders
-from tests.study.studies import FAULTY, plan, sweep
+from tests.study.studies import FAULTY, plan, summarised, sweep
 from trimnorm.errors import UserError
 from trimnorm.study.dry_run import print_plan
 from trimnorm.study.sweep import Options
+from trimnorm.study.training.trainer import Trainer
 
 
 def checkpoints(tmp_path):
@@ -41,6 +42,19 @@ def test_a_changed_setting_neither_reuses_nor_overwrites_a_result(tmp_path):
     _, printed, (again,) = sweep(tmp_path)
     assert "0 of 1 trials to run" in printed
     assert again == old
+
+
+def test_no_summary_outlives_its_plan_even_while_the_next_sweep_trains(tmp_path, monkeypatch):
+    sweep(tmp_path)
+    seen, take_step = [], Trainer.take_step
+
+    def looking(*arguments):
+        seen.append(summarised(tmp_path / "out"))
+        return take_step(*arguments)
+
+    monkeypatch.setattr(Trainer, "take_step", looking)
+    sweep(tmp_path, "train.lr=0.2")
+    assert seen[0] == []
 
 
 def test_the_rest_go_on_after_a_crash_and_a_divergence(tmp_path, monkeypatch):

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.datasets.files import write_coco
+from tests.study import own
 from tests.study.studies import FAULTY, plan, sweep, train, trials
 from trimnorm.common.replica import Replica
 from trimnorm.datasets import load_data
@@ -71,6 +72,13 @@ def test_pretrained_weights_are_calibrated_behind_the_guard(tmp_path):
         for overrides in ([], [SPOILED, GUARD], [SPOILED])
     )
     assert guarded < 3 * clean < unguarded / 100
+
+
+def test_a_guard_outlasts_the_replacement_of_a_first_layer_that_is_a_norm(tmp_path):
+    parts = own.PARTS.replace("nn.Linear(4, hidden),", "nn.BatchNorm1d(4), nn.Linear(4, hidden),")
+    overrides = GUARD, SPOILED, NAN, "arms.control.norm=none"
+    _, (trial,) = own.sweep(tmp_path, *overrides, parts=parts)
+    assert (trial.status, trial.history[-1]["guarded"]["not_finite"]) == ("finished", 8)
 
 
 @pytest.mark.slow
