@@ -97,5 +97,6 @@ def _outcome(record: TrialRecord) -> str:
     for name in record.metric_functions:
         value = record.metrics.get(name)
         figures.append(f"{name} {'not finite' if value is None else format(value, '#.4g')}")
-    memory = f", {record.peak_memory / 2**20:,.1f} MiB" if record.peak_memory else ""
+    mebibytes = (record.peak_memory or 0) / 2**20
+    memory = f", peak {mebibytes:,.1f} MiB" if mebibytes >= 1 else ""
     return f"{describe(record)}: {', '.join(figures)} ({record.seconds:.0f} s{memory})"

@@ -6,15 +6,15 @@ from tests.study.studies import FAULTY, plan, train
 from trimnorm.errors import UserError
 from trimnorm.study.training.signals import Stopped
 
-LARGER = "train.batch_size=32", "model.width=1"
+DEEP = "train.batch_size=32", "model.name=resnet18-32", "model.width=0.125"
 
 
 def test_compression_lowers_the_peak_and_leaves_the_first_loss(tmp_path):
     stock, eight, four = (
-        train(tmp_path, *LARGER, "train.steps=2", f"arms.control.compress={bits}")
+        train(tmp_path, *DEEP, "train.steps=2", f"arms.control.compress={bits}")
         for bits in (0, 8, 4)
     )
-    assert four.peak_memory <= eight.peak_memory < 0.8 * stock.peak_memory
+    assert four.peak_memory <= eight.peak_memory < 0.6 * stock.peak_memory
     assert stock.history[0] == eight.history[0] == four.history[0]
     assert eight.weights_sha256 != stock.weights_sha256
     assert eight.metrics["val_loss"] == pytest.approx(stock.metrics["val_loss"], rel=0.01)

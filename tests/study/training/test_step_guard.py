@@ -36,7 +36,8 @@ def test_a_run_that_is_never_finite_diverges(tmp_path):
 
 @pytest.mark.parametrize("extra", ["train.update_bn=true", "train.precision=bfloat16"])
 def test_it_resumes_to_the_same_bits_and_counts(tmp_path, monkeypatch, extra):
-    overrides = "train.step_guard=true", FAULTS, "data.corrupt_scale=1e4", "train.epochs=5", extra
+    overrides = "train.step_guard=true", "train.epochs=5", extra
+    overrides += "data.corrupt_fraction=0.02", "data.corrupt_kind=nan"
     (unbroken_folder := tmp_path / "unbroken").mkdir()
     _, (unbroken,) = own.sweep(unbroken_folder, *overrides)
     assert sum(line.get("step_guard", {}).get("skipped", 0) for line in unbroken.history)
