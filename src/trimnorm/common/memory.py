@@ -1,9 +1,14 @@
 """Measure the peak memory of a piece of work."""
 
 import os
-from collections.abc import Callable
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
+
+_PROFILER_LOG = re.compile(rb".*(ActivityProfiler\w*|DeviceProperties|CPUAllocator)\.cpp:.*\n")
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
@@ -13,8 +18,7 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler prints its start and stop
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    with _without_profiler_log(), torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
     assert profile.kineto_results is not None
     events, allocations = list(profile.kineto_results.experimental_event_tree()), []
@@ -31,3 +35,16 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
             sizes[block.ptr] = block.alloc_size
             peak = max(peak, held := held + block.alloc_size)
     return peak
+
+
+@contextmanager
+def _without_profiler_log() -> Iterator[None]:
+    """Hold back what is written to stderr, and pass on all but the lines of the profiler's C++."""
+    with tempfile.TemporaryFile() as held, open(os.dup(2), "wb") as stderr:
+        os.dup2(held.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(stderr.fileno(), 2)
+            held.seek(0)
+            stderr.write(_PROFILER_LOG.sub(b"", held.read()))
