@@ -85,11 +85,15 @@ def test_the_worst_inputs_keep_their_pictures_when_room_runs_out(monkeypatch):
 def test_memory_does_not_grow_with_ten_times_the_batches():
     model = small_net()
 
+    def batches(count):
+        for _ in range(count):
+            gc.collect(0)  # torch's tree_map leaves small cycles, which are garbage and no growth
+            yield torch.randn(8, 3, 12, 12), torch.arange(8) % 2
+
     def peak(count):
-        batches = ((torch.randn(8, 3, 12, 12), torch.arange(8) % 2) for _ in range(count))
         gc.collect()
         tracemalloc.start()
-        inspect(model, batches)
+        inspect(model, batches(count))
         try:
             return tracemalloc.get_traced_memory()[1]
         finally:

@@ -143,7 +143,7 @@ def test_a_column_with_many_gaps_is_reported_once_and_hides_no_other_fault():
         {"channel": 3, "share": 0.01},
     ]
     assert [(s["index"], s["channel"]) for s in record["suspects"]] == [(3, 2), (5, 1), (7, 0)]
-    assert "channel 1 in 50%" in str(found)
+    assert "channel 1 (50% of the rows)" in str(found)
 
 
 @pytest.mark.parametrize("time", [10, 12, 50])

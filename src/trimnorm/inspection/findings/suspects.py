@@ -105,9 +105,9 @@ def gaps(record: Record) -> Iterator[Finding]:
     if not (found := record["screening"]["gaps"]):
         return
     ordered = sorted(found, key=lambda gap: -gap["share"])
-    columns = [f"channel {gap['channel']} in {percent(gap['share'])}" for gap in ordered]
+    columns = [f"channel {gap['channel']} ({percent(gap['share'])} of the rows)" for gap in ordered]
     title = f"Values are missing in {count(len(found), 'column')}"
-    text = f"Of the rows, NaN stands in {listed(columns, 4)}. Those rows do not count as suspects."
+    text = f"NaN is common in {listed(columns, 4)}, so those rows are not listed as suspects."
     if record["guard"]:
         yield finding("gaps", "note", title, f"{text} The model's SampleGuard fills the gaps.")
     else:

@@ -116,10 +116,11 @@ class Collector:
             batch, values = BatchTails(*fields), math.prod(shape)
             if real is not None:
                 values = values // real.size * int(real.sum())
+            on_host = FeatureMap(layout.height, layout.width, real, layout.tokens_down)
             stats.tails.add(batch, values)
-            stats.peak.add(float(peak), int(at), shape, layout._replace(real=real), start)
+            stats.peak.add(float(peak), int(at), shape, on_host, start)
             if stats.causes is not None and start is not None:
-                stats.causes.add(batch, layout._replace(real=real))
+                stats.causes.add(batch, on_host)
 
         settings = stats.tails.thresholds, stats.tails.eps
         results = measure_tensor(x, *settings, stats.bits, stats.dead_bits, self.queue)

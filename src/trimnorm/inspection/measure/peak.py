@@ -25,15 +25,16 @@ class FeatureMap(NamedTuple):
         Returns:
             The places, and the heights and widths of their feature maps, each of shape (N, C).
         """
-        if self.real is None:
-            return np.broadcast_arrays(place, self.height, self.width)
-        ranks, lengths = (self.real.cumsum(1) - 1).clip(0), self.real.sum(1, keepdims=True)
-        down, across = np.divmod(place, self.width)
-        if self.tokens_down:
-            place = np.take_along_axis(ranks, down, 1) * self.width + across
-            return np.broadcast_arrays(place, lengths, self.width)
-        place = down * lengths + np.take_along_axis(ranks, across, 1)
-        return np.broadcast_arrays(place, self.height, lengths)
+        height: int | np.ndarray = self.height
+        width: int | np.ndarray = self.width
+        if self.real is not None:
+            ranks, lengths = (self.real.cumsum(1) - 1).clip(0), self.real.sum(1, keepdims=True)
+            down, across = np.divmod(place, width)
+            if self.tokens_down:
+                place, height = np.take_along_axis(ranks, down, 1) * width + across, lengths
+            else:
+                place, width = down * lengths + np.take_along_axis(ranks, across, 1), lengths
+        return [np.broadcast_to(part, place.shape) for part in (place, height, width)]
 
 
 def position_and_grid(place: int, height: int, width: int) -> tuple[list[int], list[int]]:

@@ -37,17 +37,17 @@ def find_inputs(arguments: Iterable[object]) -> Inputs | None:
 
     Masks are skipped. Vectors come last, since they tend to be labels, weights or time steps.
     """
+    return min(_candidates(arguments), key=lambda x: getattr(x, "ndim", 0) == 1, default=None)
 
-    def candidates(items: Iterable[object]) -> Iterator[Inputs]:
-        for item in items:
-            if isinstance(item, Tensor) and item.dim() and not item.is_nested:
-                yield item.detach()
-            elif isinstance(item, list | tuple):
-                yield from [item] if item and all(map(_is_image, item)) else candidates(item)
-            elif isinstance(item, Mapping):
-                yield from candidates(value for key, value in item.items() if key not in MASK_NAMES)
 
-    return min(candidates(arguments), key=lambda x: getattr(x, "ndim", 0) == 1, default=None)
+def _candidates(items: Iterable[object]) -> Iterator[Inputs]:
+    for item in items:
+        if isinstance(item, Tensor) and item.dim() and not item.is_nested:
+            yield item.detach()
+        elif isinstance(item, list | tuple):
+            yield from [item] if item and all(map(_is_image, item)) else _candidates(item)
+        elif isinstance(item, Mapping):
+            yield from _candidates(value for key, value in item.items() if key not in MASK_NAMES)
 
 
 def as_list(names: Names) -> list[object]:
