@@ -72,6 +72,17 @@ def test_tool_cannot_drop_a_layers_own_activation_and_the_advice_works(tool, cls
     assert_close(tool(revert(model)).eval()(x), expected)
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("name", ["converted", "by hand"])
+def test_torchscript_and_eager_quantization_ask_for_a_revert(name):
+    model, x = trained(MODELS[name]()), images()
+    expected = model(x)
+    for tool in torch.jit.script, torch.ao.quantization.propagate_qconfig_:
+        with pytest.raises(UserError, match=r"trimnorm\.revert"):
+            tool(copy.deepcopy(model))
+    assert_close(torch.jit.script(revert(model))(x), expected)
+
+
 def test_layer_with_an_activation_can_be_printed_reset_and_explored():
     layer = FilteredBatchNorm2d(3, activation="relu")
     layer.reset_parameters()
