@@ -14,7 +14,7 @@ from trimnorm.guards import scoring
 from trimnorm.guards.scoring import FEWEST_SAMPLES, Baseline, Moments
 
 PERIOD = 16  # training calls between updates, after those at calls 1, 2, 4 and 8
-_WINDOW_VALUES, _MOST_ROWS, _ENOUGH_ROWS = 1 << 16, 256, 64
+_WINDOW_VALUES, _MOST_ROWS, _ENOUGH_ROWS = 1 << 16, 256, 32
 _GAP = 2.0**126  # stands for NaN in the window, since tools compare and average buffers
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2  # its multiples keep step with no pattern of rows
 
@@ -74,7 +74,7 @@ class Memory(NamedTuple):
         batch = mean if std is None else torch.cat([mean, std], 1)
         size, width = batch.shape
 
-        rows = min(_MOST_ROWS, max(_ENOUGH_ROWS, _WINDOW_VALUES // 4 // width))
+        rows = min(_MOST_ROWS, max(2 * _ENOUGH_ROWS, _WINDOW_VALUES // 8 // width))
         rows = min(rows, len(self.running_window) // width, max(_WINDOW_VALUES // width, 2))
         slots = min(PERIOD, rows)
         share = rows // slots

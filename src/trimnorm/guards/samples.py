@@ -7,11 +7,12 @@ from typing import NoReturn, Self, TypeVar
 import torch
 from torch import Tensor, fx, nn
 
-from trimnorm._torch import count_dispatch_modes, in_backward
+from trimnorm._torch import buffer_slots, count_dispatch_modes, in_backward
 from trimnorm.errors import UserError
 from trimnorm.guards import scoring
 from trimnorm.guards.memory import PERIOD, Memory, observe_in_graph, state_dtype
-from trimnorm.guards.scoring import Baseline, Moments, Scores
+from trimnorm.guards.repair import repair
+from trimnorm.guards.scoring import Moments, Scores
 from trimnorm.kernels import checks
 from trimnorm.kernels.route import can_branch_on, needs_plain_torch
 
@@ -89,13 +90,8 @@ class SampleGuard(nn.Module):
     @property
     def memory(self) -> Memory:
         """The buffers, as the record that reads and updates them."""
-        return Memory(
-            self.running_channels,
-            self.running_weights,
-            self.running_sizes,
-            self.running_window,
-            self.num_batches_tracked,
-        )
+        buffers = buffer_slots(self)
+        return Memory(*[buffers[name] for name in Memory._fields])
 
     @property
     def has_learnt(self) -> bool:
@@ -118,43 +114,20 @@ class SampleGuard(nn.Module):
         # DataParallel's replicas, only the one that shares the guard's buffers may learn.
         counted = not traced and (compiling or not in_backward())
         if self.training and counted and self.counts.device == moments.mean.device:
-            self.channels = moments.mean.shape[1]
+            if not self.channels:
+                self.channels = moments.mean.shape[1]
             if compiling or count_dispatch_modes():
                 observe_in_graph(list(memory), *moments, self.limit, self._calls_on_host)
             else:
-                memory.observe(moments, self.limit, self._calls_on_host)
+                with torch.inference_mode():  # which makes small operations cheaper
+                    memory.observe(moments, self.limit, self._calls_on_host)
 
-        baseline = memory.read(moments.mean.shape[1], moments.mean.dtype)
-        if self.limit == math.inf:
-            baseline = baseline._replace(inverse_scale=torch.zeros_like(baseline.centre))
-        scores = scoring.score(moments, baseline)
-        too_large = scores.outside.any(1)
-        free = can_branch_on(too_large)
-        if free and not too_large.any() and all(math.isfinite(x.detach().sum()) for x in batches):
-            if counted:
-                self.flagged = too_large
-                self.counts[0] += len(too_large)
-            return input
-
-        finite = [x.abs() < math.inf for x in batches]
-        not_finite = ~torch.cat([each.flatten(1).all(1) for each in finite])
-        flagged = too_large | not_finite
+        counts = self.counts if counted else moments.mean.new_zeros(4, dtype=torch.long)
+        repaired, flagged = self._guard(batches, moments, memory, counts)
         if counted:
             self.flagged = flagged
-            kinds = torch.stack([torch.ones_like(flagged), flagged, too_large, not_finite])
-            self.counts.add_(kinds.sum(1).to(self.counts.device))
-        repaired = []
-        for index, x in enumerate(batches):
-            rows = slice(None) if len(batches) == 1 else slice(index, index + 1)
-            mean, own = moments.mean[rows], Scores(*(part[rows] for part in scores))
-            x = torch.where(finite[index], x, _per_channel(baseline.centre, x).to(x.dtype))
-            if not free:
-                x = self._shrunk(x, finite[index], mean, own, baseline)
-            elif (bad := too_large[rows]).any():  # spare the other samples the passes
-                own = Scores(*(part[bad] for part in own))
-                shrunk = self._shrunk(x[bad], finite[index][bad], mean[bad], own, baseline)
-                x = x.index_put((bad,), shrunk)
-            repaired.append(x)
+        if repaired is batches:
+            return input
 
         dim = self.channel_dim or 1
         if isinstance(input, Tensor):
@@ -285,6 +258,43 @@ class SampleGuard(nn.Module):
         means, stds = zip(*map(scoring.measure, batches), strict=True)
         return Moments(torch.cat(means), None if stds[0] is None else torch.cat(stds))
 
+    def _guard(
+        self, batches: list[Tensor], moments: Moments, memory: Memory, counts: Tensor
+    ) -> tuple[list[Tensor], Tensor]:
+        """Return the repaired batches, or `batches` itself if none changed, and the flags."""
+        mean, free = moments.mean, can_branch_on(moments.mean)
+        is_table = moments.std is None and len(batches) == 1
+        if free and is_table and not batches[0].requires_grad and self.limit < math.inf:
+            from trimnorm.guards.table_kernel import guard_table
+
+            arrays = mean.contiguous(), *memory[:3], counts
+            table, rows, changed = guard_table(*map(Tensor.numpy, arrays))
+            repaired = [torch.from_numpy(table).to(batches[0].dtype)] if changed else batches
+            return repaired, torch.from_numpy(rows)
+
+        baseline = memory.read(mean.shape[1], mean.dtype)
+        if self.limit == math.inf:
+            baseline = baseline._replace(inverse_scale=torch.zeros_like(baseline.centre))
+        scores = scoring.score(moments, baseline)
+        too_large = scores.outside.any(1)
+        if free and not too_large.any():
+            if all(x.detach().sum(dtype=mean.dtype).isfinite() for x in batches):
+                counts[0] += len(too_large)
+                return batches, too_large
+
+        repaired, not_finite = [], []
+        for index, x in enumerate(batches):
+            own = slice(None) if len(batches) == 1 else slice(index, index + 1)
+            finite = x.abs() < math.inf
+            not_finite.append(~finite.flatten(1).all(1))
+            own_scores = Scores(*(part[own] for part in scores))
+            repaired.append(repair(x, finite, mean[own], own_scores, baseline, self.limit))
+        gaps = torch.cat(not_finite)
+        flagged = too_large | gaps
+        kinds = torch.stack([torch.ones_like(flagged), flagged, too_large, gaps])
+        counts.add_(kinds.sum(1).to(counts.device))
+        return repaired, flagged
+
     def _check_room(self, channels: int) -> None:
         if channels > len(self.running_weights):
             raise UserError(
@@ -292,29 +302,6 @@ class SampleGuard(nn.Module):
                 f"{channels:,}; build it with channels={channels}. If they are the steps of a "
                 "waveform, give it as (N, 1, time)"
             )
-
-    def _shrunk(
-        self, x: Tensor, finite: Tensor, mean: Tensor, scores: Scores, baseline: Baseline
-    ) -> Tensor:
-        """Bring in the channels that are `outside`. Gaps in `x` are already filled."""
-        distance, outside, oversized = scores
-        centre = baseline.centre
-        if x.dim() == 2:  # to two scales, or to one where the whole row is at fault
-            factor = (2 - oversized[:, None].to(distance.dtype)) / distance.clamp(min=1)
-            return torch.where(outside, (centre + (x - centre) * factor).to(x.dtype), x)
-
-        # To twice the typical size, so that a rightly loud sample stays loud. One beyond limit²
-        # is hardly sound, and is off centre too if it is an image that was never rescaled.
-        size = torch.where(oversized[:, None], distance.mean(1, keepdim=True), distance)
-        wild = size > self.limit * self.limit
-        target = (2 - 0.5 * wild) * distance / size
-        factor = (target.clamp(1, self.limit) / distance).nan_to_num(0)
-        origin = torch.where(wild, mean, centre).nan_to_num(0)
-        # Where one value makes all of a channel's size, shrinking alone would leave a tall spike.
-        most = _per_channel(self.limit / baseline.inverse_scale, x)
-        offset = ((x - _per_channel(origin, x)) * _per_channel(factor, x)).clamp(-most, most)
-        shrunk = (_per_channel(centre, x) + offset).to(x.dtype)
-        return torch.where(finite & _per_channel(outside, x), shrunk, x)
 
     def scratch_attributes(self) -> dict[str, object]:
         """Stand-ins for the state outside the buffers, while a tool runs the model on copies."""
@@ -394,8 +381,3 @@ class SampleGuard(nn.Module):
     def extra_repr(self) -> str:
         changed = f", channel_dim={self.channel_dim}" if self.channel_dim else ""
         return f"limit={self.limit:g}{changed}"
-
-
-def _per_channel(figure: Tensor, x: Tensor) -> Tensor:
-    """View a figure whose last dimension is the channels so that it broadcasts over `x`."""
-    return figure[(..., *[None] * (x.dim() - 2))]
