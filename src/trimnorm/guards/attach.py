@@ -167,6 +167,10 @@ def attach_guard(
     holder.add_module(name, guard.train(model.training))
     hook = GuardHook(f"{path}.{name}".lstrip("."), argument)
     model.register_forward_pre_hook(hook, prepend=True, with_kwargs=True)
+    if isinstance(model, nn.Sequential):
+        # torch.compile takes no notice of a Sequential's hooks, and would reuse the graph of an
+        # unguarded twin. It does notice this attribute, which Python's `for` ignores.
+        vars(model)["__iter__"] = model.__iter__
     return guard
 
 

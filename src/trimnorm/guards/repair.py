@@ -29,14 +29,14 @@ def _shrink(
     distance, outside, oversized = scores
     centre = baseline.centre
     if x.dim() == 2:  # to two scales, or to one where the whole row is at fault
-        factor = torch.where(oversized, 1, 2)[:, None] / distance.clamp(min=1)
+        factor = torch.where(oversized, 1.0, 2.0)[:, None] / distance.clamp(min=1)
         return torch.where(outside, (centre + (x - centre) * factor).to(x.dtype), x)
 
     # To twice the typical size, so that a rightly loud sample stays loud. One beyond limit² is
     # hardly sound, and is off centre too if it is an image that was never rescaled.
     size = torch.where(oversized[:, None], distance.mean(1, keepdim=True), distance)
     wild = size > limit * limit
-    target = (torch.where(wild, 1.5, 2) * distance / size).clamp(1, limit)
+    target = (torch.where(wild, 1.5, 2.0) * distance / size).clamp(1.0, limit)
     factor = (target / distance).nan_to_num(0, 0)
     origin = torch.where(wild & outside, mean, centre)
     # Where one value makes all of a channel's size, shrinking alone would leave a tall spike.

@@ -7,7 +7,7 @@ from typing import NoReturn, Self, TypeVar
 import torch
 from torch import Tensor, fx, nn
 
-from trimnorm._torch import buffer_slots, count_dispatch_modes, in_backward
+from trimnorm._torch import count_dispatch_modes, in_backward
 from trimnorm.errors import UserError
 from trimnorm.guards import scoring
 from trimnorm.guards.memory import PERIOD, Memory, observe_in_graph, state_dtype
@@ -90,8 +90,7 @@ class SampleGuard(nn.Module):
     @property
     def memory(self) -> Memory:
         """The buffers, as the record that reads and updates them."""
-        buffers = buffer_slots(self)
-        return Memory(*[buffers[name] for name in Memory._fields])
+        return Memory(*[getattr(self, name) for name in Memory._fields])
 
     @property
     def has_learnt(self) -> bool:
@@ -344,20 +343,16 @@ class SampleGuard(nn.Module):
         if all(prefix + name in state_dict for name in Memory._fields):
             stored = Memory(*(state_dict[prefix + name] for name in Memory._fields))
             channels = 0 if stored.running_sizes.is_meta else stored.channels()
-            if channels and self._given_channels not in (0, channels):
-                raise UserError(
-                    f"size mismatch for {prefix}running_channels: the stored guard has "
-                    f"{channels} channels, and this one was built with {self._given_channels}"
-                )
-            self._check_room(channels)
-            self.channels = channels or self._given_channels
-            if not stored.num_batches_tracked.is_meta:
-                self._calls_on_host.copy_(stored.num_batches_tracked)
-            # The stored guard may have had room for more channels than this one, or for fewer.
-            for name, value, own in zip(Memory._fields, stored, self.memory, strict=True):
-                if value.shape != own.shape:
-                    padding = 0, own.shape[-1] - value.shape[-1]
-                    state_dict[prefix + name] = nn.functional.pad(value, padding)
+            fits = channels <= len(self.running_weights)
+            if fits and (not channels or self._given_channels in (0, channels)):
+                self.channels = channels or self._given_channels
+                if not stored.num_batches_tracked.is_meta:
+                    self._calls_on_host.copy_(stored.num_batches_tracked)
+                # The stored guard may have had room for more channels, or for fewer.
+                for name, value, own in zip(Memory._fields, stored, self.memory, strict=True):
+                    if value.shape != own.shape:
+                        padding = 0, own.shape[-1] - value.shape[-1]
+                        state_dict[prefix + name] = nn.functional.pad(value, padding)
         super()._load_from_state_dict(state_dict, prefix, *rest)  # type: ignore[arg-type]
         self._move_counts()  # assign=True moves the buffers
 

@@ -73,9 +73,10 @@ def measure(x: Tensor) -> Moments:
 def score(moments: Moments, baseline: Baseline) -> Scores:
     """Judge samples by a baseline, of which only the bounds, centre and scale are read."""
     distance = _deviation(moments, baseline.centre) * baseline.inverse_scale
-    oversized = _log_size(distance, table=moments.std is None) > baseline.log_size_bound
-    # In a sample that is too large as a whole, only channels within one scale are left alone.
-    outside = distance > torch.where(oversized[:, None], 1, baseline.bound)
+    table = moments.std is None
+    oversized = _log_size(distance, table=table) > baseline.log_size_bound
+    # In a sample that is too large as a whole, only channels of an ordinary size are left alone.
+    outside = distance > torch.where(oversized[:, None], 1 if table else 2, baseline.bound)
     return Scores(distance, outside, oversized)
 
 
@@ -128,17 +129,17 @@ def learn(
     fading = (4 * _MEMORY / old.size_counts.sum()).clamp(max=1)
     size_counts = fading * old.size_counts + within.diff(prepend=within.new_zeros(1))
 
-    # The sizes' tail ends at the first bin past the bulk that is empty, or a clear dip. The bound
+    # The sizes' tail ends at the first two empty bins past the bulk, or a clear dip. The bound
     # lies as far again beyond, and further while a table's few rows leave bins empty by chance.
     # A row's values scatter about their scales, so even a fault raises their mean but little.
     least = math.log(limit) * (0.4 if table else 1)
     first = _BIN_WIDTH * math.floor(least / _BIN_WIDTH)
-    beyond = torch.cat([size_counts[1:], size_counts.new_zeros(3)]).unfold(0, 3, 1).amax(1)
-    dips = (size_counts < 0.5) | (2 * size_counts + 4 < beyond)
+    after = torch.cat([size_counts[1:], size_counts.new_zeros(3)])
+    dips = (size_counts + after[:-2] < 0.5) | (2 * size_counts + 4 < after.unfold(0, 3, 1).amax(1))
     ends = dips & (size_counts.cumsum(0) >= bulk * size_counts.sum()) & (edges >= first)
     tail = torch.where(ends, edges, edges[-1]).amin() - first + _BIN_WIDTH
     if table:
-        tail = tail * _doubt(size_counts.sum() / 8).sqrt()
+        tail = tail * _doubt(size_counts.sum() / 16).sqrt()
     few = _doubt(size_counts.sum() * (_WELL_KNOWN / FEWEST_SAMPLES))
     log_size_bound = least + (2 * tail - 4 * _BIN_WIDTH).clamp(min=0) + few.log()
 
@@ -192,8 +193,10 @@ def _log_size(distance: Tensor, *, table: bool) -> Tensor:
     A row's furthest value is left out, so that one sentinel does not condemn its neighbours.
     """
     logs = distance.clamp(min=1).log()
-    total = logs.sum(1) - logs.amax(1) if table else logs.sum(1)
-    return total / distance.sign().sum(1).clamp(min=1)
+    count = distance.sign().sum(1)
+    if table:
+        return (logs.sum(1) - logs.amax(1)) / (count - 1).clamp(min=2)
+    return logs.sum(1) / count.clamp(min=1)
 
 
 def _doubt(count: Tensor) -> Tensor:

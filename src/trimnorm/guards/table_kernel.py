@@ -43,7 +43,7 @@ def guard_table(
             roots += np.sqrt(d) - one if d > one else zero
 
         # log d ≤ 2(√d − 1), so few rows need their logarithms.
-        oversized, allowed = False, log_size_bound * max(present, one)
+        oversized, allowed = False, log_size_bound * max(present - 1, 2)
         if 2 * roots > allowed:
             total = largest = 0.0
             for j in range(columns):

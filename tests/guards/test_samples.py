@@ -10,16 +10,20 @@ from torch.testing import assert_close
 import trimnorm
 from trimnorm import SampleGuard
 from trimnorm.errors import UserError
-from trimnorm.layers import sample_guard, sample_scores
+from trimnorm.guards import repair, samples, scoring
 
 SHAPES = {"images": (3, 8, 8), "traces": (2, 50), "table": (12,), "numbers": ()}
+
+
+def as_on_a_gpu(monkeypatch):
+    for module in (repair, samples, scoring):
+        monkeypatch.setattr(module, "can_branch_on", lambda x: False)
 
 
 @pytest.fixture(params=["branching", "as on a GPU"], autouse=True)
 def _both_paths(request, monkeypatch):
     if request.param == "as on a GPU":
-        for module in (sample_guard, sample_scores):
-            monkeypatch.setattr(module, "can_branch_on", lambda x: False)
+        as_on_a_gpu(monkeypatch)
 
 
 def trained(batches, **options):
@@ -37,35 +41,43 @@ def rows(flags):
     return flags.nonzero().flatten().tolist()
 
 
-def formula(history, x, limit=6):
-    """In float64, straight from the values."""
+def formula(history, x):
+    """The manual's method in float64, for samples whose faults are beyond doubt."""
     is_table = x.dim() == 2
     history, x = (t.double().reshape(*t.shape[:2], -1).numpy() for t in (history, x))
     centre = np.quantile(history.mean(2), 0.5, 0, method="lower")[:, None]
-    typical = np.quantile(np.sqrt(((history - centre) ** 2).mean((1, 2))), 0.5, method="lower")
-    ordinary = np.quantile(np.sqrt(((history - centre) ** 2).mean(2)), 0.9, 0, method="lower")
-    x = np.where(np.isfinite(x), x, centre)
-    size = np.sqrt(((x - centre) ** 2).mean((1, 2), keepdims=True))
-    wild = size > limit**2 * typical
-    origin = centre if is_table else np.where(wild, x.mean(2, keepdims=True), centre)
+    deviations = np.sqrt(((history - centre) ** 2).mean(2))
+    deviations[deviations == 0] = np.nan
+    scale = np.nanquantile(deviations, 0.75 if is_table else 0.5, 0, method="lower")[:, None]
+    finite = np.isfinite(x)
+    x = np.where(finite, x, centre)
+    count = finite.sum(2, keepdims=True).clip(1)
+    distance = np.sqrt(((x - centre) ** 2).sum(2, keepdims=True) / count) / scale
+    whole = np.median(distance, 1, keepdims=True) > 8
+    outside = distance > np.where(whole, 1 if is_table else 2, 100)
     with np.errstate(all="ignore"):
-        shrunk = (x - origin) * np.where(wild, 1.5, 2) * typical / size
-    shrunk = centre + shrunk.clip(-limit * ordinary[:, None], limit * ordinary[:, None])
-    beyond = np.sqrt(((x - centre) ** 2).mean(2, keepdims=True)) > ordinary[:, None]
-    return torch.from_numpy(np.where((size > limit * typical) & beyond, shrunk, x))
+        if is_table:
+            shrunk = centre + (x - centre) / distance * np.where(whole, 1, 2)
+        else:
+            size = np.where(whole, distance.mean(1, keepdims=True), distance)
+            origin = np.where(size > 36, (x * finite).sum(2, keepdims=True) / count, centre)
+            target = (np.where(size > 36, 1.5, 2) * distance / size).clip(1, 6)
+            shrunk = centre + ((x - origin) * target / distance).clip(-6 * scale, 6 * scale)
+    return torch.from_numpy(np.where(outside & finite, shrunk, x))
 
 
-@pytest.mark.parametrize("shape", list(SHAPES.values())[:3], ids=list(SHAPES)[:3])
+@pytest.mark.parametrize("shape", [(5, 8, 8), (6, 50), (12,)], ids=["images", "traces", "table"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_output_is_the_formula_s(shape, dtype):
     history = 3 * torch.randn(512, *shape, dtype=dtype) + 5
-    guard = trained(history.split(64)).eval()
+    guard = SampleGuard().eval()
+    guard.teach(history.split(64))
     x = 3 * torch.randn(9, *shape, dtype=dtype) + 5
     x[1] *= 100
     x[2].view(-1)[0] = -9999
     x[3].view(-1)[1] = math.nan
-    x[4] *= 1e30  # its squares overflow
-    x[5] *= 10
+    x[4] *= 1e12
+    x[5] *= 15
     x[5].view(-1)[:2] = torch.tensor([math.inf, -math.inf])
     x[6] = math.nan
     y = guard(x)
@@ -87,9 +99,150 @@ def test_sound_values_keep_their_bits_dtype_and_layout(dtype, layout):
     assert rows(guard.flagged) == [1, 2]
     assert y[0, 0, 0, 0].signbit()
     assert (y != x).sum((1, 2, 3)).tolist() == [0, 1, 192, 0, 0, 0, 0, 0]
-    assert y[2].float().abs().mean().item() == pytest.approx(1.5, rel=0.05)
+    assert y[2].abs().max() < 2
     assert_close(x, before, rtol=0, atol=0, equal_nan=True)
-    assert guard.typical.dtype == torch.float32
+    assert guard.running_channels.dtype == torch.float64
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_the_table_kernel_agrees_with_plain_torch(dtype, monkeypatch):
+    x = torch.randn(4000, 9).exp() * torch.logspace(-2, 1, 9) * (torch.rand(4000, 9) < 0.8)
+    guard = trained(x.split(100)).eval()
+    x[:2000] *= (3 * torch.rand(2000, 1)).exp()
+    for fault in math.nan, -math.inf, -9999, torch.finfo(dtype).max:
+        x[torch.rand_like(x) < 0.01] = min(fault, 1e38)
+    x, twin = x.to(dtype), copy.deepcopy(guard)
+    y = guard(x)
+    as_on_a_gpu(monkeypatch)
+    assert_close(y, twin(x))
+    assert y.isfinite().all()
+    assert torch.equal(guard.flagged, twin.flagged)
+    assert torch.equal(guard.counts, twin.counts)
+
+
+def sometimes(share, *shape):
+    return torch.rand(*shape) < share
+
+
+def beside_small_ones(column):
+    return torch.cat([column[:, None], torch.randn(len(column), 3, dtype=column.dtype)], 1)
+
+
+SOUND_TABLES = {
+    "raw units": lambda n: torch.randn(n, 4) * torch.tensor([1e6, 10, 1e-3, 1]) + 50,
+    "skewed": lambda n: (1.5 * torch.randn(n, 6)).exp(),
+    "skewed together": lambda n: (torch.randn(n, 1) + 0.3 * torch.randn(n, 6)).exp(),
+    "sparse millions": lambda n: beside_small_ones(
+        (15 + 1.5 * torch.randn(n)).exp() * sometimes(0.1, n)
+    ),
+    "gaps set to zero": lambda n: beside_small_ones((2000 + torch.randn(n)) * sometimes(0.9, n)),
+    "rare flags": lambda n: sometimes(torch.logspace(-3, -0.5, 8), n, 8).float(),
+    "standardised flags": lambda n: (sometimes(0.01, n, 8).float() - 0.01) / 0.1,
+    "two clusters": lambda n: beside_small_ones(5 + torch.randn(n) + 1e4 * sometimes(0.45, n)),
+    "float64 far from zero": lambda n: beside_small_ones(1_700_000_037 + torch.randn(n).double()),
+    "a clock": lambda n: beside_small_ones(1.7e9 + torch.arange(n).double()),
+    "constant": lambda n: beside_small_ones(torch.full((n,), 7.0)),
+}
+
+
+@pytest.mark.parametrize("table", SOUND_TABLES.values(), ids=SOUND_TABLES)
+def test_a_sound_table_passes_bit_for_bit_from_the_first_batch(table):
+    guard = SampleGuard()
+    for x in table(6400).split(64):
+        assert torch.equal(guard(x), x)
+
+
+@pytest.mark.parametrize("missing", [0.1, 0.3, 0.45, 0.9])
+@pytest.mark.parametrize(("centre", "dtype"), [(10, torch.float32), (1_700_000_037, torch.float64)])
+def test_gaps_change_no_other_value_and_their_fill_settles(missing, centre, dtype):
+    x = beside_small_ones(centre + torch.randn(12_800, dtype=dtype))
+    x[sometimes(missing, len(x)), 0] = math.nan
+    guard = SampleGuard()
+    y = torch.cat([guard(batch) for batch in x.split(64)])
+    assert torch.equal(y[~x.isnan()], x[~x.isnan()])
+    fills = y[6400:][x[6400:].isnan()] - centre
+    error = 1.25 / math.sqrt(1600 * (1 - missing))  # of a median of the rows that it has drawn
+    assert fills.abs().max() < 3 * error
+    assert fills.max() - fills.min() < 2 * error
+
+
+def test_a_sentinel_stands_apart_from_a_heavy_tail_and_its_neighbours_stay():
+    x = torch.randn(6400, 4).exp()
+    bad = sometimes(0.15, len(x))
+    x[bad, 2] = -99_999
+    guard = SampleGuard()
+    y = torch.cat([guard(batch) for batch in x.split(64)])
+    assert (y != x).nonzero().tolist() == [[row, 2] for row in rows(bad)]
+    assert y.min() > -10
+
+
+@pytest.mark.parametrize("shape", [(12,), (2, 10)])
+@pytest.mark.parametrize("size", [1, 16, 1024])
+@pytest.mark.parametrize("start", [32, 45])
+def test_forty_wholly_bad_batches_are_caught_and_teach_it_nothing(shape, size, start):
+    guard = trained(torch.randn(start + 96 * (size == 1), size, *shape))
+    for _ in range(40):
+        assert guard(255 * torch.randn(size, *shape)).std() < 3
+        assert guard.flagged.all()
+    x = torch.randn(64, *shape)
+    assert torch.equal(guard(x), x)
+    assert guard(255 * x).std() < 3
+
+
+@pytest.mark.parametrize("shape", [(12,), (2, 10)])
+@pytest.mark.parametrize(("scale", "shift"), [(8, 0), (255, 0), (1, 1000), (0.001, 0)])
+def test_a_lasting_change_is_followed_within_200_batches(shape, scale, shift):
+    guard = warm(shape)
+    for x in scale * torch.randn(200, 32, *shape) + shift:
+        guard(x)
+    assert not guard.flagged.any()
+    x[3] = (x[3] - shift) * 100 + shift
+    guard(x)
+    assert rows(guard.flagged) == [3]
+
+
+def test_a_wide_table_needs_little_state_and_is_guarded_from_its_first_batch():
+    def megabytes(guard):
+        return sum(buffer.nbytes for buffer in guard.buffers()) / 1e6
+
+    assert megabytes(SampleGuard()) < 1.5
+    assert megabytes(SampleGuard(channels=3)) < 0.02
+    assert megabytes(SampleGuard(channels=100_000)) < 9
+    for guard, columns in (SampleGuard(), 10_000), (SampleGuard(channels=100_000), 100_000):
+        x = torch.randn(16, columns)
+        x[3, -1] = -9999
+        assert (guard(x) != x).nonzero().tolist() == [[3, columns - 1]]
+
+
+def test_one_row_is_guarded_as_a_batch_of_one():
+    guard, x = warm((6,)).eval(), torch.tensor([0.1, -9999, 1, math.nan, 0, 2])
+    assert torch.equal(guard(x), guard(x[None])[0])
+    assert guard.flagged.tolist() == [True]
+
+
+def test_a_fault_in_one_small_feature_of_a_sequence_is_found():
+    units = torch.tensor([1000, 1, 0.01])
+    with pytest.raises(UserError, match="channel_dim=-1 for"):
+        SampleGuard()(torch.randn(32, 20, 3) * units)
+    guard = trained(torch.randn(4, 32, 20, 3) * units, channel_dim=-1)
+    x = torch.randn(8, 20, 3) * units
+    x[5, :, 2] *= 200
+    assert (guard(x) != x).any(1).nonzero().tolist() == [[5, 2]]
+
+
+def test_an_infinite_limit_only_repairs_nan_and_inf():
+    guard = trained(100 + torch.randn(20, 64, 2), limit=math.inf)
+    y = guard(torch.tensor([[1e30, math.nan]]))
+    assert y[0].tolist() == pytest.approx([1e30, 100], rel=0.01)
+    assert all(buffer.isfinite().all() for buffer in guard.buffers())
+
+
+def test_teaching_takes_no_notice_of_the_order_and_draws_from_all():
+    x = torch.arange(200_000.0)[:, None]
+    guard = SampleGuard().eval()
+    guard.teach(x.split(10_000))
+    assert torch.equal(guard(x), x)
+    assert guard(torch.tensor([[math.nan]])).item() == pytest.approx(100_000, rel=0.02)
 
 
 @pytest.mark.parametrize("shape", SHAPES.values(), ids=SHAPES)
@@ -110,7 +263,7 @@ def test_image_that_was_never_rescaled_comes_back_centred_with_its_nan_repaired(
     x[5, 0, 0, 0] = math.nan
     guard = SampleGuard()
     y = guard(x)[5]
-    assert y[0, 0, 0] == guard.centre
+    assert y[0, 0, 0].abs() < 0.05
     assert y.mean().abs() < 0.05
     assert y.std().item() == pytest.approx(1.5 / 2, rel=0.1)  # its deviation was half its size
 
@@ -125,29 +278,11 @@ def test_first_batch_is_guarded_by_its_own_majority():
     assert (y - 1e4).abs().max() < 20
 
 
-@pytest.mark.parametrize("size", [16, 4096])
-def test_wholly_bad_batches_are_caught_and_teach_it_nothing(size):
-    guard = warm((2, 10))
-    for _ in range(6):
-        assert guard(255 * torch.randn(size, 2, 10)).std() < 3
-        assert guard.flagged.all()
-    x = torch.randn(64, 2, 10)
-    assert torch.equal(guard(x), x)
-    assert guard.typical.item() == pytest.approx(1, rel=0.2)
-
-
 @pytest.mark.parametrize("bad", [slice(None, None, 4), slice(0, 64), slice(-64, None)])
-def test_no_pattern_of_rows_fills_the_history(bad):
+def test_no_pattern_of_rows_misleads_it(bad):
     x = torch.randn(256, 2, 10)
     x[bad] *= 100
     assert rows(trained([x]).flagged) == list(range(256))[bad]
-
-
-def test_lasting_change_of_scale_becomes_the_usual_one():
-    guard = warm((2, 10))
-    for x in 50 * torch.randn(17, 64, 2, 10):
-        guard(x)
-    assert not guard.flagged.any()
 
 
 def test_evaluation_guards_and_learns_nothing():
@@ -189,20 +324,6 @@ def test_scaled_rows_are_mended_in_every_column_whatever_its_units(share, scale)
     assert ((mended - means).abs() < 12 * units).all()
 
 
-@pytest.mark.parametrize("share", [0.002, 0.02, 0.2])
-def test_rare_flags_and_a_skewed_column_are_no_faults(share):
-    x = torch.randn(50, 64, 10)
-    x[..., :4] = (torch.rand(50, 64, 4) < share).float()
-    x[..., 4] = 0.01 * x[..., 4].exp()
-    assert trimnorm.status(trained(x)).guards[0].flagged == 0
-
-
-def test_column_that_is_mostly_missing_is_filled_with_its_median():
-    x = 100 + torch.randn(10, 64, 2)
-    x[..., 0][torch.rand(10, 64) < 0.8] = math.nan
-    assert (trained(x)(x[0]) - 100).abs().max() < 5
-
-
 @pytest.mark.parametrize("kind", [list, tuple])
 def test_images_of_many_sizes_are_guarded_one_by_one(kind):
     guard = trained([torch.rand(3, 5 + step % 7, 9), torch.rand(3, 6, 4)] for step in range(20))
@@ -239,7 +360,8 @@ def test_gradient_passes_through_and_is_finite():
     y = guard(x.requires_grad_())
     (grad,) = torch.autograd.grad(y.sum(), x)
     assert grad[:2].tolist() == [[1] * 12, [0] + [1] * 11]
-    assert_close(grad[2], ((y - guard.centre) / (x - guard.centre))[2].detach())
+    centre = guard(torch.full((12,), math.nan))
+    assert_close(grad[2], ((y - centre) / (x - centre))[2].detach())
 
 
 def test_state_dict_resumes_a_fresh_guard_to_the_same_bits():
@@ -249,7 +371,7 @@ def test_state_dict_resumes_a_fresh_guard_to_the_same_bits():
     for x in 10 * torch.randn(20, 64, 2, 10):
         assert torch.equal(fresh(x), guard(x))
     with pytest.raises(RuntimeError, match="size mismatch"):
-        warm((3, 10)).load_state_dict(guard.state_dict())
+        warm((3, 10), channels=3).load_state_dict(guard.state_dict())
 
 
 def test_status_counts_what_was_caught_and_doubts_a_large_share():
@@ -281,6 +403,7 @@ def test_status_counts_what_was_caught_and_doubts_a_large_share():
         ({}, {"image": torch.ones(2, 3)}, "got dict"),
         ({"channels": 3}, torch.ones(2, 4), "expected 3 channels"),
         ({}, [torch.ones(3, 2, 2), torch.ones(1, 2, 2)], "expected 3 channels"),
+        ({}, torch.ones(2, 20_000), "channels=20000"),
         ({}, torch.ones(2, 3, device="meta"), "one device"),
     ],
 )

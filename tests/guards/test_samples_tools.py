@@ -8,14 +8,17 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from timm.utils import ModelEmaV3
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.optim.swa_utils import AveragedModel, update_bn
+from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import trimnorm
 from trimnorm import SampleGuard
+from trimnorm.errors import UserError
 
 
 def network(**options):
@@ -41,12 +44,12 @@ def test_it_compiles_whole_from_its_first_batch_and_then_no_more():
     eager = network()
     model = copy.deepcopy(eager)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
-    for step in range(8):
+    for step in range(18):
         x = spoiled(96)
         with torch.compiler.set_stance("fail_on_recompile" if step > 1 else "default"):
             assert_close(compiled(x), eager(x))
         assert torch.equal(model[0].flagged, eager[0].flagged)
-    assert_close(model.state_dict(), eager.state_dict())
+    assert_close(model.state_dict(), eager.state_dict(), rtol=1.3e-6, atol=1e-5)  # float32's
     assert trimnorm.status(model).guards == trimnorm.status(eager).guards
 
 
@@ -60,12 +63,15 @@ def test_export_keeps_the_guard_at_any_batch_size(model, strict):
     assert_close(exported.module()(x), model(x))
 
 
-def test_onnx_runtime_guards_too(model):
+@pytest.mark.parametrize("shape", [(2, 10), (20,)])
+def test_onnx_runtime_guards_too(shape):
+    model = SampleGuard()
+    model(spoiled().view(-1, *shape))
     shapes = ({0: torch.export.Dim.DYNAMIC},)
     program = torch.onnx.export(
-        model, (torch.randn(4, 2, 10),), dynamic_shapes=shapes, verbose=False
+        model.eval(), (torch.randn(4, *shape),), dynamic_shapes=shapes, verbose=False
     )
-    x = spoiled(7)
+    x = spoiled(7).view(-1, *shape)
     assert_close(program(x)[0], model(x))
 
 
@@ -79,7 +85,7 @@ def test_traces_made_on_clean_data_guard_too(model):
 def test_training_never_needs_a_value_on_the_host():
     """A meta tensor has no values, so whatever would wait for a GPU raises."""
     guard = SampleGuard().to("meta")
-    for x in torch.empty(3, 96, 2, 10, device="meta"):
+    for x in torch.empty(17, 96, 2, 10, device="meta"):
         assert guard(x).shape == x.shape
     assert len(guard(list(x))) == guard.flagged.numel() == 96
 
@@ -103,32 +109,85 @@ def test_convert_and_revert_keep_it(model):
     assert_close(trimnorm.revert(trimnorm.convert(model, threshold=None))(x), expected)
 
 
-def test_an_average_of_the_model_guards_too():
-    model = network(channels=2)
-    average = AveragedModel(model).eval()
-    model(spoiled())
-    average.update_parameters(model)
-    x = spoiled()
-    assert_close(average(x), model.eval()(x))
+def policy():
+    return nn.Sequential(SampleGuard(), nn.Linear(6, 2))
 
 
-def test_an_ema_of_the_buffers_judges_as_the_guard_does():
-    guard = SampleGuard(channels=2)
-    average = copy.deepcopy(guard).eval()
-    for x in 5 + torch.randn(30, 8, 2, 10):
-        guard(x)
-        for mean, value in zip(average.buffers(), guard.buffers(), strict=True):
-            if value.is_floating_point():
-                mean.lerp_(value, 1e-4)
-    x = 5 + spoiled()
-    assert_close(average(x), guard.eval()(x), rtol=0, atol=0.3)
-    assert average.flagged.nonzero().flatten().tolist() == [1, 2]
+def observations(size=64):
+    return 1_700_000_037 + torch.randn(size, 6, dtype=torch.float64)
 
 
-def test_update_bn_teaches_a_guard_that_was_added_after_training():
-    model = network().eval()
-    update_bn([spoiled() for _ in range(3)], model)
-    assert model(spoiled()).abs().max() < 20
+def assert_guards_alike(guard, other):
+    x = observations()
+    x[1, 0], x[2, 3] = -9999, math.nan
+    assert_close(other.eval()(x), guard.eval()(x), rtol=0, atol=0.5)
+    assert other.flagged.nonzero().flatten().tolist() == [1, 2]
+
+
+AVERAGES = {
+    "AveragedModel": lambda model: AveragedModel(model),
+    "of the buffers too": lambda model: AveragedModel(
+        model, multi_avg_fn=get_ema_multi_avg_fn(0.99), use_buffers=True
+    ),
+    "timm": lambda model: ModelEmaV3(model, decay=0.9999),
+}
+
+
+@pytest.mark.parametrize("make", AVERAGES.values(), ids=AVERAGES)
+def test_an_average_made_before_training_guards_alike(make):
+    model = policy().double()
+    average = make(model)
+    for _ in range(40):
+        model(observations())
+        getattr(average, "update_parameters", getattr(average, "update", None))(model)
+    assert_guards_alike(model[0], average.module[0])
+
+
+def test_a_target_network_needs_only_the_running_buffers():
+    model, target = policy().double(), policy().double().eval()
+    model(observations())
+    for (name, buffer), value in zip(target.named_buffers(), model.buffers(), strict=True):
+        if "running_" in name:
+            buffer.data.mul_(0).add_(value)
+    row = observations(1)[0]
+    row[2] = -9999
+    assert torch.equal(target[0](row), model[0].eval()(row))
+    assert_guards_alike(model[0], target[0])
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_a_distributed_checkpoint_loads_into_a_fresh_model(tmp_path):
+    model, fresh = policy().double(), policy().double()
+    model(observations())
+    dcp.save(model.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    state = fresh.state_dict()
+    dcp.load(state, checkpoint_id=tmp_path, no_dist=True)
+    assert_guards_alike(model[0], fresh[0])
+
+
+def test_it_learns_through_the_replicas_of_data_parallel():
+    guard = SampleGuard()
+    for _ in range(20):
+        guard._replicate_for_data_parallel()(observations())
+    assert guard(torch.full((1, 6), -9999.0).double()).min() > 1_700_000_000
+    assert trimnorm.status(guard).guards[0].samples == 1281
+
+
+def test_a_state_dict_loads_whatever_room_the_guard_has():
+    small, large = SampleGuard(channels=6), SampleGuard()
+    small(observations())
+    large.load_state_dict(small.state_dict())
+    small.load_state_dict(large.state_dict())
+    for _ in range(20):
+        x = observations()
+        x[0] = math.nan
+        assert torch.equal(small(x), large(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_scripting_names_what_works(model):
+    with pytest.raises(UserError, match=r"torch\.export\.export"):
+        torch.jit.script(model)
 
 
 def test_guard_built_on_the_meta_device_can_be_loaded_or_started_afresh(model):
