@@ -1,11 +1,13 @@
-"""Run the studies on bad samples of docs/findings.md, and write results/findings/guard.csv.
+"""Run the studies of docs/evidence/sample-guard.md, and update results/findings/guard.csv.
 
-    python scripts/run_guard_findings.py [TASK ...]    # in the project's folder
+    python scripts/run_guard_findings.py [TASK ...] [--arms ARM ...]    # in the project's folder
 
-Each study is the preset claim-guard-small with other data and another fault. It uses one core;
-start it once for each core, and the copies share the trials. guard_tasks.py says what to install.
+Each study is the preset claim-guard-small with other data and another fault. It uses one core,
+and goes on where it was stopped. After a change to the guard, delete runs/findings/guard and give
+`--arms guard`: the other arms keep their figures. guard_tasks.py says what to install.
 """
 
+import argparse
 import csv
 import sys
 from collections import Counter
@@ -55,7 +57,8 @@ CLEAN = {
     "loud": own("exercises", "cnn", "data.args.loud_share=0.03"),
 }
 TASKS = COMPARED | UNITS | CLEAN
-# Where the guard ended over a point behind, ten fresh seeds tell whether that was chance.
+ARMS = ["control", "filtered", "guard", "group", "clipped", "re-estimated", "removed"]
+# Where five seeds leave the guard about a point behind, ten more tell whether that is chance.
 REPEATED = [("units", "5% × 10"), ("units", "2% with a −9999")]
 
 
@@ -70,29 +73,33 @@ def trials(task: str, fault: str) -> list[Trial]:
     return found
 
 
-def cells(tasks) -> list[tuple[str, str]]:
-    return [(task, fault) for task in tasks for fault in (["clean"] if task in CLEAN else FAULTS)]
-
-
-def row(task: str, fault: str, trial: Trial) -> list:
+def row(task: str, fault: str, trial: Trial) -> list[str]:
     """The score is top-1 or R², in percent; so is the share of samples that the guard caught."""
     record = load_trial(FOLDER, trial)
     score = record.metrics.get("r2", record.metrics.get("top1"))
     counts = sum((Counter(line.get("guarded")) for line in lines_of(record, "eval")), Counter())
     caught = 100 * counts["flagged"] / counts["samples"] if counts else None
-    figures = [None if figure is None else f"{figure:.4g}" for figure in (score, caught)]
-    return [task, fault, trial.arm, trial.seed, record.status, *figures]
+    figures = ["" if figure is None else f"{figure:.4g}" for figure in (score, caught)]
+    return [task, fault, trial.arm, str(trial.seed), record.status, *figures]
 
 
 def main() -> None:
-    for wait in False, True:  # first the trials that no other copy is running
-        for cell in cells(sys.argv[1:] or TASKS):
-            for trial in trials(*cell):
-                run_trial(FOLDER, trial, device="cpu", threads=1, wait=wait)
-    rows = [row(*cell, trial) for cell in cells(TASKS) for trial in trials(*cell)]
-    with RESULTS.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerows([["task", "fault", "arm", "seed", "status", "score", "caught"], *rows])
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", default=list(TASKS))
+    parser.add_argument("--arms", nargs="+", default=ARMS)
+    options = parser.parse_args()
+    with RESULTS.open(encoding="utf-8") as file:  # by task, fault, arm and seed; the header too
+        rows = {tuple(line[:4]): line for line in csv.reader(file)}
+    for task in options.tasks:
+        for fault in ["clean"] if task in CLEAN else FAULTS:
+            for trial in trials(task, fault):
+                if trial.arm in options.arms:
+                    run_trial(FOLDER, trial, device="cpu", threads=1)
+                    line = row(task, fault, trial)
+                    rows[tuple(line[:4])] = line
+            with RESULTS.open("w", encoding="utf-8", newline="") as file:
+                csv.writer(file, lineterminator="\n").writerows(rows.values())
+            print(f"{task}, {fault}: done", flush=True)
 
 
 if __name__ == "__main__":

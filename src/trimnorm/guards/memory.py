@@ -75,7 +75,7 @@ class Memory(NamedTuple):
         size, width = batch.shape
 
         rows = min(_MOST_ROWS, max(2 * _ENOUGH_ROWS, _WINDOW_VALUES // 8 // width))
-        rows = min(rows, len(self.running_window) // width, max(_WINDOW_VALUES // width, 2))
+        rows = min(rows, max(_WINDOW_VALUES // width, 2))
         slots = min(PERIOD, rows)
         share = rows // slots
         window = self.running_window[: slots * share * width].view(slots, share, width)

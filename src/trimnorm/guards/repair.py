@@ -48,4 +48,4 @@ def _shrink(
 
 def _per_channel(figure: Tensor, x: Tensor) -> Tensor:
     """View a figure whose last dimension is the channels so that it broadcasts over `x`."""
-    return figure[(..., *[None] * (x.dim() - 2))]
+    return figure.view(*figure.shape, *[1] * (x.dim() - 2))

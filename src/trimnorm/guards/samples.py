@@ -281,14 +281,17 @@ class SampleGuard(nn.Module):
                 counts[0] += len(too_large)
                 return batches, too_large
 
-        repaired, not_finite = [], []
-        for index, x in enumerate(batches):
-            own = slice(None) if len(batches) == 1 else slice(index, index + 1)
-            finite = x.abs() < math.inf
-            not_finite.append(~finite.flatten(1).all(1))
-            own_scores = Scores(*(part[own] for part in scores))
-            repaired.append(repair(x, finite, mean[own], own_scores, baseline, self.limit))
-        gaps = torch.cat(not_finite)
+        finite = [x.abs() < math.inf for x in batches]
+        if len(batches) == 1:
+            repaired = [repair(batches[0], finite[0], mean, scores, baseline, self.limit)]
+            gaps = ~finite[0].flatten(1).all(1)
+        else:
+            each = zip(batches, finite, *(part.split(1) for part in (mean, *scores)), strict=True)
+            repaired = [
+                repair(x, mask, own_mean, Scores(*own), baseline, self.limit)
+                for x, mask, own_mean, *own in each
+            ]
+            gaps = ~torch.stack([mask.all() for mask in finite])
         flagged = too_large | gaps
         kinds = torch.stack([torch.ones_like(flagged), flagged, too_large, gaps])
         counts.add_(kinds.sum(1).to(counts.device))

@@ -167,14 +167,14 @@ def empty_baseline(like: Tensor) -> Baseline:
 
 def _finite_moments(x: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and deviation of the finite values, in units of the largest lest sums overflow."""
-    finite = x.abs() < math.inf
-    x = torch.where(finite, x, 0)
-    unit = x.abs().amax(2, keepdim=True).clamp(min=torch.finfo(torch.float32).tiny)
-    x = x / unit
-    count = finite.sum(2, keepdim=True, dtype=x.dtype)
-    mean = x.sum(2, keepdim=True) / count
-    norm = torch.linalg.vector_norm(torch.where(finite, x - mean, 0), dim=2, keepdim=True)
-    return (mean * unit).squeeze(2), (norm / count.sqrt() * unit).squeeze(2)
+    cleaned = x.nan_to_num(0, 0, 0)
+    finite = cleaned == x
+    unit = cleaned.abs().amax(2).clamp(min=torch.finfo(torch.float32).tiny)
+    x = cleaned / unit[..., None]
+    count = finite.sum(2, dtype=x.dtype)
+    mean = x.sum(2) / count
+    norm = torch.linalg.vector_norm((x - mean[..., None]) * finite, dim=2)
+    return mean * unit, norm / count.sqrt() * unit
 
 
 def _deviation(moments: Moments, centre: Tensor) -> Tensor:
