@@ -1,4 +1,4 @@
-"""Draw the figure on bad samples from results/findings/guard.csv, and print its tables."""
+"""Draw the figure on bad samples from results/findings/guard*.csv, and print the tables."""
 
 import csv
 import statistics
@@ -89,11 +89,28 @@ def print_tables(tasks: dict[str, dict[str, Cell]]) -> None:
             print(f"    guard minus removed: {gap.mean:+.2f} ({low:.2f}, {high:.2f})")
 
 
+def print_sound_tables() -> None:
+    cells = defaultdict(list)
+    with (ROOT / "results/findings/guard-tables.csv").open(encoding="utf-8") as file:
+        for row in csv.DictReader(file):
+            cells[row["table"], row["form"], row["rows"], row["columns"]].append(row)
+    for (table, form, rows, columns), seeds in cells.items():
+        stock, guard, too_large = (
+            statistics.fmean(float(seed[key]) for seed in seeds)
+            for key in ("stock", "guard", "too_large")
+        )
+        print(
+            f"{table} ({rows} × {columns}), {form}: stock {stock:.1f}, guard {guard:.1f} "
+            f"({guard - stock:+.2f}), {too_large:.3f}% too large"
+        )
+
+
 def main() -> None:
     mpl.rcParams.update({"svg.hashsalt": "guard", "svg.fonttype": "none", "font.size": 9.5})
     tasks = load()
     draw(tasks).savefig(ROOT / "docs/images/guard.svg", metadata={"Date": None, "Creator": None})
     print_tables(tasks)
+    print_sound_tables()
 
 
 if __name__ == "__main__":

@@ -370,6 +370,10 @@ class SampleGuard(nn.Module):
             if not self.num_batches_tracked.is_meta:
                 self._calls_on_host.copy_(self.num_batches_tracked)
 
+    def _replicate_for_data_parallel(self) -> Self:
+        self.flagged = self.flagged[:0]  # each replica flags its own share, so these would be stale
+        return super()._replicate_for_data_parallel()
+
     def __prepare_scriptable__(self) -> NoReturn:
         raise UserError(
             "torch.jit.script cannot compile a SampleGuard; torch.export.export, "
