@@ -14,7 +14,8 @@ from trimnorm.bench import cases, memory, timing
 from trimnorm.bench.peers import STOCK
 from trimnorm.bench.records import Setup, Table
 from trimnorm.bench.timing import OURS
-from trimnorm.layers.sample_guard import HISTORY, MOST_PER_BATCH, SampleGuard
+from trimnorm.guards.memory import PERIOD
+from trimnorm.guards.samples import SampleGuard
 from trimnorm.surgery import convert
 
 NETWORKS = "resnet18", "resnet50", "mobilenet_v2"
@@ -66,7 +67,7 @@ def guarded_step(setup: Setup) -> Iterator[Table]:
     runs = {"step": _step(model, "NCHW", setup)}
     for name, images in ("clean batch", clean), ("spoiled batch", spoiled):
         guard = SampleGuard().to(setup.device)
-        for _ in range(HISTORY // min(setup.batch, MOST_PER_BATCH)):  # as it is after a while
+        for _ in range(PERIOD):  # as it is after a while
             guard(clean)
         runs[name] = functools.partial(guard, images)
     times = timing.interleaved(runs, setup)

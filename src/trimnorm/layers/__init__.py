@@ -2,7 +2,6 @@
 
 from trimnorm.layers.batch import FilteredBatchNorm1d, FilteredBatchNorm2d, FilteredBatchNorm3d
 from trimnorm.layers.group import FilteredGroupNorm
-from trimnorm.layers.sample_guard import SampleGuard
 from trimnorm.layers.sync import SyncFilteredBatchNorm
 
 __all__ = [
@@ -10,6 +9,5 @@ __all__ = [
     "FilteredBatchNorm2d",
     "FilteredBatchNorm3d",
     "FilteredGroupNorm",
-    "SampleGuard",
     "SyncFilteredBatchNorm",
 ]

@@ -25,6 +25,7 @@ _TIMM_NORMS = "FilteredBatchNormAct2d", "SyncFilteredBatchNormAct", "FilteredGro
 
 # For each module that is gone: the names that pickles hold, and where to find each now.
 OLD_MODULES: dict[str, dict[str, str]] = {
+    "trimnorm.layers.sample_guard": {"SampleGuard": "trimnorm.guards.samples:SampleGuard"},
     "trimnorm.surgery.alarm": {"Alarm": f"{__name__}:OldReplacementCheck"},
     "trimnorm.surgery.fusion": {"_InsideBlock": "torch.nn:Identity"},
     "trimnorm.surgery.guard": {"Guard": f"{__name__}:OldReplacementCheck"},
