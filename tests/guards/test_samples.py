@@ -53,16 +53,17 @@ def formula(history, x):
     x = np.where(finite, x, centre)
     count = finite.sum(2, keepdims=True).clip(1)
     distance = np.sqrt(((x - centre) ** 2).sum(2, keepdims=True) / count) / scale
-    whole = np.median(distance, 1, keepdims=True) > 8
+    rms = np.sqrt((distance**2).mean(1, keepdims=True))
+    whole = (np.median(distance, 1, keepdims=True) if is_table else rms) > 6
     outside = distance > np.where(whole, 1 if is_table else 2, 100)
     with np.errstate(all="ignore"):
         if is_table:
             shrunk = centre + (x - centre) / distance * np.where(whole, 1, 2)
         else:
-            size = np.where(whole, distance.mean(1, keepdims=True), distance)
+            size = np.where(whole, rms, distance)
             origin = np.where(size > 36, (x * finite).sum(2, keepdims=True) / count, centre)
-            target = (np.where(size > 36, 1.5, 2) * distance / size).clip(1, 6)
-            shrunk = centre + ((x - origin) * target / distance).clip(-6 * scale, 6 * scale)
+            factor = np.where(size > 36, 1.5, 2) / size
+            shrunk = centre + ((x - origin) * factor).clip(-6 * scale, 6 * scale)
     return torch.from_numpy(np.where(outside & finite, shrunk, x))
 
 
@@ -318,8 +319,8 @@ def test_fault_in_a_column_of_small_units_is_mended_there_alone():
 @pytest.mark.parametrize(("share", "scale"), [(0.01, 100), (0.05, 10), (0.15, 255)])
 def test_scaled_rows_are_mended_in_every_column_whatever_its_units(share, scale):
     units, means = torch.tensor([4000, 1.5, 0.5]), torch.tensor([4000, 60, 1])
-    x = torch.randn(20, 64, 3) * units + means
-    x[torch.rand(20, 64) < share] *= scale
+    x = torch.randn(64, 64, 3) * units + means  # until then, the bounds are wider
+    x[torch.rand(64, 64) < share] *= scale
     mended = trained(x).eval()(x.flatten(0, 1))
     assert ((mended - means).abs() < 12 * units).all()
 

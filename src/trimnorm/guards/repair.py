@@ -34,15 +34,14 @@ def _shrink(
 
     # To twice the typical size, so that a rightly loud sample stays loud. One beyond limit² is
     # hardly sound, and is off centre too if it is an image that was never rescaled.
-    size = torch.where(oversized[:, None], distance.mean(1, keepdim=True), distance)
+    size = torch.where(oversized[:, None], distance.square().mean(1, keepdim=True).sqrt(), distance)
     wild = size > limit * limit
-    target = (torch.where(wild, 1.5, 2.0) * distance / size).clamp(1.0, limit)
-    factor = (target / distance).nan_to_num(0, 0)
+    factor = torch.where(wild, 1.5, 2.0) / size.clamp(min=2)
     origin = torch.where(wild & outside, mean, centre)
     # Where one value makes all of a channel's size, shrinking alone would leave a tall spike.
     most = _per_channel(limit / baseline.inverse_scale, x)
-    offset = ((x - _per_channel(origin, x)) * _per_channel(factor, x)).clamp(-most, most)
-    shrunk = (_per_channel(centre, x) + offset).to(x.dtype)
+    offset = (x - _per_channel(origin, x)).nan_to_num() * _per_channel(factor, x)
+    shrunk = (_per_channel(centre, x) + offset.clamp(-most, most)).to(x.dtype)
     return torch.where(finite & _per_channel(outside, x), shrunk, x)
 
 

@@ -136,7 +136,7 @@ def learn(
     first = _BIN_WIDTH * math.floor(least / _BIN_WIDTH)
     after = torch.cat([size_counts[1:], size_counts.new_zeros(3)])
     dips = (size_counts + after[:-2] < 0.5) | (2 * size_counts + 4 < after.unfold(0, 3, 1).amax(1))
-    ends = dips & (size_counts.cumsum(0) >= bulk * size_counts.sum()) & (edges >= first)
+    ends = dips & (size_counts.cumsum(0) >= bulk * size_counts.sum()) & (edges >= least / 2)
     tail = torch.where(ends, edges, edges[-1]).amin() - first + _BIN_WIDTH
     if table:
         tail = tail * _doubt(size_counts.sum() / 16).sqrt()
@@ -188,15 +188,16 @@ def _deviation(moments: Moments, centre: Tensor) -> Tensor:
 
 
 def _log_size(distance: Tensor, *, table: bool) -> Tensor:
-    """The log of each sample's size: the geometric mean of its distances, each taken as at least 1.
+    """The log of each sample's size, which is the root mean square of its distances.
 
-    A row's furthest value is left out, so that one sentinel does not condemn its neighbours.
+    In a table, any one value may be far out. So a row's size is the geometric mean of its
+    distances, each taken as at least 1, without the furthest.
     """
-    logs = distance.clamp(min=1).log()
     count = distance.sign().sum(1)
-    if table:
-        return (logs.sum(1) - logs.amax(1)) / (count - 1).clamp(min=2)
-    return logs.sum(1) / count.clamp(min=1)
+    if not table:
+        return (distance.square().sum(1) / count.clamp(min=1)).log() / 2
+    logs = distance.clamp(min=1).log()
+    return (logs.sum(1) - logs.amax(1)) / (count - 1).clamp(min=2)
 
 
 def _doubt(count: Tensor) -> Tensor:
