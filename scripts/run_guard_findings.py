@@ -9,7 +9,6 @@ and goes on where it was stopped. After a change to the guard, delete runs/findi
 
 import argparse
 import csv
-import sys
 from collections import Counter
 from pathlib import Path
 

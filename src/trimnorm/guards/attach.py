@@ -87,8 +87,8 @@ def add_guard(
         example = argument.value_in(first)
         device = example.device if isinstance(example, Tensor) else example[0].device
         # Knowing the channels, the guard needs no more room than they take.
-        channels = settings.get("channels") or probe.count_channels(example)
-        guard = SampleGuard(**{**settings, "channels": channels}).to(device)
+        settings["channels"] = settings.get("channels") or probe.count_channels(example)
+        guard = SampleGuard(**settings).to(device)
         values = map(argument.value_in, itertools.chain([first], calls))
         guard.teach(value for value in values if value is not None)
     return attach_guard(model, guard, argument)
@@ -207,9 +207,8 @@ def _choose_argument(model: nn.Module, call: Arguments, input: str | int | None)
     positional = [
         p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)
     ]
-    if input is None:
-        found = _first_floats(call, [p.name for p in parameters])
-        input = found and (found.name or found.position)
+    if input is None and (found := _first_floats(call, [p.name for p in parameters])):
+        input = found.name or found.position
     if isinstance(input, str):
         argument = Argument(positional.index(input) if input in positional else None, input)
     elif input is not None and input >= 0:

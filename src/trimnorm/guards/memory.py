@@ -38,7 +38,7 @@ class Memory(NamedTuple):
         window = min(2 * room * _MOST_ROWS, max(_WINDOW_VALUES, 4 * room))
         shapes = (6, room), (room,), (3 + scoring.SIZE_BINS,), (window,)
         figures = [torch.zeros(shape, dtype=dtype, device=device) for shape in shapes]
-        return cls(*figures, torch.zeros((), dtype=torch.long, device=device))  # type: ignore[call-arg]
+        return cls._make([*figures, torch.zeros((), dtype=torch.long, device=device)])
 
     def channels(self) -> int:
         """The number of channels that was learnt, or 0. This waits for the device."""
@@ -50,12 +50,12 @@ class Memory(NamedTuple):
         weights = self.running_weights[:channels].clamp(min=1e-30)
         figures = (self.running_channels[:, :channels] / weights).to(dtype)
         sizes = (self.running_sizes / self.running_sizes[0].clamp(min=1e-30)).to(dtype)
-        return Baseline(*figures.unbind(), sizes[2], sizes[3:])  # type: ignore[call-arg]
+        return Baseline._make([*figures.unbind(), sizes[2], sizes[3:]])
 
     def write(self, baseline: Baseline) -> None:
         """Store a baseline in place."""
         channels = len(baseline.centre)
-        known = (baseline.centre != 0) | (baseline.count > 0)
+        known = (baseline.centre != 0) | (baseline.seen > 0)
         self.running_channels[:, :channels] = torch.stack(baseline[:6]) * known
         self.running_weights[:channels] = known
         self.running_sizes[0].fill_(1)

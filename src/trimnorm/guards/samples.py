@@ -276,10 +276,10 @@ class SampleGuard(nn.Module):
             baseline = baseline._replace(inverse_scale=torch.zeros_like(baseline.centre))
         scores = scoring.score(moments, baseline)
         too_large = scores.outside.any(1)
-        if free and not too_large.any():
-            if all(x.detach().sum(dtype=mean.dtype).isfinite() for x in batches):
-                counts[0] += len(too_large)
-                return batches, too_large
+        sums = (x.detach().sum(dtype=mean.dtype) for x in batches)
+        if free and not too_large.any() and all(total.isfinite() for total in sums):
+            counts[0] += len(too_large)
+            return batches, too_large
 
         finite = [x.abs() < math.inf for x in batches]
         if len(batches) == 1:
@@ -333,7 +333,7 @@ class SampleGuard(nn.Module):
             torch.zeros_like(counts, device=device) if counts.is_meta else counts.to(device)
         )
 
-    def _load_from_state_dict(  # type: ignore[override]
+    def _load_from_state_dict(
         self, state_dict: dict[str, Tensor], prefix: str, *rest: object
     ) -> None:
         if not any(key.startswith(prefix) for key in state_dict):
@@ -356,7 +356,7 @@ class SampleGuard(nn.Module):
                     if value.shape != own.shape:
                         padding = 0, own.shape[-1] - value.shape[-1]
                         state_dict[prefix + name] = nn.functional.pad(value, padding)
-        super()._load_from_state_dict(state_dict, prefix, *rest)  # type: ignore[arg-type]
+        super()._load_from_state_dict(state_dict, prefix, *rest)
         self._move_counts()  # assign=True moves the buffers
 
     def __setstate__(self, state: dict[str, object]) -> None:

@@ -40,7 +40,7 @@ class Baseline(NamedTuple):
     inverse_scale: Tensor  # 0 while the scale is not known, which puts every value at distance 0
     bound: Tensor  # the distance beyond which a value is a fault
     reach: Tensor  # the furthest from the centre that a sound value has been, in the data's units
-    count: Tensor  # values that the scale was learnt from, up to _MEMORY
+    seen: Tensor  # values that the scale was learnt from, up to _MEMORY
     support: Tensor  # recent updates that agreed with all this, less those that did not
     log_size_bound: Tensor  # (): the log size beyond which a whole sample is a fault
     size_counts: Tensor  # (SIZE_BINS,): the histogram of recent log sizes
@@ -116,7 +116,7 @@ def learn(
 
     # The centre and the scale are averages over updates, so what fills a gap settles.
     count = torch.where((grown | shrunk) & ~afresh, 0, count)
-    total = count + torch.where(afresh, 0, old.count)
+    total = count + torch.where(afresh, 0, old.seen)
     weight = torch.where(afresh, 1, count / total)
     centre = old.centre + weight * (median - old.centre).nan_to_num(0)
     inverse_scale = old.inverse_scale ** (1 - weight) * spread.nan_to_num(math.inf) ** -weight
@@ -153,16 +153,14 @@ def learn(
         reach = reach.maximum(torch.where(distance <= bound, distance, 0).amax(0))
     bound = reach * (2 * reach).clamp(limit, limit**2) * doubt
     reach = torch.where(inverse_scale > 0, reach / inverse_scale, 0)
-    count = total.clamp(max=_MEMORY)
-    return Baseline(
-        centre, inverse_scale, bound, reach, count, support, log_size_bound, size_counts
-    )
+    seen = total.clamp(max=_MEMORY)
+    return Baseline(centre, inverse_scale, bound, reach, seen, support, log_size_bound, size_counts)
 
 
 def empty_baseline(like: Tensor) -> Baseline:
     """A baseline that knows nothing, for samples `like` (N, C): it finds none too large."""
     channels = like.new_zeros(6, like.shape[1])
-    return Baseline(*channels, like.new_zeros(()), like.new_zeros(SIZE_BINS))
+    return Baseline._make([*channels, like.new_zeros(()), like.new_zeros(SIZE_BINS)])
 
 
 def _finite_moments(x: Tensor) -> tuple[Tensor, Tensor]:
