@@ -35,9 +35,9 @@ class UNet(nn.Module):
             3: (nn.Conv3d, nn.ConvTranspose3d, nn.MaxPool3d(2)),
         }[dims]
         down, up = pairwise((channels, *widths)), list(pairwise(widths[::-1]))
-        self.down = nn.ModuleList(_Level(conv, norm, before, after) for before, after in down)
+        self.down = nn.ModuleList(Level(conv, norm, before, after) for before, after in down)
         self.upsample = nn.ModuleList(upsample(before, after, 2, 2) for before, after in up)
-        self.up = nn.ModuleList(_Level(conv, norm, 2 * after, after) for _, after in up)
+        self.up = nn.ModuleList(Level(conv, norm, 2 * after, after) for _, after in up)
         self.head = conv(widths[0], classes, 1)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -52,7 +52,9 @@ class UNet(nn.Module):
         return self.head(x)
 
 
-class _Level(nn.Module):
+class Level(nn.Module):
+    """Two convolutions, each with a norm and a ReLU."""
+
     def __init__(self, conv: Callable[..., nn.Module], norm: Norm, before: int, after: int) -> None:
         super().__init__()
         self.conv1, self.norm1 = conv(before, after, 3, padding=1, bias=False), norm(after)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from trimnorm._torch import base_of_view
 from trimnorm.compression.needs import (
@@ -81,6 +82,15 @@ def _matrix_product(saved: Tensor, call: Call) -> Need | None:
     return Values(-1) if _is_copy_of(saved, call.args[-2]) else _WEIGHTS_OR_INPUT
 
 
+def _attention(saved: Tensor, call: Call) -> Need | None:
+    """The inputs of `nn.MultiheadAttention`'s linear layers: its only matrices but weights."""
+    if saved.dim() != 2:
+        return None
+    source = _source(saved)
+    is_activation = source is not None and not source.name().endswith("AccumulateGrad")
+    return Values(-1) if is_activation else _WEIGHTS_OR_INPUT
+
+
 def _norm(saved: Tensor, call: Call) -> Need | None:
     """The input, but not the statistics."""
     if saved.numel() != call.argument(0, "input").numel():
@@ -108,10 +118,8 @@ def _clamping(saved: Tensor, call: Call) -> Need | None:
 def _gate(saved: Tensor, call: Call) -> Need | None:
     """A product with an activation's output or a parameter, as in squeeze-excite or SwiGLU."""
     for factor in call.args:
-        node = getattr(factor, "grad_fn", None)
-        while node is not None and node.name().startswith(_RESHAPING_NODES):
-            node = node.next_functions[0][0]
-        if is_parameter(factor) or (node is not None and node.name().startswith(_GATE_NODES)):
+        source = _source(factor) if isinstance(factor, Tensor) else None
+        if is_parameter(factor) or (source is not None and source.name().startswith(_GATE_NODES)):
             return _activation(saved, call)
     return None
 
@@ -146,10 +154,15 @@ def _is_copy_of(saved: Tensor, x: Tensor) -> bool:
     """Whether `saved` is `x`, or what an operation made of it by casting, padding or reshaping."""
     if saved.untyped_storage() is x.untyped_storage():
         return True
-    node = saved.grad_fn
-    while node is not None and node is not x.grad_fn and node.name().startswith(_RESHAPING_NODES):
+    return x.grad_fn is not None and _source(saved) is _source(x)
+
+
+def _source(x: Tensor) -> Node | None:
+    """Return the graph node that computed the values of `x`, before any cast or reshaping."""
+    node = x.grad_fn
+    while node is not None and node.name().startswith(_RESHAPING_NODES):
         node = node.next_functions[0][0]
-    return node is not None and node is x.grad_fn
+    return node
 
 
 def _named(*names: str) -> list[Callable]:
@@ -162,7 +175,7 @@ def _named(*names: str) -> list[Callable]:
 _WEIGHTS_OR_INPUT = Exact("a cast of weights or of the input")
 _RESHAPING_NODES = (
     *("ToCopy", "Clone", "ConstantPadNd", "View", "UnsafeView", "Reshape", "Expand"),
-    *("Squeeze", "Unsqueeze", "TBackward", "Transpose", "Permute"),
+    *("Squeeze", "Unsqueeze", "TBackward", "Transpose", "Permute", "Split"),
 )
 _GATE_NODES = "Sigmoid", "Hardsigmoid", "Tanh", "Relu", "Silu", "Gelu"
 CONVOLUTIONS = _named(*(f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3)))
@@ -181,6 +194,7 @@ CHANNEL_DIMS = {
 _RULES: dict[Callable, Callable[[Tensor, Call], Need | None]] = {
     **dict.fromkeys(CONVOLUTIONS, _convolution),
     F.linear: _linear,
+    F.multi_head_attention_forward: _attention,
     **dict.fromkeys([*_named("matmul", "mm", "addmm"), Tensor.__matmul__], _matrix_product),
     **dict.fromkeys([*_CHANNEL_NORMS, *_TOKEN_NORMS], _norm),
     **dict.fromkeys(_named("relu", "leaky_relu"), lambda saved, call: SIGNS),

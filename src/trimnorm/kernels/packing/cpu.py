@@ -16,13 +16,14 @@ import torch
 from torch import Tensor
 
 from trimnorm.common.jit import inlined
-from trimnorm.kernels.cpu import simd, threads
+from trimnorm.kernels.cpu import coding, simd, threads
+from trimnorm.kernels.cpu.coding import LANES
 from trimnorm.kernels.cpu.compiling import STORED_AS, c_function
-from trimnorm.kernels.cpu.simd import Vector
+from trimnorm.kernels.cpu.simd import Vector, larger
 from trimnorm.kernels.cpu.worker import Program
 from trimnorm.kernels.packing import vectors
 from trimnorm.kernels.packing.grid import BLOCK, SLACK, SMALLEST_STEP
-from trimnorm.kernels.packing.vectors import LANES, ceil, greater, lesser
+from trimnorm.kernels.packing.vectors import ceil, smaller
 
 Kernel = Callable[[int, int, int, int], None]
 
@@ -46,11 +47,17 @@ def unpack_codes(out: Tensor, codes: Tensor, ranges: Tensor, bits: int, axis: in
 
 
 def pack_mask(x: Tensor, bits: Tensor, low: float, high: float) -> None:
-    _run(_program(_pack_mask, x.dtype), (x, bits), x.shape, (low, high))
+    if x.dtype is torch.uint8:
+        bits.numpy()[: math.ceil(len(x) / 8)] = np.packbits(x.numpy(), bitorder="little")
+    else:
+        _run(_program(_pack_mask, x.dtype), (x, bits), x.shape, (low, high))
 
 
 def unpack_mask(out: Tensor, bits: Tensor, off: float, on: float) -> None:
-    _run(_program(_unpack_mask, out.dtype), (out, bits), out.shape, (off, on))
+    if out.dtype is torch.uint8:
+        out.numpy()[:] = np.unpackbits(bits.numpy(), count=len(out), bitorder="little")
+    else:
+        _run(_program(_unpack_mask, out.dtype), (out, bits), out.shape, (off, on))
 
 
 def pack_positions(indices: Tensor, codes: Tensor, corners: Tensor, codes_of: Tensor) -> None:
@@ -77,8 +84,7 @@ def _run(
 @functools.cache
 def _program(make: Callable[..., Kernel], *variant: torch.dtype | int) -> Program:
     # A kernel learns its type from a zero of that type.
-    stored = {**STORED_AS, torch.uint8: np.uint8}
-    constants = (stored[each](0) if isinstance(each, torch.dtype) else each for each in variant)
+    constants = (STORED_AS[each](0) if isinstance(each, torch.dtype) else each for each in variant)
     names = (str(each).removeprefix("torch.") for each in variant)
     kernel = c_function(make(*constants), make.__name__, *names, _DIGEST)
     return Program(kernel, np.zeros(1, np.int64))
@@ -103,9 +109,9 @@ def _load_finite(values: int, index: int, count: int) -> Vector:
 
 @inlined
 def _grid(least: Vector, largest: Vector, bits: int) -> tuple[Vector, Vector, Vector, Vector]:
-    origin = lesser(greater(least, _splat(0.0)), largest)
+    origin = smaller(larger(least, _splat(0.0)), largest)
     half_range = largest * _splat(0.5) - least * _splat(0.5)
-    step = greater(half_range * _splat(2 / ((1 << bits) - 2 - SLACK)), _splat(SMALLEST_STEP))
+    step = larger(half_range * _splat(2 / ((1 << bits) - 2 - SLACK)), _splat(SMALLEST_STEP))
     inverse = _splat(1.0) / step
     return origin, step, inverse, ceil((least - origin) * inverse)
 
@@ -113,24 +119,16 @@ def _grid(least: Vector, largest: Vector, bits: int) -> tuple[Vector, Vector, Ve
 @inlined
 def _encode(x: Vector, grid: tuple, bits: int, address: int, count: int) -> None:
     origin, _, inverse, first = grid
-    codes = lesser(ceil((x - origin) * inverse) - first, _splat((1 << bits) - 1))
-    if bits == 8:
-        vectors.store_bytes(address, count, codes)
-    else:
-        vectors.store_nibbles(address, (count + 1) >> 1, codes)
+    codes = smaller(ceil((x - origin) * inverse) - first, _splat((1 << bits) - 1))
+    coding.store_codes(address, bits, count, codes)
 
 
 @inlined
-def _decode(
-    least: Vector, largest: Vector, grid: tuple, bits: int, address: int, count: int
-) -> Vector:
+def _decode(least: Vector, largest: Vector, grid: tuple, bits: int, address: int) -> Vector:
     origin, step, _, first = grid
-    if bits == 8:
-        codes = vectors.load_bytes(address, count)
-    else:
-        codes = vectors.load_nibbles(address, (count + 1) >> 1)
+    codes = coding.load_bytes(address) if bits == 8 else coding.load_nibbles(address)
     x = simd.multiply_add(codes + (first - _splat(0.5)), step, origin)
-    x = lesser(greater(x, least), largest)
+    x = smaller(larger(x, least), largest)
     return simd.where(codes <= _splat((1 << bits) - 2), x, _splat(math.nan))
 
 
@@ -148,11 +146,10 @@ def _pack_along_rows(like: np.number, bits: int) -> Kernel:
             least, largest = _splat(math.inf), _splat(-math.inf)
             for i in range(start, stop, LANES):
                 x = _load_finite(values, row * width + i, stop - i)
-                least, largest = lesser(x, least), greater(x, largest)
-            least, largest = vectors.least_lane(least), vectors.largest_lane(largest)
-            ranges[block] = vectors.first_lane(least)
-            ranges[rows * per_row + block] = vectors.first_lane(largest)
-            grid = _grid(least, largest, bits)
+                least, largest = smaller(x, least), larger(x, largest)
+            low, high = -simd.largest_of_lanes(_splat(0.0) - least), simd.largest_of_lanes(largest)
+            ranges[block], ranges[rows * per_row + block] = low, high
+            grid = _grid(_splat(low), _splat(high), bits)
             for i in range(start, stop, LANES):
                 simd.prefetch(values, row * width + i + _AHEAD)
                 x = _load_finite(values, row * width + i, stop - i)
@@ -174,7 +171,7 @@ def _unpack_along_rows(like: np.number, bits: int) -> Kernel:
             grid = _grid(least, largest, bits)
             for i in range(start, stop, LANES):
                 source = codes + row * row_bytes + (i * bits >> 3)
-                x = _decode(least, largest, grid, bits, source, stop - i)
+                x = _decode(least, largest, grid, bits, source)
                 simd.store(values, row * width + i, stop - i, x)
 
     return kernel
@@ -206,7 +203,7 @@ def _pack_down_columns(like: np.number, bits: int) -> Kernel:
                     for row in range(run, min(run + _RUN, bottom)):
                         simd.prefetch(values, (row + _RUN) * width + i)
                         x = _load_finite(values, row * width + i, right - i)
-                        least, largest = lesser(x, least), greater(x, largest)
+                        least, largest = smaller(x, least), larger(x, largest)
                     simd.store(ranges, lows + i, right - i, least)
                     simd.store(ranges, highs + i, right - i, largest)
             for run in range(top, bottom, _RUN):
@@ -234,35 +231,26 @@ def _unpack_down_columns(like: np.number, bits: int) -> Kernel:
                 grid = _grid(least, largest, bits)
                 for row in range(run * _RUN, min((run + 1) * _RUN, rows)):
                     source = codes + row * row_bytes + (i * bits >> 3)
-                    x = _decode(least, largest, grid, bits, source, width - i)
+                    x = _decode(least, largest, grid, bits, source)
                     simd.store(values, row * width + i, width - i, x)
 
     return kernel
 
 
 def _pack_mask(like: np.number) -> Kernel:
-    is_bytes = like.dtype == np.uint8
-    like = _F32 if is_bytes else like
-
     def kernel(address: int, phase: int, thread: int, threads: int) -> None:
         job = simd.pointer(_I64, vectors.as_integer(address))
         numbers = simd.pointer(_F64, vectors.as_integer(address))
         start, bits, count, low, high = job[0], job[1], job[2], numbers[3], numbers[4]
         for word in _share((count + LANES - 1) // LANES, thread, threads):
             i = word * LANES
-            if is_bytes:
-                x = vectors.load_bytes(start + i, count - i)
-            else:
-                x = simd.load(simd.pointer(like, start), i, count - i, _splat(0.0))
+            x = simd.load(simd.pointer(like, start), i, count - i, _splat(0.0))
             vectors.store_bits(bits + 2 * word, x, _splat(low), _splat(high))
 
     return kernel
 
 
 def _unpack_mask(like: np.number) -> Kernel:
-    is_bytes = like.dtype == np.uint8
-    like = _F32 if is_bytes else like
-
     def kernel(address: int, phase: int, thread: int, threads: int) -> None:
         job = simd.pointer(_I64, vectors.as_integer(address))
         numbers = simd.pointer(_F64, vectors.as_integer(address))
@@ -270,10 +258,7 @@ def _unpack_mask(like: np.number) -> Kernel:
         for word in _share((count + LANES - 1) // LANES, thread, threads):
             i = word * LANES
             x = simd.where(vectors.load_bits(bits + 2 * word), _splat(on), _splat(off))
-            if is_bytes:
-                vectors.store_bytes(start + i, count - i, x)
-            else:
-                simd.store(simd.pointer(like, start), i, count - i, x)
+            simd.store(simd.pointer(like, start), i, count - i, x)
 
     return kernel
 

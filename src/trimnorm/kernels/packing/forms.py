@@ -7,6 +7,7 @@ It unpacks to a flat tensor in the order of that memory, on the backend that pac
 import functools
 import importlib
 import math
+import warnings
 from types import ModuleType
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ from trimnorm.kernels.packing.grid import BLOCK
 
 _MODULES = {"numba": "cpu", "triton": "gpu", "torch": "portable", "reference": "portable"}
 _SHORTEST_LINE = 32  # values; kernels waste lanes on shorter lines
+_OVERREAD = 16  # bytes; Numba's kernels load whole vectors of codes
 
 
 class Codes:
@@ -45,7 +47,9 @@ class Codes:
                 rows, width = rows // 2, width * 2  # each column is still of one channel
             blocks = math.ceil(rows / BLOCK), width
         self.bits, self.shape, self.dtype, self.kernels = bits, (rows, width), x.dtype, _kernels(x)
-        self.codes = x.new_empty((rows, math.ceil(width * bits / 8)), dtype=torch.uint8)
+        row_bytes = math.ceil(width * bits / 8)
+        padded = x.new_empty(rows * row_bytes + _OVERREAD, dtype=torch.uint8)
+        self.codes = padded[:-_OVERREAD].view(rows, row_bytes)
         self.ranges = x.new_empty((2, *blocks), dtype=torch.float32)  # least, then largest
         self.nbytes = self.codes.nbytes + self.ranges.nbytes
         matrix = x.as_strided(self.shape, (width, 1))
@@ -61,7 +65,7 @@ class Mask:
     """One bit for each value of a float or bool tensor: clear where x ≤ low or x ≥ high.
 
     Args:
-        x: The tensor to pack.
+        x: The tensor to pack. A bool one takes the default bounds, and unpacks to itself.
         low: The lower bound.
         high: The upper bound, or NaN for none.
     """
@@ -134,8 +138,41 @@ def _tables(
 
 def _kernels(x: Tensor) -> ModuleType:
     """Return the module of the backend that a norm would use on the device of `x`."""
-    backend = dispatch.choose(x.new_empty(1, dtype=torch.float32), dispatch.choice.forced)
-    return importlib.import_module(f"{__package__}.{_MODULES[backend.name]}")
+    forced = dispatch.choice.forced
+    name = dispatch.choose(x.new_empty(1, dtype=torch.float32), forced).name
+    if name == "triton" and not forced and not triton_agrees(x.device):
+        name = "torch"
+    return importlib.import_module(f"{__package__}.{_MODULES[name]}")
+
+
+@functools.cache
+def triton_agrees(device: torch.device) -> bool:
+    """Check once that Triton's kernels give what plain torch gives, and warn if they do not."""
+    x = torch.arange(3 * 48 * 100, device=device, dtype=torch.float32).sin().view(3, 48, 10, 10)
+    indices = torch.max_pool1d_with_indices(x.flatten(2), 2)[1]
+
+    def unpacked(backend: str) -> Tensor:
+        with dispatch.backend(backend):
+            # Scaled so that a step is about 0.5: at a border, the two may round differently.
+            found = [
+                Codes(x, bits, dim).unpack() * 2**bits / 4 for bits in (8, 4) for dim in (1, 3)
+            ]
+            found.append(Mask(x).unpack())
+            found.append(Positions(indices, Window((100,), (2,), (2,), (0,), (1,))).unpack())
+        return torch.cat(found)
+
+    try:
+        if (unpacked("triton") - unpacked("torch")).abs().max() < 0.75:
+            return True
+        fault = "their results are wrong"
+    except Exception as error:  # a compiler may raise anything
+        fault = f"{type(error).__name__}: {error}"
+    warnings.warn(
+        f"trimnorm cannot use Triton's packing kernels on {device} ({fault}). The slower torch "
+        f"backend takes their place; {dispatch.VARIABLE}=torch chooses that without this warning",
+        stacklevel=2,
+    )
+    return False
 
 
 def _as_numbers(x: Tensor) -> Tensor:
