@@ -81,6 +81,11 @@ def compiler_is_loaded() -> bool:
     return "torch._dynamo" in sys.modules
 
 
+def is_compiled(module: nn.Module) -> bool:
+    """Whether it is what `torch.compile` returns, or its own `compile` has been called."""
+    return "_orig_mod" in module._modules or module._compiled_call_impl is not None
+
+
 def count_graph_breaks(reason: str) -> int:
     """How often the compiler has broken a graph with this text in its reason."""
     from torch._dynamo.utils import counters

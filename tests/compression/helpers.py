@@ -32,7 +32,8 @@ def images(count=8):
 
 
 def loss_of(output):
-    return (output.float() * torch.arange(output.numel()).view(output.shape).cos()).sum()
+    weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(2))
+    return (output.float() * weights).sum()
 
 
 def gradient_of(model):

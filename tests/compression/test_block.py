@@ -210,7 +210,7 @@ def test_report_gives_the_bytes_that_autograd_holds_and_the_largest_exact_tensor
     assert saved.before == sum(each.nbytes() for each in held.values())
     lines = str(saved).splitlines()
     assert f"{saved.before / 1e3:.1f} kB before, {saved.after / 1e3:.1f} kB after" in lines[0]
-    assert lines[3].split() == ["6", "(8,", "8,", "16,", "16)", "65.5", "kB", "saved", "by", "softmax"]
+    assert " ".join(lines[3].split()) == "6 (8, 8, 16, 16) 65.5 kB saved by softmax"
 
 
 def test_parts_called_one_by_one_are_one_pass():

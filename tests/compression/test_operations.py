@@ -14,7 +14,7 @@ from trimnorm.compression import convolution
 
 def wide(operation):
     """One input channel gives 32, so the exact input is next to nothing of what is kept."""
-    return Around(operation, nn.Conv2d(1, 32, 1)), 4 * torch.randn(4, 1, 16, 16)
+    return Around(operation, nn.Conv2d(1, 32, 3, padding=1)), 4 * torch.randn(4, 1, 16, 16)
 
 
 CODED = {
@@ -60,7 +60,6 @@ LOSSLESS = {
     "average": nn.AvgPool2d(2),
     "adaptive": nn.AdaptiveAvgPool2d(3),
     "frozen-conv": nn.Conv2d(32, 4, 3).requires_grad_(False),
-    "first-pixel": lambda x: F.gelu(x[:, :, 0, 0]),
 }
 EXACT = {
     "exp": lambda x: (x / 9).exp(),
@@ -147,6 +146,12 @@ def test_weights_their_casts_and_the_input_stay_exact(autocast, frozen):
         with torch.autocast("cpu", enabled=autocast):
             found.append((step(model, x, bits).gradient, x.grad))
     torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_small_part_of_a_large_tensor_is_copied_so_that_the_rest_can_go():
+    found, kept = compared(*wide(lambda x: F.gelu(x[:, :, 0, 0])), bits=4)
+    assert found < 1e-6
+    assert kept < 0.05
 
 
 def test_small_tensors_stay_exact():

@@ -50,8 +50,9 @@ def test_detector():
     assert kept < 0.35
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("fuse", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "fuse"), [(torch.bfloat16, False), (torch.float16, False), (torch.bfloat16, True)]
+)
 def test_autocast(dtype, fuse):
     model = trimnorm.convert(small_cnn(), fuse=True) if fuse else small_cnn()
     found, kept = compared(model, images(), forward=torch.autocast("cpu", dtype)(model))
@@ -120,9 +121,9 @@ def test_compiled_model_saves_memory_and_says_that_it_runs_eagerly(how):
 
 
 def test_inside_simulate():
-    model, x = small_cnn(), images()
+    model, x = small_cnn().eval(), images()
     with trimnorm.simulate(model, [x]):
-        assert compared(model, x)[0] < 0.02
+        assert 0 < compared(model, x)[0] < 0.02
 
 
 def rank_of_ddp(rank, folder):

@@ -1,5 +1,6 @@
 """`compress`, and the saved-tensor hooks that it sets around each of a model's operations."""
 
+import math
 import threading
 import warnings
 import weakref
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 
 from trimnorm._torch import (
     can_set_saved_tensor_hooks,
+    count_graph_breaks,
+    is_compiled,
     under_fake_or_proxy_mode,
     without_function_modes,
 )
@@ -29,6 +32,7 @@ from trimnorm.kernels.route import needs_plain_torch
 # Of the tensors that are still in use, so many are looked at before each operation. There are
 # more only where a model collects many in a list, and each operation must not cost a look at all.
 _MOST_CHECKED = 16
+_BREAK_REASON = "trimnorm runs this model eagerly"  # as `watch_operations` tells the compiler
 _FAST_PATHS = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
 
 
@@ -108,10 +112,14 @@ class _Compressor:
         self.bits, self.report = bits, MemoryReport(bits)
         self.thread = _Thread()
         self.has_run = self.has_unpacked = False
+        self.graph_breaks: float = 0
         self.hooks = torch.autograd.graph.saved_tensors_hooks(self.pack, self.unpack)
 
     @contextmanager
     def watching(self, model: nn.Module) -> Iterator[MemoryReport]:
+        self.graph_breaks = count_graph_breaks(_BREAK_REASON)
+        if any(map(is_compiled, model.modules())):
+            self.warn_of_compiler()
         with watch_operations(
             model,
             {},
@@ -129,6 +137,14 @@ class _Compressor:
                 stacklevel=3,
             )
 
+    def warn_of_compiler(self) -> None:
+        self.graph_breaks = math.inf  # once is enough
+        warnings.warn(
+            "trimnorm.compress cannot see into compiled code, so this model runs eagerly within "
+            "the block: it saves the memory, and gives up torch.compile's speed.",
+            stacklevel=4,
+        )
+
     def is_training_call(self, module: nn.Module, args: tuple, kwargs: dict) -> bool:
         self.has_run = True
         if not torch.is_grad_enabled():
@@ -143,6 +159,8 @@ class _Compressor:
     def running_module(self, name: str) -> Iterator[None]:
         thread = self.thread
         if is_outermost := not thread.layers:
+            if count_graph_breaks(_BREAK_REASON) > self.graph_breaks:  # the caller is compiled
+                self.warn_of_compiler()
             # A loop may call the model's parts one by one, as Lightning's `training_step` does.
             # They are one pass until its graph is freed or backward reads it.
             if not name or self.has_unpacked or thread.current.last_packable() is None:

@@ -36,9 +36,13 @@ def convolve(call: Call) -> Tensor:
     parts = min(_MOST_PARTS, len(y), max(x.nbytes, y.nbytes) // smallest)
     if parts < 2:
         return y
-    # As torch's own node has them: after autocast's casts and the padding for "same".
-    x, geometry = saved_by(node, "input"), [saved_by(node, name) for name in _GEOMETRY]
-    weight = weight if weight.dtype is y.dtype else saved_by(node, "weight")
+    geometry = [saved_by(node, name) for name in _GEOMETRY]
+    # Take over autocast's casts and the padding for "same". But not the node's stand-in for a leaf,
+    # which would lose its link to that leaf along with the node.
+    x, weight = (
+        given if (given.dtype, given.shape) == (saved.dtype, saved.shape) else saved
+        for given, saved in ((x, saved_by(node, "input")), (weight, saved_by(node, "weight")))
+    )
     # Torch may give a small part to a slow kernel that unfolds it, once for each tap of the filter.
     whole, part = (
         convolution_backend(each, weight, None, *geometry) for each in (x, x[: len(x) // parts])
