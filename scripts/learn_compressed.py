@@ -1,9 +1,9 @@
 """Train four tasks stock, in 8 bits and in 4, with paired seeds, and compare what they learn.
 
-    python scripts/learn_compressed.py --fashion-mnist FOLDER --cifar FOLDER
+    python scripts/learn_compressed.py --fashion-mnist FOLDER --cifar FOLDER --imagenette FOLDER
 
-The first folder holds Fashion-MNIST's four IDX files. The second holds CIFAR-10 as pictures, in
-train/ and test/ with a folder for each class. Each run adds a row to the results, and runs that are
+The first folder holds Fashion-MNIST's four IDX files. The others hold pictures, in train/ and in
+test/ or val/, with a folder for each class. Each run adds a row to the results, and runs that are
 there already are skipped, so without the folders this only prints the comparison.
 """
 
@@ -25,7 +25,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.datasets import ImageFolder
 from torchvision.models.resnet import BasicBlock
-from torchvision.transforms.functional import to_tensor
+from torchvision.transforms import CenterCrop, Compose, Resize, ToTensor
 
 import trimnorm
 from trimnorm.bench.unet import UNet
@@ -49,7 +49,7 @@ def scenes(folder: Path, split: str) -> Data:
     """Two articles on noise. A pixel is background, a garment, trousers, a shoe or a bag."""
     images, labels = fashion(folder, split)
     kinds = torch.tensor([1, 2, 1, 1, 1, 3, 1, 3, 4, 3])[labels]
-    count, random = 8000 if split == "train" else 1000, torch.Generator().manual_seed(0)
+    count, random = 4000 if split == "train" else 1000, torch.Generator().manual_seed(0)
     canvas = 0.4 * torch.rand(count, 1, 40, 40, generator=random)
     masks = torch.zeros(count, 40, 40, dtype=torch.int64)
     for i, (top, left) in enumerate(torch.randint(13, (2 * count, 2), generator=random).tolist()):
@@ -63,13 +63,15 @@ def scenes(folder: Path, split: str) -> Data:
 
 
 @functools.cache
-def cifar(folder: Path, split: str, size: int, test_images: int) -> Data:
-    pictures = ImageFolder(folder / split, to_tensor)
-    order = torch.randperm(len(pictures), generator=torch.Generator().manual_seed(0))
-    chosen = order[: 2000 if split == "train" else test_images].tolist()
-    images, labels = zip(*(pictures[i] for i in chosen), strict=True)
-    images = F.interpolate(torch.stack(images), size, mode="bilinear")
-    return (images - 0.45) / 0.225, torch.tensor(labels)
+def pictures(folder: Path, split: str, size: int) -> Data:
+    """A fixed sample of at most 2,000 training or 500 test pictures."""
+    if split == "test" and not (folder / split).exists():
+        split = "val"
+    found = ImageFolder(folder / split, Compose([Resize(size), CenterCrop(size), ToTensor()]))
+    order = torch.randperm(len(found), generator=torch.Generator().manual_seed(0))
+    chosen = order[: 2000 if split == "train" else 500].tolist()
+    images, labels = zip(*(found[i] for i in chosen), strict=True)
+    return (torch.stack(images) - 0.45) / 0.225, torch.tensor(labels)
 
 
 def resnet8() -> nn.Module:
@@ -104,21 +106,19 @@ class Task(NamedTuple):
 
 
 TASKS = {
-    "resnet8": Task(resnet8, "fashion_mnist", fashion, 500, 64, 1e-2),
+    "resnet8": Task(resnet8, "fashion_mnist", fashion, 300, 64, 1e-2),
     "unet": Task(
-        lambda: UNet(widths=(8, 16, 32), classes=5), "fashion_mnist", scenes, 500, 16, 1e-2
+        lambda: UNet(widths=(8, 16, 32), classes=5), "fashion_mnist", scenes, 250, 16, 1e-2
     ),
     "pretrained-resnet18": Task(
         lambda: timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=10),
-        "cifar",
-        functools.partial(cifar, size=64, test_images=1000),
-        *(32, 32, 1e-3, 1e-2),
+        *("imagenette", functools.partial(pictures, size=96), 24, 20, 2e-4, 1e-2),
     ),
     "pretrained-dinov2": Task(
-        Dino, "cifar", functools.partial(cifar, size=56, test_images=500), 24, 16, 2e-5, 3e-3
+        Dino, "cifar", functools.partial(pictures, size=56), 20, 16, 2e-5, 3e-3
     ),
     "resnet8-fused": Task(
-        lambda: trimnorm.convert(resnet8(), fuse=True), "fashion_mnist", fashion, 500, 64, 1e-2
+        lambda: trimnorm.convert(resnet8(), fuse=True), "fashion_mnist", fashion, 300, 64, 1e-2
     ),
 }
 
@@ -179,6 +179,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--fashion-mnist", type=Path)
     parser.add_argument("--cifar", type=Path)
+    parser.add_argument("--imagenette", type=Path)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--results", type=Path, default=RESULTS)
