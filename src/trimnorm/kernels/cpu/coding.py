@@ -133,11 +133,12 @@ def mark_dropped(_: object, builder: ir.IRBuilder, kinds: Kinds, *vectors: ir.Va
     return (cells + zero.unless(x > highest, up) - zero.unless(x < lowest, up)).value
 
 
-@simd.primitive(lambda cells, *_: cells)
+@simd.primitive(lambda codes, *_: codes)
 def decode(_: object, builder: ir.IRBuilder, kinds: Kinds, *vectors: ir.Value) -> ir.Value:
-    """The d in the middle of each cell, of (cells, knee, split, pivot, below, above)."""
-    cells, knee, split, pivot, below, above = (Lanes(builder, vector) for vector in vectors)
-    cells = cells - split
+    """As `codes.decode`, of (codes, first kept, last kept, knee, split, pivot, below, above)."""
+    codes, first, last, knee, split, pivot, below, above = (Lanes(builder, v) for v in vectors)
+    zero = Lanes(builder, _FLOATS(0.0))
+    cells = codes - split + (zero.unless(codes < first, 1) - zero.unless(codes > last, 1))
     t = cells.multiply_add(below.unless(cells > 0, above), pivot)
     octaves = builder.fptosi(abs(t).value, _INTEGERS)
     bits = builder.add(octaves, builder.bitcast(knee.value, _INTEGERS))

@@ -33,7 +33,7 @@ def group_plan_for(
         grain, block = 1, max(1, BLOCK_BYTES * groups // sample_bytes) * size
     else:  # a thread's channels start on a vector
         grain, block = MOST_LANES // math.gcd(MOST_LANES, size), channels
-    width = -(-channels // MOST_LANES) * MOST_LANES
+    width = (-(-channels // MOST_LANES) | 1) * MOST_LANES  # as in `plan`
     whole_vectors = (plane if plane > 1 else channels) % MOST_LANES == 0
     streams = whole_vectors and samples * sample_bytes >= STREAMS_FROM
     batch = Batch(samples, groups, sample_bytes, grain, frame_bytes(width))

@@ -7,7 +7,7 @@ import math
 from typing import NamedTuple
 
 from trimnorm.common.jit import inlined
-from trimnorm.kernels.cpu import coding, simd
+from trimnorm.kernels.cpu import coding, simd, table
 from trimnorm.kernels.cpu.activations import activate, below_activation
 from trimnorm.kernels.cpu.simd import Scalar, Values, larger, multiply_add, splat, where
 
@@ -32,21 +32,13 @@ class Operands(NamedTuple):
     streams: int
 
 
-class Coefficients(NamedTuple):
-    """The rows of `table`, for the channel of each lane."""
+class Channels(NamedTuple):
+    """The channels that a vector's lanes belong to, as a place in the job's `table`."""
 
-    centre: Values
-    lowest: Values
-    highest: Values
-    scale: Values
-    shift: Values
-    kept_slope: Values
-    kept_offset: Values
-    dropped_slope: Values
-    dropped_offset: Values
-    code: tuple[Values, Values, Values, Values, Values]  # KNEE to ABOVE
-    first_kept: Values
-    last_kept: Values
+    table: int
+    width: int
+    first: int
+    lanes: int  # each with the next channel; or 0, if all lanes belong to the first
 
 
 class VectorSlice(NamedTuple):
@@ -56,6 +48,24 @@ class VectorSlice(NamedTuple):
     lanes: int  # that hold values
     ahead: int  # the start of a vector that will be needed later
     padding: int  # unused 4-bit codes before it
+
+
+@inlined
+def _row(call: Operands, of: Channels, row: int) -> Values:
+    """One coefficient for each lane.
+
+    A pass reads it where it uses it. AVX2 has too few registers to hold them all, and the stores
+    that would spill them have to wait behind the output's.
+    """
+    cells, index = simd.pointer(simd.wide_zero(call.like), of.table), row * of.width + of.first
+    if not of.lanes:
+        return splat(call.like, cells[index])
+    return simd.load(cells, index, of.lanes, splat(call.like, 0.0))
+
+
+@inlined
+def _affine(call: Operands, of: Channels, d: Values) -> Values:
+    return multiply_add(d, _row(call, of, table.SCALE), _row(call, of, table.SHIFT))
 
 
 @inlined
@@ -83,38 +93,49 @@ def _address_of_codes(call: Operands, at: VectorSlice) -> int:
 
 
 @inlined
-def _decoded(call: Operands, of: Coefficients, at: VectorSlice) -> tuple[Values, Values]:
-    """d and the filter's mask. Lanes past the slice's end get some d near the channel's range."""
+def _get_codes(call: Operands, at: VectorSlice) -> Values:
+    """Lanes past the slice's end get other codes, and so some d near the channel's range."""
     address = _address_of_codes(call, at)
-    codes = coding.load_bytes(address) if call.bits == 8 else coding.load_nibbles(address)
-    not_below, not_above = of.first_kept <= codes, codes <= of.last_kept
-    one, zero = splat(call.like, 1.0), splat(call.like, 0.0)
-    cells = codes + where(not_below, zero, one) - where(not_above, zero, one)
-    return coding.decode(cells, *of.code), not_below & not_above
+    return coding.load_bytes(address) if call.bits == 8 else coding.load_nibbles(address)
 
 
 @inlined
-def sum_all(call: Operands, of: Coefficients, at: VectorSlice, sums: Sums) -> Sums:
+def _grid(call: Operands, of: Channels) -> tuple[Values, ...]:
+    knee, split = _row(call, of, table.KNEE), _row(call, of, table.SPLIT)
+    below, above = _row(call, of, table.BELOW), _row(call, of, table.ABOVE)
+    return knee, split, _row(call, of, table.PIVOT), below, above
+
+
+@inlined
+def _decoded(call: Operands, of: Channels, codes: Values) -> Values:
+    first, last = _row(call, of, table.FIRST_KEPT), _row(call, of, table.LAST_KEPT)
+    return coding.decode(codes, first, last, *_grid(call, of))
+
+
+@inlined
+def sum_all(call: Operands, of: Channels, at: VectorSlice, sums: Sums) -> Sums:
     """Σ d and Σ d²."""
-    d = _get(call, call.x, at, of.centre) - of.centre
+    centre = _row(call, of, table.CENTRE)
+    d = _get(call, call.x, at, centre) - centre
     return sums[0] + d, multiply_add(d, d, sums[1]), sums[2], sums[3], sums[4]
 
 
 @inlined
-def sum_all_with_range(call: Operands, of: Coefficients, at: VectorSlice, sums: Sums) -> Sums:
+def sum_all_with_range(call: Operands, of: Channels, at: VectorSlice, sums: Sums) -> Sums:
     """Σ d, Σ d², and the largest −d and d."""
-    x = _get(call, call.x, at, of.centre)
-    d = x - of.centre
-    below, above = larger(sums[3], of.centre - x), larger(sums[4], d)
+    centre = _row(call, of, table.CENTRE)
+    x = _get(call, call.x, at, centre)
+    d = x - centre
+    below, above = larger(sums[3], centre - x), larger(sums[4], d)
     return sums[0] + d, multiply_add(d, d, sums[1]), sums[2], below, above
 
 
 @inlined
-def sum_kept(call: Operands, of: Coefficients, at: VectorSlice, sums: Sums) -> Sums:
+def sum_kept(call: Operands, of: Channels, at: VectorSlice, sums: Sums) -> Sums:
     """Σ f·d, Σ f·d² and Σ f."""
     x = _get(call, call.x, at, splat(call.like, math.nan))
-    kept = (of.lowest <= x) & (x <= of.highest)
-    d = where(kept, x - of.centre, splat(call.like, 0.0))
+    kept = (_row(call, of, table.LOWEST) <= x) & (x <= _row(call, of, table.HIGHEST))
+    d = where(kept, x - _row(call, of, table.CENTRE), splat(call.like, 0.0))
     count = sums[2] + where(kept, splat(call.like, 1.0), splat(call.like, 0.0))
     return sums[0] + d, multiply_add(d, d, sums[1]), count, sums[3], sums[4]
 
@@ -129,40 +150,41 @@ def _write_output(call: Operands, at: VectorSlice, z: Values) -> None:
 
 
 @inlined
-def apply(call: Operands, of: Coefficients, at: VectorSlice, sums: Sums) -> Sums:
+def apply(call: Operands, of: Channels, at: VectorSlice, sums: Sums) -> Sums:
     """out = activation(z + added)."""
-    d = _get(call, call.x, at, splat(call.like, 0.0)) - of.centre
-    _write_output(call, at, multiply_add(d, of.scale, of.shift))
+    d = _get(call, call.x, at, splat(call.like, 0.0)) - _row(call, of, table.CENTRE)
+    _write_output(call, at, _affine(call, of, d))
     return sums
 
 
 @inlined
-def apply_and_encode(call: Operands, of: Coefficients, at: VectorSlice, sums: Sums) -> Sums:
+def apply_and_encode(call: Operands, of: Channels, at: VectorSlice, sums: Sums) -> Sums:
     """As `apply`, and write the codes."""
     x = _get(call, call.x, at, splat(call.like, 0.0))
-    d = x - of.centre
-    z = multiply_add(d, of.scale, of.shift)
+    d = x - _row(call, of, table.CENTRE)
+    z = _affine(call, of, d)
     first, last = splat(call.like, call.spare), splat(call.like, (1 << call.bits) - 1 - call.spare)
-    cells = coding.encode(d, z, splat(call.like, call.kink), *of.code, first, last)
-    codes = coding.mark_dropped(cells, x, of.lowest, of.highest, of.scale)
+    cells = coding.encode(d, z, splat(call.like, call.kink), *_grid(call, of), first, last)
+    bounds = _row(call, of, table.LOWEST), _row(call, of, table.HIGHEST)
+    codes = coding.mark_dropped(cells, x, *bounds, _row(call, of, table.SCALE))
     coding.store_codes(_address_of_codes(call, at), call.bits, at.lanes, codes)
     _write_output(call, at, z)
     return sums
 
 
 @inlined
-def rebuild(call: Operands, of: Coefficients, at: VectorSlice, sums: Sums) -> Sums:
+def rebuild(call: Operands, of: Channels, at: VectorSlice, sums: Sums) -> Sums:
     """As `apply`, from the codes."""
-    _write_output(call, at, multiply_add(_decoded(call, of, at)[0], of.scale, of.shift))
+    _write_output(call, at, _affine(call, of, _decoded(call, of, _get_codes(call, at))))
     return sums
 
 
 @inlined
-def _sum_grad(call: Operands, of: Coefficients, at: VectorSlice, sums: Sums, d: Values) -> Sums:
+def _sum_grad(call: Operands, of: Channels, at: VectorSlice, sums: Sums, d: Values) -> Sums:
     zero = splat(call.like, 0.0)
     g = _get(call, call.grad, at, zero)
     if call.activation:
-        z = multiply_add(d, of.scale, of.shift)
+        z = _affine(call, of, d)
         if call.added:
             extra = _get(call, call.added, at, zero)
             z = extra if call.from_output else z + extra
@@ -173,38 +195,43 @@ def _sum_grad(call: Operands, of: Coefficients, at: VectorSlice, sums: Sums, d: 
 
 
 @inlined
-def sum_grad(call: Operands, of: Coefficients, at: VectorSlice, sums: Sums) -> Sums:
+def sum_grad(call: Operands, of: Channels, at: VectorSlice, sums: Sums) -> Sums:
     """Σ g and Σ g·d; after a residual, also grad_residual = g."""
-    return _sum_grad(call, of, at, sums, _get(call, call.x, at, of.centre) - of.centre)
+    centre = _row(call, of, table.CENTRE)
+    return _sum_grad(call, of, at, sums, _get(call, call.x, at, centre) - centre)
 
 
 @inlined
-def sum_grad_from_codes(call: Operands, of: Coefficients, at: VectorSlice, sums: Sums) -> Sums:
-    return _sum_grad(call, of, at, sums, _decoded(call, of, at)[0])
+def sum_grad_from_codes(call: Operands, of: Channels, at: VectorSlice, sums: Sums) -> Sums:
+    return _sum_grad(call, of, at, sums, _decoded(call, of, _get_codes(call, at)))
 
 
 @inlined
-def _apply_grad(call: Operands, of: Coefficients, at: VectorSlice, d: Values, kept: Values) -> None:
+def _apply_grad(
+    call: Operands, of: Channels, at: VectorSlice, d: Values, marks: Values, bounds: int
+) -> None:
+    """A value was kept if its mark lies between row `bounds` and the next."""
     g = _get(call, call.grad_residual or call.grad, at, splat(call.like, 0.0))
     if call.activation and not call.grad_residual:
-        g = below_activation(call.activation, call.like, g, multiply_add(d, of.scale, of.shift))
+        g = below_activation(call.activation, call.like, g, _affine(call, of, d))
     through_statistics = where(
-        kept,
-        multiply_add(d, of.kept_slope, of.kept_offset),
-        multiply_add(d, of.dropped_slope, of.dropped_offset),
+        (_row(call, of, bounds) <= marks) & (marks <= _row(call, of, bounds + 1)),
+        multiply_add(d, _row(call, of, table.KEPT_SLOPE), _row(call, of, table.KEPT_OFFSET)),
+        multiply_add(d, _row(call, of, table.DROPPED_SLOPE), _row(call, of, table.DROPPED_OFFSET)),
     )
-    _put(call, call.out, at, (g - through_statistics) * of.scale, call.streams)
+    _put(call, call.out, at, (g - through_statistics) * _row(call, of, table.SCALE), call.streams)
 
 
 @inlined
-def apply_grad(call: Operands, of: Coefficients, at: VectorSlice, sums: Sums) -> Sums:
+def apply_grad(call: Operands, of: Channels, at: VectorSlice, sums: Sums) -> Sums:
     """out = ∂L/∂x."""
     x = _get(call, call.x, at, splat(call.like, 0.0))
-    _apply_grad(call, of, at, x - of.centre, (of.lowest <= x) & (x <= of.highest))
+    _apply_grad(call, of, at, x - _row(call, of, table.CENTRE), x, table.LOWEST)
     return sums
 
 
 @inlined
-def apply_grad_from_codes(call: Operands, of: Coefficients, at: VectorSlice, sums: Sums) -> Sums:
-    _apply_grad(call, of, at, *_decoded(call, of, at))
+def apply_grad_from_codes(call: Operands, of: Channels, at: VectorSlice, sums: Sums) -> Sums:
+    codes = _get_codes(call, at)
+    _apply_grad(call, of, at, _decoded(call, of, codes), codes, table.FIRST_KEPT)
     return sums

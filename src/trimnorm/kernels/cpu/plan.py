@@ -42,7 +42,8 @@ def plan_for(
 ) -> Plan:
     rows, channels, plane = extent
     planar, values = plane > 1, rows * channels * plane
-    width, chunks = -(-channels // MOST_LANES) * MOST_LANES, 1
+    # An odd number of cache lines, so that the rows of a table do not evict one another.
+    width, chunks = (-(-channels // MOST_LANES) | 1) * MOST_LANES, 1
     block = max(1, BLOCK_BYTES // (rows * plane * dtype.itemsize))
     if not planar:
         block = -(-block // NARROWEST_BLOCK) * NARROWEST_BLOCK

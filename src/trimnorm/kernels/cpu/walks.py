@@ -7,7 +7,7 @@ sums short runs in x's own precision, and adds each run to the float64 partial s
 from collections.abc import Callable
 
 from trimnorm.common.jit import inlined
-from trimnorm.kernels.cpu import simd, table
+from trimnorm.kernels.cpu import simd
 from trimnorm.kernels.cpu.job import (
     ABOVE_CENTRE,
     BELOW_CENTRE,
@@ -17,8 +17,8 @@ from trimnorm.kernels.cpu.job import (
     copy_of,
     job_at,
 )
-from trimnorm.kernels.cpu.passes import Coefficients, Operands, Sums, VectorSlice
-from trimnorm.kernels.cpu.simd import Scalar, Values
+from trimnorm.kernels.cpu.passes import Channels, Operands, Sums, VectorSlice
+from trimnorm.kernels.cpu.simd import Scalar
 
 Walk = Callable[[object, int, int, int], None]  # of (job's address, first, stop, chunk)
 
@@ -50,7 +50,7 @@ def planar(step: Callable[..., Sums], like: Scalar, summed: int, activation: int
         ahead = PLANAR_AHEAD if summed else job.block * plane
         _clear(job, summed, first, stop, 0)
         for c in range(first, stop):
-            of = _coefficients(job, like, c, lanes, True)
+            of = Channels(job.table, job.width, c, 0)
             # Two sets of sums, so that a vector need not wait for the one before it.
             sums, others, taken = zero, zero, 0
             for row in range(rows):
@@ -93,7 +93,7 @@ def interleaved(step: Callable[..., Sums], like: Scalar, summed: int, activation
         odd = channels % 2 if job.bits == 4 else 0
 
         def run(row: int, rows: int, c: int, count: int) -> None:
-            of, sums = _coefficients(job, like, c, count, False), _zeros(like)
+            of, sums = Channels(job.table, job.width, c, count), _zeros(like)
             start, ahead = row * channels + c, (row + height) * channels + lead + c * across
             for i in range(rows):
                 at = VectorSlice(start + i * channels, count, ahead + i * down, (row + i) * odd)
@@ -142,39 +142,6 @@ def _operands(job: Job, like: Scalar, activation: int) -> Operands:
 def _zeros(like: Scalar) -> Sums:
     zero = simd.splat(like, 0.0)
     return zero, zero, zero, zero, zero
-
-
-@inlined
-def _coefficients(job: Job, like: Scalar, c: int, count: int, alone: bool) -> Coefficients:
-    """Those of `count` channels from c on, or those of c alone in every lane."""
-    return Coefficients(
-        _fetch(job, like, table.CENTRE, c, count, alone),
-        _fetch(job, like, table.LOWEST, c, count, alone),
-        _fetch(job, like, table.HIGHEST, c, count, alone),
-        _fetch(job, like, table.SCALE, c, count, alone),
-        _fetch(job, like, table.SHIFT, c, count, alone),
-        _fetch(job, like, table.KEPT_SLOPE, c, count, alone),
-        _fetch(job, like, table.KEPT_OFFSET, c, count, alone),
-        _fetch(job, like, table.DROPPED_SLOPE, c, count, alone),
-        _fetch(job, like, table.DROPPED_OFFSET, c, count, alone),
-        (
-            _fetch(job, like, table.KNEE, c, count, alone),
-            _fetch(job, like, table.SPLIT, c, count, alone),
-            _fetch(job, like, table.PIVOT, c, count, alone),
-            _fetch(job, like, table.BELOW, c, count, alone),
-            _fetch(job, like, table.ABOVE, c, count, alone),
-        ),
-        _fetch(job, like, table.FIRST_KEPT, c, count, alone),
-        _fetch(job, like, table.LAST_KEPT, c, count, alone),
-    )
-
-
-@inlined
-def _fetch(job: Job, like: Scalar, row: int, c: int, count: int, alone: bool) -> Values:
-    cells, index = simd.pointer(simd.wide_zero(like), job.table), row * job.width + c
-    if alone:
-        return simd.splat(like, cells[index])
-    return simd.load(cells, index, count, simd.splat(like, 0.0))
 
 
 @inlined
