@@ -22,6 +22,12 @@ def test_doctor_explains_a_fallback_and_needs_no_pydantic():
     assert re.search(r"channels-last.* [\d.]+ ms, [\d.]+ of stock's time", printed)
 
 
+def test_doctor_names_the_threading_layer(monkeypatch):
+    monkeypatch.setattr(doctor, "_timed", lambda *_: "")
+    lines = "\n".join(doctor._examine(torch.device("cpu")))
+    assert re.search("threading layer: (omp|tbb|workqueue)", lines)
+
+
 def test_doctor_goes_on_past_a_device_that_the_forced_backend_refuses(monkeypatch, capsys):
     devices = [(torch.device("meta"), "first"), (torch.device("meta"), "second")]
     monkeypatch.setattr(doctor, "_devices", lambda: devices)

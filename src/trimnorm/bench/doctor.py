@@ -1,6 +1,7 @@
 """What this machine gives the layers: versions, and each device's backend, check and speed."""
 
 import platform
+import warnings
 from collections.abc import Iterator
 from importlib import metadata
 
@@ -54,7 +55,8 @@ def _devices() -> Iterator[tuple[torch.device, str]]:
 def _examine(device: torch.device) -> Iterator[str]:
     x, forced = torch.zeros(2, 1, device=device), dispatch.choice.forced
     try:
-        backend = dispatch.choose(x, forced)
+        with warnings.catch_warnings(action="ignore"):  # the next lines say the same
+            backend = dispatch.choose(x, forced)
     except UserError as refusal:  # a forced backend may still serve the next device
         yield f"backend: none, {refusal}"
         return
@@ -65,6 +67,10 @@ def _examine(device: torch.device) -> Iterator[str]:
     else:
         why = "the fastest for this device"
     yield f"backend: {backend.name}, {why}"
+    if backend.name == "numba":
+        from trimnorm.kernels.cpu import threads
+
+        yield f"threading layer: {threads.layer()}; NUMBA_THREADING_LAYER chooses another"
 
     faults = (selfcheck.fault(backend, device, x.dtype, planar) for planar in (True, False))
     if fault := next(filter(None, faults), None):

@@ -19,8 +19,8 @@ def saved_bytes(forward: Callable[[], Tensor]) -> int:
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda _: torch.empty(0)):
         output = forward()
-    if call := getattr(output.grad_fn, "call", None):  # it holds our per-channel statistics
-        note(call.stats)
+    if (stats := getattr(output.grad_fn, "stats", None)) is not None:  # ours, for each channel
+        note(stats)
     return sum(storage.nbytes() for storage in storages.values())
 
 

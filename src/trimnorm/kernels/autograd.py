@@ -67,20 +67,23 @@ class Normalise(torch.autograd.Function):
     def forward(ctx: Any, call: Call, *tensors: Tensor) -> Tensor:
         inputs = Inputs(*tensors)
         y = call.forward(inputs)
-        ctx.call = call  # with `stats`, out of reach of saved-tensor hooks that might round them
+        ctx.call, ctx.stats = call, call.stats  # out of reach of hooks that might round them
         ctx.save_for_backward(*inputs[:3], extra_for(y, inputs.residual, call.settings))
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         call = ctx.call
-        saved = Saved._make((*ctx.saved_tensors, call.stats, None))
-        # Under vmap, as for a vectorised Jacobian, grad has no memory.
-        if torch.is_grad_enabled() or not has_storage(grad):
-            found = differentiable_backward(grad, saved, call.settings, call.group is not None)
-        else:
-            found = call.backward(grad, saved)
-        return None, *with_residual(found, grad, ctx.needs_input_grad[4])
+        saved = Saved._make((*ctx.saved_tensors, ctx.stats, None))
+        return None, *with_residual(backward_of(call, grad, saved), grad, ctx.needs_input_grad[4])
+
+
+def backward_of(call: Call, grad: Tensor, saved: Saved) -> Gradients:
+    """Go back on the call's backend, or in plain torch where autograd needs to see it."""
+    # Under vmap, as for a vectorised Jacobian, grad has no memory.
+    if torch.is_grad_enabled() or not has_storage(grad):
+        return differentiable_backward(grad, saved, call.settings, call.group is not None)
+    return call.backward(grad, saved)
 
 
 def extra_for(y: Tensor, residual: Tensor | None, settings: Settings) -> Tensor | None:

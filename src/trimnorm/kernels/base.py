@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Container
+from collections.abc import Callable, Container
 from types import ModuleType
 
 import torch
@@ -21,6 +21,8 @@ from trimnorm.kernels.contract import (
     Settings,
 )
 
+Shortcut = Callable[[Inputs, Running | None, Tensor], Tensor]  # and the tally, to the output
+
 
 class Backend(ABC):
     """One implementation of the method.
@@ -38,6 +40,12 @@ class Backend(ABC):
 
     def refusal(self, x: Tensor) -> str | None:
         """Why this backend cannot serve x, if it cannot."""
+        return None
+
+    def shortcut(
+        self, inputs: Inputs, settings: Settings, running: Running | None, num_groups: int
+    ) -> Shortcut | None:
+        """A quicker way, with autograd, for unsynchronised calls with this one's signature."""
         return None
 
     def new_codes(self, x: Tensor, coding: Coding, num_groups: int) -> Codes:

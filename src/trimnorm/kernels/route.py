@@ -18,6 +18,7 @@ from trimnorm.kernels import (
     reference,
 )
 from trimnorm.kernels.activations import activate
+from trimnorm.kernels.base import Shortcut
 from trimnorm.kernels.contract import Inputs, Running, Settings
 
 
@@ -61,17 +62,60 @@ def normalise(
         call = autograd.Call(
             dispatch.choose(x, forced), settings, running, tally, group, num_groups
         )
-        inputs = layout.all_dense(inputs)
-        if not torch.is_grad_enabled():
-            return call.forward(inputs), call.stats
-        if (open_block := block.current.get()) and coded.applies(open_block, call, inputs):
-            return coded.normalise(open_block, call, inputs), call.stats
-        return autograd.Normalise.apply(call, *inputs), call.stats
+        return _run_eagerly(call, inputs), call.stats
     if num_groups:
         groups.track(stats, tally)
     else:
         channels.track(stats, settings, running, tally)
     return y, stats
+
+
+def _run_eagerly(call: autograd.Call, inputs: Inputs) -> Tensor:
+    inputs = layout.all_dense(inputs)
+    if not torch.is_grad_enabled():
+        return call.forward(inputs)
+    if (open_block := block.current.get()) and coded.applies(open_block, call, inputs):
+        return coded.normalise(open_block, call, inputs)
+    return autograd.Normalise.apply(call, *inputs)
+
+
+def signature(inputs: Inputs, running: Running | None, tally: Tensor) -> tuple[object, ...] | None:
+    """All that the checks and `decide` read from the tensors and from this thread's state.
+
+    Returns None where the call is being compiled, traced or transformed.
+    """
+    if torch.compiler.is_compiling() or needs_plain_torch() or count_dispatch_modes():
+        return None
+    if not layout.is_plain(inputs.x):
+        return None
+    tensors = (*inputs, tally, running.mean, running.var) if running else (*inputs, tally)
+    described = [
+        None if t is None else (type(t), t.shape, t.stride(), t.dtype, t.device, t.is_neg())
+        for t in tensors
+    ]
+    return described, dispatch.choice.forced, block.current.get() is None
+
+
+def decide(
+    inputs: Inputs, settings: Settings, running: Running | None, num_groups: int
+) -> Shortcut | None:
+    """Return what `normalise` does for unsynchronised calls with this one's `signature`.
+
+    Returns None unless that is an eager call straight into a backend.
+    """
+    x, residual = inputs.x, inputs.residual
+    if (residual is not None and residual.dtype != x.dtype) or _needs_operator(
+        *inputs, *(running[:2] if running else ())
+    ):
+        return None
+    backend = dispatch.choose(x, dispatch.choice.forced)
+    if not block.current.get() and (
+        shortcut := backend.shortcut(inputs, settings, running, num_groups)
+    ):
+        return shortcut
+    return lambda inputs, running, tally: _run_eagerly(
+        autograd.Call(backend, settings, running, tally, None, num_groups), inputs
+    )
 
 
 def needs_plain_torch() -> bool:

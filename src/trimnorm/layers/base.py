@@ -5,16 +5,23 @@ import itertools
 import math
 from collections.abc import Callable
 from typing import ClassVar, Self
+from weakref import WeakKeyDictionary
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, fx, nn
 
 from trimnorm._torch import has_forward_hooks
-from trimnorm.kernels import checks
-from trimnorm.kernels.contract import Settings
+from trimnorm.kernels import checks, route
+from trimnorm.kernels.base import Shortcut
+from trimnorm.kernels.contract import Inputs, Running, Settings
 from trimnorm.layers.tally import Tally
 
 TARGET_KEY = "target"
+
+# For each layer, its last call's signature and the way to repeat that call. They are not
+# attributes, since layers get copied and pickled.
+_last_calls: WeakKeyDictionary[nn.Module, tuple[object, Shortcut]] = WeakKeyDictionary()
 
 
 class FilteredNorm(nn.Module):
@@ -83,6 +90,42 @@ class FilteredNorm(nn.Module):
     def _normalise(self, input: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
         """Compute activation(norm(input) + residual). Fusion calls this in place of `forward`."""
         raise NotImplementedError
+
+    def _check(self, inputs: Inputs, settings: Settings, synchronised: bool) -> int:
+        """Raise if the batch's statistics cannot be taken. Return the columns of the tally."""
+        raise NotImplementedError
+
+    def _by_batch(
+        self,
+        inputs: Inputs,
+        activation: str | None,
+        running: Running | None = None,
+        group: "dist.ProcessGroup | None" = None,
+        num_groups: int = 0,
+    ) -> Tensor:
+        """Normalise by the batch's statistics.
+
+        A small layer's time is mostly Python, so a call like the last one skips the checks and
+        the choice of a route and a backend.
+        """
+        tally = self._tally
+        signature = route.signature(inputs, running, tally.counts) if group is None else None
+        if signature is not None:
+            signature += self.threshold, self.eps, self._target, self.variance_floor
+            signature += activation, num_groups, tally.served
+            if (last := _last_calls.get(self)) and last[0] == signature:
+                return last[1](inputs, running, tally.counts)
+
+        settings = self._settings(activation)
+        counts = tally.open_for(inputs.x, self._check(inputs, settings, group is not None))
+        y = route.normalise(inputs, settings, running, counts, group, num_groups)[0]
+        if (
+            signature is not None
+            and counts is not None
+            and (way := route.decide(inputs, settings, running, num_groups))
+        ):
+            _last_calls[self] = signature, way
+        return y
 
     def _configure(self, settings: Settings, channels: int) -> None:
         """Take on all the settings but eps, and start counting afresh. No tensor changes."""

@@ -12,9 +12,9 @@ from torch.types import Device
 
 from trimnorm._torch import BatchNorm, assert_in_graph, is_exporting
 from trimnorm.errors import UserError
-from trimnorm.kernels import checks, dispatch, route
+from trimnorm.kernels import checks, dispatch
 from trimnorm.kernels.activations import activate
-from trimnorm.kernels.contract import Inputs, Running
+from trimnorm.kernels.contract import Inputs, Running, Settings
 from trimnorm.layers.base import FilteredNorm
 
 
@@ -78,29 +78,25 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
             nn.init.zeros_(self.bias)
 
     def _normalise(self, input: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
-        settings = self._settings(activation)
         weight, bias, mean, var = self.weight, self.bias, self.running_mean, self.running_var
-        # As in the stock layer, the tensors count: pruning tools may leave `num_features` behind.
-        sized = mean if weight is None else weight
-        channels = self.num_features if sized is None else sized.numel()
-        if not torch.jit.is_tracing():  # where each check of a shape would raise a warning
-            self._check_input_dim(input)
-            checks.check_channels(input, channels)
-            checks.check_tensors(
-                input, residual, weight=weight, bias=bias, running_mean=mean, running_var=var
-            )
+        inputs = Inputs(input, weight, bias, residual)
         if not self.training and mean is not None:
+            if residual is not None or activation is not None:
+                self._settings(activation)
+                self._check_tensors(inputs)
+            self._check_input_dim(input)
             eps = self.eps or 1e-37  # a frozen norm may have 0, which torch 2.11 refuses
-            z = F.batch_norm(input, mean, var, weight, bias, False, 0.0, eps)
-            return activate(z, residual, settings.activation)
+            try:
+                z = F.batch_norm(input, mean, var, weight, bias, False, 0.0, eps)
+            except (RuntimeError, TypeError, ValueError):
+                # Only now, so that evaluation takes the stock time. Our errors name a remedy.
+                self._settings(activation)
+                self._check_tensors(inputs)
+                raise
+            return activate(z, residual, activation)
 
         if mean is not None and is_exporting():
             _assert_train_mode_in_graph(input.device)
-        group = self._group() if self.training else None
-        checks.check_batch(input, settings, synchronised=group is not None)
-        if group is None:
-            self._warn_if_too_few(input.numel(), channels, settings)
-
         steps = self.num_batches_tracked if self.training and self.track_running_stats else None
         running = None
         if self.track_running_stats and mean is not None and var is not None:
@@ -111,12 +107,31 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
                 # A tensor: reading the count would wait for the device, and recompile every step.
                 momentum = 1 / (steps.to(dispatch.table_dtype(input, dispatch.choice.forced)) + 1)
             running = Running(mean, var, momentum, steps)
-        tally = self._tally.open_for(input, channels)
-        inputs = Inputs(input, weight, bias, residual)
-        y = route.normalise(inputs, settings, running, tally, group)[0]
+        y = self._by_batch(inputs, activation, running, self._group() if self.training else None)
         if running is None and steps is not None:
             steps.add_(1)
         return y
+
+    def _check(self, inputs: Inputs, settings: Settings, synchronised: bool) -> int:
+        channels = self._check_tensors(inputs)
+        checks.check_batch(inputs.x, settings, synchronised)
+        if not synchronised:
+            self._warn_if_too_few(inputs.x.numel(), channels, settings)
+        return channels
+
+    def _check_tensors(self, inputs: Inputs) -> int:
+        """Raise if the input does not fit the layer. Return the number of channels."""
+        (x, weight, bias, residual), mean, var = inputs, self.running_mean, self.running_var
+        # As in the stock layer, the tensors count: pruning tools may leave `num_features` behind.
+        sized = mean if weight is None else weight
+        channels = self.num_features if sized is None else sized.numel()
+        if not torch.jit.is_tracing():  # where each check of a shape would raise a warning
+            self._check_input_dim(x)
+            checks.check_channels(x, channels)
+            checks.check_tensors(
+                x, residual, weight=weight, bias=bias, running_mean=mean, running_var=var
+            )
+        return channels
 
     def _plain_eps(self) -> float:
         return self.eps * self._target[1] ** 2

@@ -5,8 +5,8 @@ from torch import Tensor, nn
 from torch.types import Device
 
 from trimnorm.errors import UserError
-from trimnorm.kernels import checks, route
-from trimnorm.kernels.contract import Inputs
+from trimnorm.kernels import checks
+from trimnorm.kernels.contract import Inputs, Settings
 from trimnorm.layers.base import FilteredNorm
 
 GROUPS_KEY = "num_groups"
@@ -66,8 +66,11 @@ class FilteredGroupNorm(FilteredNorm, nn.GroupNorm):
             nn.init.zeros_(self.bias)
 
     def _normalise(self, input: Tensor, residual: Tensor | None, activation: str | None) -> Tensor:
-        settings = self._settings(activation)
-        weight, bias, groups = self.weight, self.bias, self.num_groups
+        inputs = Inputs(input, self.weight, self.bias, residual)
+        return self._by_batch(inputs, activation, num_groups=self.num_groups)
+
+    def _check(self, inputs: Inputs, settings: Settings, synchronised: bool) -> int:
+        (input, weight, bias, residual), groups = inputs, self.num_groups
         if not torch.jit.is_tracing():  # where each check of a shape would raise a warning
             # As in the stock layer, γ counts: pruning tools may leave `num_channels` behind.
             channels = self.num_channels if weight is None else weight.numel()
@@ -85,9 +88,7 @@ class FilteredGroupNorm(FilteredNorm, nn.GroupNorm):
                     "layer out with convert(model, layers=...)"
                 )
         self._warn_if_too_few(input.numel(), input.shape[0] * groups, settings)
-        tally = self._tally.open_for(input, 1)
-        inputs = Inputs(input, weight, bias, residual)
-        return route.normalise(inputs, settings, tally=tally, num_groups=groups)[0]
+        return 1
 
     def _save_to_state_dict(
         self, destination: dict[str, Tensor], prefix: str, keep_vars: bool

@@ -8,12 +8,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numba
 import pytest
 import torch
 
 from tests.kernels.harness import DENSE, Harness, assert_close, with_tails
 from trimnorm.kernels.contract import MEAN, STAT_ROWS, VAR, Inputs, Settings
-from trimnorm.kernels.cpu import backend, compiling, plan
+from trimnorm.kernels.cpu import backend, compiling, plan, threads
 from trimnorm.kernels.cpu.backend import BACKEND
 
 NUMBA = Harness("numba", "cpu")
@@ -37,8 +38,8 @@ def test_thread_count_does_not_change_the_bits(shape, layout, set_threads):
     x, grad = with_tails(*shape), torch.randn(shape)
     set_threads(1)
     want = results(x, grad, layout)
-    for threads in 2, 3, 7:
-        set_threads(threads)
+    for count in 2, 3, 7:
+        set_threads(count)
         torch.testing.assert_close(results(x, grad, layout), want, rtol=0, atol=0)
 
 
@@ -83,6 +84,18 @@ assert os.wait()[1] == 0
 def test_each_pool_survives_threads_and_a_fork_and_leaves_torch_alone(pool):
     environment = {**os.environ, "NUMBA_THREADING_LAYER": pool}
     subprocess.run([sys.executable, "-c", THREADS_AND_FORK], env=environment, check=True)
+
+
+@pytest.mark.parametrize(
+    ("platform", "asked", "expected"),
+    [("darwin", "default", "workqueue"), ("darwin", "tbb", "tbb"), ("linux", "default", "default")],
+)
+def test_macos_gets_numbas_own_pool_unless_the_user_chose(platform, asked, expected, monkeypatch):
+    threads.layer()  # this process keeps the pool that it has
+    monkeypatch.setattr(sys, "platform", platform)
+    monkeypatch.setattr(numba.config, "THREADING_LAYER", asked)
+    threads._start_pool.__wrapped__()
+    assert expected == numba.config.THREADING_LAYER
 
 
 @pytest.mark.slow

@@ -2,27 +2,35 @@
 
 import math
 import platform
-from collections.abc import Callable
 
 import torch
 from numba.core.registry import cpu_target
 from torch import Tensor
 
 from trimnorm.kernels import channels, contract, layout
+from trimnorm.kernels.autograd import Call
 from trimnorm.kernels.base import Stepwise
-from trimnorm.kernels.contract import Codes, Gradients, Inputs, Running, Saved, Settings, Tensors
-from trimnorm.kernels.cpu import coding, group_worker, job, stages, threads
+from trimnorm.kernels.contract import (
+    Codes,
+    Coding,
+    Gradients,
+    Inputs,
+    Running,
+    Saved,
+    Settings,
+    Tensors,
+)
+from trimnorm.kernels.cpu import coding, stages
 from trimnorm.kernels.cpu.activations import CODES
 from trimnorm.kernels.cpu.compiling import STORED_AS
-from trimnorm.kernels.cpu.group_plan import group_plan_for
-from trimnorm.kernels.cpu.memory import add_one, advise_huge_pages, empty_like
-from trimnorm.kernels.cpu.plan import plan_for
+from trimnorm.kernels.cpu.memory import HUGE_PAGES_FROM, add_one, advise_huge_pages, empty_like
+from trimnorm.kernels.cpu.plan import Plan, plan_for
+from trimnorm.kernels.cpu.shortcut import Shortcut
 
 # Without F16C an x86 processor converts float16 by calls that Numba cannot link.
 _HAS_FLOAT16 = platform.machine().lower() not in ("x86_64", "amd64") or (
     "+f16c" in cpu_target.target_context.codegen().magic_tuple()[2]
 )
-_NO_CODING = contract.Coding(0, 0, 0.0, 0.0, 0.0)
 
 
 class Numba(Stepwise):
@@ -41,19 +49,13 @@ class Numba(Stepwise):
         line = plane if plane > 1 else channels
         return x.numel() // line * ((line * bits + 7) // 8) + coding.LANES
 
-    def rebuild(self, codes: Codes, out: Tensor, activation: str | None) -> None:
-        advise_huge_pages(out)
-        _launch(
-            stages.REBUILD,
-            Tensors(out, out=out),
-            contract.UNUSED._replace(activation=activation),
-            codes,
-        )
+    def rebuild(self, codes: Codes, out: Tensor, activation: str | None, groups: int = 0) -> None:
+        tensors = Tensors(out, out=advise_huge_pages(out))
+        settings = contract.UNUSED._replace(activation=activation)
+        _launch(stages.REBUILD, tensors, settings, codes, groups)
 
     def group_rebuild(self, codes: Codes, out: Tensor, activation: str | None) -> None:
-        advise_huge_pages(out)
-        settings = contract.UNUSED._replace(activation=activation)
-        _launch_groups(stages.REBUILD, Tensors(out, out=out), settings, codes)
+        self.rebuild(codes, out, activation, groups=out.shape[1])  # any groups will do
 
     def moments(self, x: Tensor) -> Tensor:
         stats = layout.new_table(x, contract.STAT_ROWS)
@@ -108,19 +110,15 @@ class Numba(Stepwise):
     ) -> tuple[Tensor, Tensor]:
         y, wide = empty_like(inputs.x), _wide(inputs.x)
         stats = layout.new_table(inputs.x, contract.STAT_ROWS)
-        steps = stages.UNFILTERED_FORWARD if settings.threshold == math.inf else stages.FORWARD
         fits = running is not None and _fits(running.mean, wide) and _fits(running.var, wide)
         mean, var, momentum = running[:3] if running and fits else (None, None, 0.0)
         tensors = Tensors(*inputs, stats, y, running_mean=mean, running_var=var, tally=tally)
-        _launch(steps, tensors, settings, codes, momentum)
+        _launch(_forward_stages(settings), tensors, settings, codes, momentum=momentum)
         if running is not None and not fits:
             channels.update_running(running.unversioned(), stats, settings)
         if running is not None and running.steps is not None:
             add_one(running.steps)
         return y, stats
-
-    def backward(self, grad: Tensor, saved: Saved, settings: Settings) -> Gradients:
-        return _backward(_launch, grad, saved, settings)
 
     def group_forward(
         self,
@@ -132,29 +130,57 @@ class Numba(Stepwise):
     ) -> tuple[Tensor, Tensor]:
         x, y = inputs.x, empty_like(inputs.x)
         stats = x.new_empty((x.shape[0], contract.STAT_ROWS, num_groups), dtype=torch.float64)
-        steps = stages.UNFILTERED_FORWARD if settings.threshold == math.inf else stages.FORWARD
-        _launch_groups(steps, Tensors(*inputs, stats, y, tally=tally), settings, codes)
+        tensors = Tensors(*inputs, stats, y, tally=tally)
+        _launch(_forward_stages(settings), tensors, settings, codes, num_groups)
         return y, stats
 
-    def group_backward(self, grad: Tensor, saved: Saved, settings: Settings) -> Gradients:
-        return _backward(_launch_groups, grad, saved, settings)
+    def backward(self, grad: Tensor, saved: Saved, settings: Settings) -> Gradients:
+        x, weight, bias, extra, stats, codes = saved
+        out, g, wide = empty_like(x), None if extra is None else empty_like(x), _wide(x)
+        grad_weight = None if weight is None else torch.empty_like(weight, dtype=wide)
+        grad_bias = None if bias is None else torch.empty_like(bias, dtype=wide)
+        tensors = Tensors(*saved[:5], out, grad_weight, grad_bias, g, grad)
+        _launch(
+            stages.BACKWARD, tensors, settings, codes, stats.shape[2] if stats.dim() == 3 else 0
+        )
+        return Gradients(out, _typed_as(weight, grad_weight), _typed_as(bias, grad_bias), g)
+
+    group_backward = backward
+
+    def shortcut(
+        self, inputs: Inputs, settings: Settings, running: Running | None, num_groups: int
+    ) -> Shortcut | None:
+        x, weight, bias, residual = inputs
+        per_channel = weight, bias, *(running[:2] if running else ())
+        if (
+            residual is not None
+            or x.nbytes >= HUGE_PAGES_FROM
+            or layout.dense(x) is not x
+            or not all(each is not None and _fits(each, _wide(x)) for each in per_channel)
+        ):
+            return None
+        forward, backward = (
+            _plan(steps, x, settings, None, num_groups)
+            for steps in (_forward_stages(settings), stages.BACKWARD)
+        )
+        rows = contract.STAT_ROWS
+        shape = (x.shape[0], rows, num_groups) if num_groups else (rows, x.shape[1])
+        call = Call(self, settings, None, None, None, num_groups)
+        return Shortcut(call, forward, backward, shape, x.stride())
 
 
 BACKEND = Numba()
 
 
-def _backward(
-    launch: Callable[..., None], grad: Tensor, saved: Saved, settings: Settings
-) -> Gradients:
-    x, weight, bias, extra, _, codes = saved
-    out, g = empty_like(x), None if extra is None else empty_like(x)
-    wide = _wide(x)
-    grad_weight = None if weight is None else torch.empty_like(weight, dtype=wide)
-    grad_bias = None if bias is None else torch.empty_like(bias, dtype=wide)
-    launch(
-        stages.BACKWARD, Tensors(*saved[:5], out, grad_weight, grad_bias, g, grad), settings, codes
-    )
-    return Gradients(out, _typed_as(weight, grad_weight), _typed_as(bias, grad_bias), g)
+def _forward_stages(settings: Settings) -> stages.Stages:
+    return stages.UNFILTERED_FORWARD if settings.threshold == math.inf else stages.FORWARD
+
+
+def _plan(
+    steps: stages.Stages, x: Tensor, settings: Settings, coding: Coding | None, groups: int
+) -> Plan:
+    samples = x.shape[0] if groups else 1
+    return plan_for(steps, x.dtype, layout.extent(x), settings, coding, samples, groups)
 
 
 def _launch(
@@ -162,65 +188,19 @@ def _launch(
     tensors: Tensors,
     settings: Settings = contract.UNUSED,
     codes: Codes | None = None,
+    groups: int = 0,
     momentum: float | Tensor = 0.0,
 ) -> None:
-    x, tensors = tensors.x, _with_wide_parameters(tensors)
-    if codes is not None:
-        tensors = tensors._replace(codes=codes.data, codebook=codes.codebook)
-    plan = plan_for(steps, x.dtype, layout.extent(x), settings.activation, codes is not None)
-    scratch = x.new_empty(plan.scratch, dtype=torch.float64)
-    own_sums = scratch.data_ptr()
-    *addresses, sums = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    addresses += sums or own_sums, own_sums + plan.table, own_sums + plan.partials
-    record = job.pack(
-        *addresses,
-        *plan.numbers,
-        *(codes.coding if codes else _NO_CODING),
-        *settings[:-1],
-        momentum,
-    )
-    threads.run(plan.program, record, threads.threads_for(plan.values))
-
-
-def _launch_groups(
-    steps: stages.Stages, tensors: Tensors, settings: Settings, codes: Codes | None
-) -> None:
-    x, stats, tensors = tensors.x, tensors.stats, _with_wide_parameters(tensors)
-    if codes is not None:
-        tensors = tensors._replace(codes=codes.data, codebook=codes.codebook)
-    # A rebuild has no statistics, and any groups will do for it.
-    extent, samples, groups = (
-        layout.extent(x),
-        x.shape[0],
-        x.shape[1] if stats is None else stats.shape[2],
-    )
-    plan = group_plan_for(extent, samples, groups, x.dtype, settings.activation)
-    team = threads.threads_for(x.numel())
-    # The threads' frames; then, going back, each sample's share of the gradients of γ and β.
-    shares = 0 if tensors.grad is None else 2 * samples * extent[1]
-    scratch = x.new_empty(team * plan.frame + shares, dtype=torch.float64)
-    frames = scratch.data_ptr()
-    *addresses, _ = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
-    addresses += frames + 8 * team * plan.frame, frames, 0
-    record = (
-        job.pack(
-            *addresses, *plan.numbers, *(codes.coding if codes else _NO_CODING), *settings[:-1], 0.0
-        )
-        + plan.batch
-    )
-    program = group_worker.program_for(
-        steps, x.dtype, extent[2] > 1, settings.activation, codes is not None
-    )
-    threads.run(program, record, team)
-
-
-def _with_wide_parameters(tensors: Tensors) -> Tensors:
     weight, bias, wide = tensors.weight, tensors.bias, _wide(tensors.x)
     if weight is not None and not _fits(weight, wide):
         tensors = tensors._replace(weight=weight.to(wide).contiguous())
     if bias is not None and not _fits(bias, wide):
         tensors = tensors._replace(bias=bias.to(wide).contiguous())
-    return tensors
+    if codes is not None:
+        tensors = tensors._replace(codes=codes.data, codebook=codes.codebook)
+    _plan(steps, tensors.x, settings, None if codes is None else codes.coding, groups).launch(
+        tensors, momentum
+    )
 
 
 def _wide(x: Tensor) -> torch.dtype:

@@ -36,11 +36,12 @@ class Job:
     # Scratch.
     table: int  # (table.ROWS, width)
     partials: int  # (chunks, PARTIAL_ROWS, width)
-    # The plan.
+    momentum: float
+    # The plan. From here on, all calls with one plan have the same fields.
     rows: int
     channels: int
     plane: int
-    width: int  # the channels, rounded up to a multiple of MOST_LANES
+    width: int  # the channels, padded to whole vectors
     chunks: int
     block: int  # channels that go through a phase together
     streams: int  # whether `out` is written past the cache
@@ -52,18 +53,19 @@ class Job:
     kink: float
     second_kink: float
     favour: float
-    # Those of `contract.Settings` and `contract.Running`.
+    # Those of `contract.Settings`.
     threshold: float
     eps: float
     target_mean: float
     target_std: float
     variance_floor: float
-    momentum: float
 
 
 _FORMAT = ["q" if kind is int else "d" for kind in Job.__annotations__.values()]
 JOB = np.dtype(list(zip(Job.__annotations__, _FORMAT, strict=True)))
-pack = struct.Struct("".join(_FORMAT)).pack
+_CONSTANTS = list(Job.__annotations__).index("rows")
+pack_call = struct.Struct("".join(_FORMAT[:_CONSTANTS])).pack
+pack_constants = struct.Struct("".join(_FORMAT[_CONSTANTS:])).pack
 _RECORD = numba.from_dtype(JOB)
 
 # Rows of `partials`: three sums, and then how far the values reach on each side of the centre.

@@ -279,13 +279,11 @@ def _into(
     builder.store(total, place, align=1)
 
 
-@primitive(lambda value: types.float64)
+@primitive(lambda value: value.element)
 def sum_of_lanes(
     context: BaseContext, builder: ir.IRBuilder, kinds: Kinds, value: ir.Value
 ) -> ir.Value:
-    """Add the lanes in float64."""
-    doubles = builder.fpext(value, ir.VectorType(ir.DoubleType(), value.type.count))
-    return _over_lanes(builder, ir.IRBuilder.fadd, doubles)
+    return _over_lanes(builder, ir.IRBuilder.fadd, value)
 
 
 @primitive(lambda value: value.element)

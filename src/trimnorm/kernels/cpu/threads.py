@@ -5,6 +5,7 @@ Which thread takes a part never changes the result.
 
 import functools
 import os
+import sys
 import threading
 from typing import Any
 
@@ -13,10 +14,11 @@ import numpy as np
 import torch
 from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic
+from numba.core.base import BaseContext
 
 from trimnorm.common.jit import cached
 from trimnorm.kernels.cpu import simd
+from trimnorm.kernels.cpu.simd import Kinds
 from trimnorm.kernels.cpu.worker import Program
 
 # Below this many values for each, waking a thread costs more than it saves.
@@ -29,6 +31,12 @@ _pool = threading.Lock()
 # The pool does not survive a fork, so a child finds it taken for good.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=lambda: _pool.acquire(blocking=False))
+
+
+def layer() -> str:
+    """Start the pool, and return the name of its threading layer."""
+    _start_pool()
+    return numba.threading_layer()
 
 
 def threads_for(values: int) -> int:
@@ -54,28 +62,34 @@ def run(program: Program, job: bytes, threads: int) -> None:
 
 @functools.cache
 def _start_pool() -> int:
-    """Returns its size."""
+    """Start Numba's pool, and return its size."""
+    config: Any = numba.config  # its names are made at run time
+    is_chosen = (
+        config.THREADING_LAYER != "default" or "NUMBA_THREADING_LAYER_PRIORITY" in os.environ
+    )
+    if sys.platform == "darwin" and not is_chosen:
+        # There Numba's OpenMP is a second copy beside torch's, and the two crash together.
+        config.THREADING_LAYER = "workqueue"
     # Numba shares torch's OpenMP runtime where it can, and sets its thread count on starting.
     before = torch.get_num_threads()
     numba.get_num_threads()
     if torch.get_num_threads() != before:
         torch.set_num_threads(before)
-    return numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
+    return config.NUMBA_NUM_THREADS
 
 
-@intrinsic
-def _address_of(_: Any, data: Any) -> Any:
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        view = cgutils.create_struct_proxy(data)(context, builder, values[0])
-        return builder.ptrtoint(view.data, ir.IntType(64))
-
-    return numba.int64(data), codegen
+@simd.primitive(lambda data: numba.int64)
+def _address_of(
+    context: BaseContext, builder: ir.IRBuilder, kinds: Kinds, data: ir.Value
+) -> ir.Value:
+    view = cgutils.create_struct_proxy(kinds[0])(context, builder, data)
+    return builder.ptrtoint(view.data, ir.IntType(64))
 
 
 @cached(numba.njit, parallel=True, nogil=True)
 def _in_parallel(worker: int, job: bytes, phases: np.ndarray, threads: int) -> None:
     """By address, so that one small parallel function serves every worker."""
-    start: int = _address_of(job)  # type: ignore[call-arg]
+    start = _address_of(job)
     for phase in phases:
         for thread in numba.prange(threads):
             simd.call(worker, start, phase, thread, threads)

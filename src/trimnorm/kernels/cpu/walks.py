@@ -24,7 +24,7 @@ Walk = Callable[[object, int, int, int], None]  # of (job's address, first, stop
 
 PLANAR_RUN = 1024  # values
 PLANAR_AHEAD = 512  # values; from a short plane this reaches into the next channels
-SUMMING_RUN = 8  # interleaved rows
+SUMMING_RUN = 16  # interleaved rows
 WRITING_RUN = 4  # with no sums to pay for, fewer
 INTERLEAVED_AHEAD = 1024  # values beyond the next run's rows
 
@@ -46,8 +46,10 @@ def planar(step: Callable[..., Sums], like: Scalar, summed: int, activation: int
         call, lanes, zero = _operands(job, like, activation), simd.lanes_of(like), _zeros(like)
         rows, channels, plane = job.rows, job.channels, job.plane
         odd = plane % 2 if job.bits == 4 else 0
-        # Reading the next block while writing this one keeps memory busy in both directions.
-        ahead = PLANAR_AHEAD if summed else job.block * plane
+        # AMD's masked stores are slow, so a plane ends on a whole vector that repeats some values.
+        overlaps = not (summed or odd) and plane >= lanes
+        # A pass over values that are in cache already fetches the next block, to keep memory busy.
+        ahead = job.block * plane if summed in (0, SUM_ROWS) else PLANAR_AHEAD
         _clear(job, summed, first, stop, 0)
         for c in range(first, stop):
             of = Channels(job.table, job.width, c, 0)
@@ -69,6 +71,8 @@ def planar(step: Callable[..., Sums], like: Scalar, summed: int, activation: int
                         )
                         i += 2 * lanes
                     while i < end:
+                        if overlaps and i + lanes > end:
+                            i = end - lanes
                         sums = step(call, of, VectorSlice(i, end - i, i + ahead, padding), sums)
                         i += lanes
                     if summed and (taken >= PLANAR_RUN or (i >= plane_end and row == rows - 1)):

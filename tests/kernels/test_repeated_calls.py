@@ -1,0 +1,86 @@
+"""A call like the last one skips the checks. It must give the same, and any change must show."""
+
+import copy
+
+import pytest
+import torch
+
+import trimnorm
+from tests.kernels.harness import DENSE, channels_last, with_tails
+
+LAYERS = {
+    "batch": lambda: trimnorm.FilteredBatchNorm2d(4, activation="relu"),
+    "cumulative": lambda: trimnorm.FilteredBatchNorm2d(4, momentum=None, threshold=None),
+    "bare": lambda: trimnorm.FilteredBatchNorm2d(4, affine=False, track_running_stats=False),
+    "group": lambda: trimnorm.FilteredGroupNorm(2, 4),
+}
+
+
+def step(layer, x, grad):
+    x = x.detach().requires_grad_()
+    y = layer(x)
+    gradients = torch.autograd.grad(y, [x, *layer.parameters()], grad)
+    return y, gradients, layer.state_dict(), trimnorm.status(layer)[0].dropped
+
+
+def warm(kind="batch", layout=torch.Tensor.contiguous):
+    layer, x = LAYERS[kind](), layout(with_tails(8, 4, 6, 6))
+    for _ in range(3):
+        layer(x)
+    return layer, x
+
+
+def assert_as_a_first_call(layer, x, grad):
+    first = copy.deepcopy(layer)
+    torch.testing.assert_close(step(layer, x, grad), step(first, x, grad), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("layout", DENSE)
+@pytest.mark.parametrize("kind", LAYERS)
+def test_repeated_call_gives_the_same_bits_for_any_gradient(kind, layout):
+    layer, x = warm(kind, layout)
+    for grad in torch.randn(x.shape), channels_last(torch.randn(x.shape)), x[:1].expand_as(x):
+        assert_as_a_first_call(layer, x, grad)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [("threshold", 2.0), ("eps", 0.1), ("variance_floor", 1.0), ("momentum", 0.5), ("bias", None)],
+    ids=str,
+)
+def test_new_setting_takes_effect(setting):
+    layer, x = warm()
+    setattr(layer, *setting)
+    assert_as_a_first_call(layer, x, x)
+
+
+def test_new_input_or_parameter_takes_effect():
+    layer, x = warm()
+    for other in channels_last(x), x[:5], x[..., ::2], x.bfloat16(), x:
+        assert_as_a_first_call(layer, other, other)
+    layer.weight.data = torch.randn(8)[::2]
+    assert_as_a_first_call(layer, x, x)
+
+
+def test_mistakes_are_still_refused():
+    layer, x = warm()
+    layer.running_var = torch.ones(3)
+    with pytest.raises(ValueError, match="running_var has shape"):
+        layer(x)
+    layer, x = warm()
+    layer.threshold = 0.5
+    with pytest.raises(ValueError, match="threshold must be greater than 1"):
+        layer(x)
+
+
+def test_saved_tensor_hooks_and_double_backward_still_work():
+    layer, x = warm()
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda t: t.double().float()):
+        assert_as_a_first_call(layer, x, x)
+
+    def penalty_gradient(layer):
+        leaf = x.clone().requires_grad_()
+        (first,) = torch.autograd.grad(layer(leaf), leaf, x.cos(), create_graph=True)
+        return torch.autograd.grad(first.square().sum(), leaf)
+
+    torch.testing.assert_close(penalty_gradient(layer), penalty_gradient(copy.deepcopy(layer)))
