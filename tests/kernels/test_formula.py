@@ -116,6 +116,6 @@ def test_parameters_and_buffers_with_strides(on):
 def test_tally_counts_what_was_dropped(on, layout):
     x = torch.randn(10, 2, 5, 2).clamp(-2, 2)
     x[0, 0, 0, 0] = 5000
-    layer = on.run(x, layout=layout).layer
+    layer = on.run(x, layout=layout, variance_floor=0).layer
     on.run(x.clamp(-2, 2), layer=layer, layout=layout)
     assert layer._tally.read() == (2, pytest.approx(1 / 400), 0.5, on.backend)

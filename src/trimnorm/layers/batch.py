@@ -148,9 +148,9 @@ class FilteredBatchNorm(FilteredNorm, BatchNorm):
     def qconfig(self) -> NoReturn:
         # Read by torch's and timm's `convert_sync_batchnorm`, and by torch.ao's eager quantization.
         raise UserError(
-            "a filtered batch norm cannot go through convert_sync_batchnorm, a trainer's sync-BN "
-            "option or torch.ao.quantization, which would drop its filter. To synchronise it, "
-            "use trimnorm.convert(model, sync=True); for stock layers, call trimnorm.revert(model)"
+            "this tool needs stock batch norms. In place of convert_sync_batchnorm or a trainer's "
+            "sync-BN option, which would drop the filter, use trimnorm.convert(model, sync=True); "
+            "before torch.ao.quantization or torch.jit.script, call trimnorm.revert(model)"
         )
 
     @property
