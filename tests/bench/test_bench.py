@@ -1,17 +1,22 @@
 """The benchmark measures the right things. How fast they are is not tested."""
 
 import json
+import math
 import platform
+import re
 import subprocess
 import sys
 
 import pytest
 import torch
+from rich.console import Console
 
 from tests.kernels import oracle
 from tests.kernels.harness import assert_close
-from trimnorm.bench import cases, layers, memory, peers, suite, timing
-from trimnorm.bench.records import Setup
+from trimnorm.bench import cases, layers, peers, suite, tables, timing
+from trimnorm.bench.records import Row, Setup, Table
+from trimnorm.cli import bench
+from trimnorm.common.memory import peak_bytes
 
 GLIBC = platform.libc_ver()[0] == "glibc"
 CPU = torch.device("cpu")
@@ -52,13 +57,30 @@ def test_ours_and_stock_agree_where_nothing_is_filtered(operation, shape):
     assert_close(ours(x), stock(x).detach(), 1e-5)
 
 
+def test_unfiltered_case_gives_the_stock_results():
+    case = cases.Case("NCHW", torch.float32, "norm + ReLU", threshold=None)
+    x = case.input((8, 3, 19, 19), CPU)
+    ours, stock = (peers.build(name, case, x.shape, CPU) for name in ("ours", "stock"))
+    assert_close(ours(x), stock(x).detach(), 1e-5)
+
+
+def test_help_names_every_part():
+    assert {*suite.PARTS, *suite.SETS} <= set(re.findall(r"[\w-]+", bench._PARTS))
+
+
+def test_row_without_a_time_or_a_figure_is_shown_and_stored(capsys):
+    tables.show(Console(), Table("Memory", [Row("8 bits", None, figures={"kept": math.nan})]))
+    assert capsys.readouterr().out.split()[-3:] == ["8", "bits", "–"]
+    assert json.loads(suite._as_json({}, [{"kept": math.nan}]))["tables"] == [{"kept": None}]
+
+
 def test_ratios_are_paired_by_round():
     row = timing.row_of("case", {"ours": [1, 20, 3], "peer": [2, 40, 12]})
     assert (row.ms.median, row.ratios["peer"]) == (3000, (0.5, 0.375, 0.5))
 
 
 def test_peak_counts_what_is_alive_at_once():
-    assert memory.peak_bytes(lambda: torch.ones(1000).exp().exp().exp(), CPU) == 8000
+    assert peak_bytes(lambda: torch.ones(1000).exp().exp().exp(), CPU) == 8000
 
 
 def test_saved_memory_is_within_five_percent_of_stock_on_the_smallest_maps():
@@ -75,9 +97,9 @@ def test_command_writes_json_without_pydantic(tmp_path):
     )
     options = ["--device", "cpu", "--rounds", "2", "--batch", "1", "--json", tmp_path / "out.json"]
     printed = subprocess.check_output([sys.executable, "-c", code, "bench", *options], text=True)
-    tables = json.loads((tmp_path / "out.json").read_text())["tables"]
-    assert [set(table["geometric_means"]) for table in tables] == [{"stock", "formula"}] * 4
-    assert all(table["title"] in printed for table in tables)
+    found = json.loads((tmp_path / "out.json").read_text())["tables"]
+    assert [set(table["geometric_means"]) for table in found] == [{"stock"}] * 4
+    assert all(table["title"] in printed for table in found)
     assert ("Without page faults" in printed) == GLIBC
 
 

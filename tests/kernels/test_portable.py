@@ -8,7 +8,7 @@ import torch
 import trimnorm
 from tests.kernels import oracle
 from tests.kernels.harness import DENSE, Harness, Recorder, assert_close, with_tails
-from trimnorm.bench.memory import peak_bytes
+from trimnorm.common.memory import peak_bytes
 from trimnorm.kernels import dispatch, portable, route
 
 SHAPE = 5, 3, 7, 9

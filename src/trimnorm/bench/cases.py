@@ -22,16 +22,17 @@ GROUPS = 32
 
 
 def resnet50(batch: int) -> list[Shape]:
+    """Each distinct shape that a norm of ResNet-50 gets."""
     return [(batch, channels, side, side) for channels, side in _RESNET50]
 
 
 def stage_ends(batch: int) -> list[Shape]:
-    """Those that end its four stages."""
+    """The shapes that end ResNet-50's four stages."""
     return [(batch, 256 << stage, 56 >> stage, 56 >> stage) for stage in range(4)]
 
 
 def dtypes(setup: Setup) -> list[torch.dtype]:
-    """The device's usual one first."""
+    """The dtypes to time on this device, with its usual one first."""
     if setup.device.type == "cuda":
         return [torch.float16, torch.bfloat16, torch.float32]
     return [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -45,13 +46,18 @@ class Case:
     dtype: torch.dtype
     operation: Operation = "norm"
     tails: bool = True
+    threshold: float | None = 4.0
+    backend: str | None = None  # that the caller forces
 
     def __str__(self) -> str:
-        dtype = str(self.dtype).removeprefix("torch.")
-        return f"{self.operation}, {self.layout}, {dtype}{'' if self.tails else ', Gaussian input'}"
+        parts = [self.operation, self.layout, str(self.dtype).removeprefix("torch.")]
+        parts += ["Gaussian input"] * (not self.tails)
+        parts += ["threshold=None"] * (self.threshold is None)
+        parts += [f"{self.backend} backend"] * (self.backend is not None)
+        return ", ".join(parts)
 
     def input(self, shape: Shape, device: torch.device) -> Tensor:
-        """With tails, 1.2% of the values are six times as wide, which puts 0.5% beyond 4σ."""
+        """Random values. With tails, 1.2% are six times as large, which puts 0.5% beyond 4σ."""
         x = torch.randn(shape, device=device)
         if self.tails:
             x = torch.where(torch.rand(shape, device=device) < 0.012, 6 * x, x)

@@ -21,6 +21,7 @@ _ROUNDS = 5
 
 
 def run() -> None:
+    """Print the report."""
     console = Console(highlight=False, markup=False)
     print_line(console, f"Python {platform.python_version()} on {platform.platform()}")
     print_line(console, ", ".join(f"{name} {_version(name)}" for name in _PACKAGES))
@@ -90,6 +91,7 @@ def _timed(case: Case, device: torch.device) -> str:
         for name in (timing.OURS, peers.STOCK)
     }
     row = timing.row_of("", timing.interleaved(runs, Setup(device, _ROUNDS, _SHAPE[0])))
+    assert row.ms is not None
     return (
         f"{case}, {'×'.join(map(str, _SHAPE))}, forward + backward: {row.ms.median:.2f} ms, "
         f"{row.ratios[peers.STOCK].median:.2f} of stock's time"

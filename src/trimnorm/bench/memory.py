@@ -1,12 +1,9 @@
-"""How much memory a piece of work holds."""
+"""How much memory a layer holds for backward."""
 
-import itertools
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
-
-from trimnorm.bench.timing import Work
 
 
 def saved_bytes(forward: Callable[[], Tensor]) -> int:
@@ -22,18 +19,3 @@ def saved_bytes(forward: Callable[[], Tensor]) -> int:
     if (stats := getattr(output.grad_fn, "stats", None)) is not None:  # ours, for each channel
         note(stats)
     return sum(storage.nbytes() for storage in storages.values())
-
-
-def peak_bytes(work: Work, device: torch.device) -> int:
-    """The most that torch had allocated during the work, beyond what it had before."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        work()
-        return torch.cuda.max_memory_allocated() - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        work()
-    assert profile.kineto_results is not None
-    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
-    events.sort(key=lambda event: event.start_ns())
-    return max(itertools.accumulate(event.nbytes() for event in events))

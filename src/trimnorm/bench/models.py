@@ -1,6 +1,7 @@
 """Whole networks, converted: their training steps and their evaluation."""
 
 import copy
+import dataclasses
 import functools
 import math
 from collections.abc import Iterator
@@ -10,32 +11,41 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torchvision.models import get_model
 
-from trimnorm.bench import cases, memory, timing
+from trimnorm.bench import cases, timing
 from trimnorm.bench.peers import STOCK
 from trimnorm.bench.records import Setup, Table
 from trimnorm.bench.timing import OURS
+from trimnorm.common.memory import peak_bytes
 from trimnorm.guards.memory import PERIOD
 from trimnorm.guards.samples import SampleGuard
 from trimnorm.surgery import convert
 
-NETWORKS = "resnet18", "resnet50", "mobilenet_v2"
+NETWORKS = "resnet50", "mobilenet_v2"
 
 
 def steps(setup: Setup) -> Iterator[Table]:
+    """Training steps with fuse=True, with the filter and without."""
     for layout in cases.LAYOUTS:
         rows = []
         for name in NETWORKS:
             stock = get_model(name)
-            ours = convert(copy.deepcopy(stock), fuse=True)
-            runs = {OURS: _step(ours, layout, setup), STOCK: _step(stock, layout, setup)}
-            row = timing.row_of(name, timing.interleaved(runs, setup))
-            peak = [memory.peak_bytes(work, setup.device) for work in runs.values()]
-            row.figures["peak memory"] = peak[0] / peak[1]
-            rows.append(row)
+            models = {
+                name: convert(copy.deepcopy(stock), fuse=True),
+                f"{name}, threshold=None": convert(copy.deepcopy(stock), fuse=True, threshold=None),
+                STOCK: stock,
+            }
+            runs = {run: _step(model, layout, setup) for run, model in models.items()}
+            times = timing.interleaved(runs, setup)
+            peaks = {run: peak_bytes(work, setup.device) for run, work in runs.items()}
+            for run in list(models)[:-1]:
+                rows.append(timing.row_of(run, {OURS: times[run], STOCK: times[STOCK]}))
+                rows[-1].figures["peak memory"] = peaks[run] / peaks[STOCK]
         yield Table(f"Training step with fuse=True: batch {setup.batch}, {layout}", rows)
 
 
 def evaluation(setup: Setup) -> Iterator[Table]:
+    """Forward passes in eval mode, in twice the rounds, since the gap to measure is small."""
+    setup = dataclasses.replace(setup, rounds=2 * setup.rounds)
     for layout in cases.LAYOUTS:
         rows = []
         for name in NETWORKS:
@@ -47,6 +57,7 @@ def evaluation(setup: Setup) -> Iterator[Table]:
 
 
 def compiled_steps(setup: Setup) -> Iterator[Table]:
+    """A converted model's training step under torch.compile, beside the same in eager mode."""
     for layout in cases.LAYOUTS:
         torch.compiler.reset()
         eager = convert(get_model("resnet18"), fuse=True)
@@ -69,14 +80,23 @@ def guarded_step(setup: Setup) -> Iterator[Table]:
         guard = SampleGuard().to(setup.device)
         for _ in range(PERIOD):  # as it is after a while
             guard(clean)
-        runs[name] = functools.partial(guard, images)
+        runs[name] = functools.partial(_one_period, guard, images)
     times = timing.interleaved(runs, setup)
     step = times.pop("step")
-    rows = [timing.row_of(name, {OURS: own, "stock step": step}) for name, own in times.items()]
+    rows = [
+        timing.row_of(name, {OURS: [each / PERIOD for each in own], "stock step": step})
+        for name, own in times.items()
+    ]
     yield Table(f"SampleGuard's call, beside a ResNet-18 step: batch {setup.batch}", rows)
 
 
+def _one_period(guard: SampleGuard, images: Tensor) -> None:
+    for _ in range(PERIOD):  # it learns in only one of these calls
+        guard(images)
+
+
 def random_batch(setup: Setup, size: int) -> tuple[Tensor, Tensor]:
+    """Images of `size` pixels a side, and labels."""
     images = torch.randn(setup.batch, 3, size, size, device=setup.device)
     return images, torch.randint(1000, (setup.batch,), device=setup.device)
 
@@ -105,6 +125,7 @@ def _prediction(model: nn.Module, layout: str, setup: Setup) -> timing.Work:
 
 
 def training_step(model: nn.Module, images: Tensor, labels: Tensor, autocast: bool) -> timing.Work:
+    """One step of SGD with momentum."""
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
 
     def step() -> None:

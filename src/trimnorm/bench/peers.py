@@ -1,7 +1,5 @@
 """Our layer and its peers, each a module of x and, where there is one, the residual."""
 
-from typing import Any, cast
-
 import torch
 from torch import Tensor, nn
 
@@ -28,7 +26,7 @@ class Formula(nn.BatchNorm2d):
 
 
 class WithReLU(nn.Module):
-    """In place, as torchvision's blocks do it."""
+    """A stock norm, a residual sum and a ReLU, in place as in torchvision's blocks."""
 
     def __init__(self, norm: nn.Module) -> None:
         super().__init__()
@@ -42,16 +40,21 @@ class WithReLU(nn.Module):
 
 
 def build(name: str, case: Case, shape: Shape, device: torch.device) -> nn.Module:
+    """Return our layer or the named peer, ready for inputs of this case and shape."""
     channels, flat, relu = shape[1], len(shape) == 2, "ReLU" in case.operation
-    place: Any = {"device": device, "dtype": torch.promote_types(case.dtype, torch.float32)}
-    if case.operation == "group norm":
-        return (FilteredGroupNorm if name == OURS else nn.GroupNorm)(GROUPS, channels, **place)
-    if name == OURS:
+    module: nn.Module
+    if case.operation == "group norm" and name == OURS:
+        module = FilteredGroupNorm(GROUPS, channels, threshold=case.threshold)
+    elif case.operation == "group norm":
+        module = nn.GroupNorm(GROUPS, channels)
+    elif name == OURS:
         ours = FilteredBatchNorm1d if flat else FilteredBatchNorm2d
-        return ours(channels, activation="relu" if relu else None, **place)
-    stock = nn.BatchNorm1d if flat else nn.BatchNorm2d
-    norm = (Formula if name == FORMULA else stock)(channels, **place)
-    module = WithReLU(norm) if relu else norm
+        module = ours(channels, threshold=case.threshold, activation="relu" if relu else None)
+    else:
+        stock = nn.BatchNorm1d if flat else nn.BatchNorm2d
+        module = (Formula if name == FORMULA else stock)(channels)
+        module = WithReLU(module) if relu else module
+    module.to(device, torch.promote_types(case.dtype, torch.float32))
     if name == COMPILED_STOCK:
-        return cast(nn.Module, torch.compile(module, fullgraph=True, dynamic=False))
+        module.compile(fullgraph=True, dynamic=False)
     return module

@@ -1,12 +1,13 @@
 """The benchmark's results in a terminal."""
 
-from typing import Any
+import math
 
 from rich.console import Console
 
 from trimnorm.bench import records
 from trimnorm.common.tables import Cell, Table, numeric, print_table
 
+_FORMATS = {"bandwidth": ".0%", "peak MB": ".0f"}
 _WITHOUT_FAULTS = "Without page faults: the allocator keeps freed memory, as tcmalloc does."
 _WITH_FAULTS = (
     "These times may include page faults, which flatter our layers. The benchmark rules them out "
@@ -14,7 +15,8 @@ _WITH_FAULTS = (
 )
 
 
-def introduce(console: Console, machine: dict[str, Any]) -> None:
+def introduce(console: Console, machine: dict[str, object]) -> None:
+    """Print the machine's facts, and how to read the tables."""
     facts = dict(machine)
     page_faults = facts.pop("page_faults", None)
     console.print(", ".join(f"{key} {value}" for key, value in facts.items()))
@@ -23,25 +25,26 @@ def introduce(console: Console, machine: dict[str, Any]) -> None:
     console.print(
         "\nUnder '÷ peer' stands our time over that peer's, so below 1 we are faster: the median "
         "of interleaved rounds ± half the quartiles' range. A layer's time is forward plus "
-        "backward, filtering on. "
-        "'formula' is the same method in plain torch. Memory is ours over the stock layer's; "
-        "'saved' is what is kept for backward. Bandwidth is the least possible traffic per second, "
-        "as a share of a copy's.\n"
+        "backward. Memory is ours over stock's; 'saved' is what is kept for backward. Bandwidth is "
+        "the least possible traffic per second, as a share of a copy's.\n"
     )
 
 
 def show(console: Console, table: records.Table) -> None:
-    peers, figures = table.rows[0].ratios, table.rows[0].figures
-    rows = []
+    """Print one table. Rows that are alike but for their shape get a geometric mean."""
+    first, rows = table.rows[0], []
     for row in table.rows:
-        ratios = (_with_spread(row.ratios[peer]) for peer in peers)
-        rest = (format(row.figures[x], ".0%" if x == "bandwidth" else ".2f") for x in figures)
-        rows.append([Cell(text) for text in (row.case, f"{row.ms.median:.2f}", *ratios, *rest)])
-    if peers and len(rows) > 2:
+        texts = [row.case, *([f"{row.ms.median:.2f}"] if row.ms else [])]
+        texts += [_with_spread(row.ratios[peer]) for peer in first.ratios]
+        for name in first.figures:
+            figure = row.figures[name]
+            texts.append("–" if math.isnan(figure) else format(figure, _FORMATS.get(name, ".2f")))
+        rows.append([Cell(text) for text in texts])
+    if len(rows) > 2 and all("×" in row.case for row in table.rows):
         means = (f"{mean:.2f}" for mean in table.geometric_means().values())
         rows.append([Cell(text, "best") for text in ("geometric mean", "", *means)])
-    headings = map(numeric, ("ms", *(f"÷ {peer}" for peer in peers), *figures))
-    print_table(Table(table.title, [Cell(""), *headings], rows), console)
+    headings = [*["ms"] * bool(first.ms), *(f"÷ {peer}" for peer in first.ratios), *first.figures]
+    print_table(Table(table.title, [Cell(""), *map(numeric, headings)], rows), console)
 
 
 def _with_spread(ratio: records.Spread) -> str:

@@ -1,4 +1,4 @@
-"""The one timer."""
+"""Time several pieces of work in turns, so that a slow spell of the machine hits them alike."""
 
 import gc
 import statistics
@@ -31,6 +31,7 @@ def interleaved(runs: dict[str, Work], setup: Setup) -> dict[str, list[float]]:
 
 
 def row_of(case: str, times: dict[str, list[float]]) -> Row:
+    """Summarise the times of `interleaved`, with ours over each other run's in the same round."""
     ours = times[OURS]
     ratios = {
         peer: spread(a / b for a, b in zip(ours, theirs, strict=True))

@@ -6,9 +6,10 @@ from typing import Annotated
 import typer
 
 _PARTS = (
-    "What to time; may be repeated. layers (the default; a few minutes), fused, group, "
-    "compiled, inputs, growth, models, evaluation, guard, compiled-models, "
-    "startup, runner, inspector, or all."
+    "What to measure; may be repeated. Memory: compress, compress-memory. Single layers: layers "
+    "(the default; under a minute), fused, unfiltered, group, plain-torch, inputs, growth, "
+    "compiled. Networks: models, evaluation, compiled-models. Tools: guard, inspector, runner, "
+    "startup. Or speed, for the manual's page of that name; or all."
 )
 
 
@@ -23,7 +24,7 @@ def bench(
     rounds: Annotated[int, typer.Option(min=2, max=1000, help="Interleaved rounds.")] = 9,
     batch: Annotated[
         int | None,
-        typer.Option(min=1, max=1024, help="For the networks: by default 32, and 256 on a GPU."),
+        typer.Option(min=1, max=1024, help="By default 8 to 32, by the part; on a GPU up to 256."),
     ] = None,
     page_faults: Annotated[
         bool,
@@ -32,7 +33,7 @@ def bench(
         ),
     ] = False,
 ) -> None:
-    """Time the layers against stock batch norm."""
+    """Measure time and memory against stock PyTorch."""
     from trimnorm.bench import suite
 
     suite.run(part or [], device, rounds, batch, json, page_faults)
