@@ -18,6 +18,7 @@ from dataclasses import dataclass
 from functools import cache, reduce
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any
 
 import torch
 
@@ -98,7 +99,7 @@ class _SourceHasher(pickle.Pickler):
         flat = value.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8)
         return [str(value.dtype), list(value.shape), hashlib.sha256(flat.numpy().data).digest()]
 
-    def reducer_override(self, value: object) -> object:
+    def reducer_override(self, value: object) -> Any:
         if value is list or type(value) in copyreg.dispatch_table:
             return NotImplemented
         parts: list[object]

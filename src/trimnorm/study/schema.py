@@ -174,7 +174,7 @@ class TrainConfig:
         guard: Put a `SampleGuard` on the model's input. It guards in evaluation too, and is part of
             the checkpoint.
         step_guard: Train under a `StepGuard`, and pass each batch's outputs and targets through its
-            `sound`. Its state is part of the checkpoint.
+            `sound` where both are tensors. Its state is part of the checkpoint.
         drop_corrupted: Train without the samples that `corrupt_fraction` has spoiled: the best that
             a remedy can hope for. Its epochs are shorter, so set `steps` for an equal length.
         clip_inputs: Clip each channel or column of the corrupted inputs to the range of the sound

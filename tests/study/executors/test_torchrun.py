@@ -42,7 +42,7 @@ def test_two_ranks_train_one_trial_and_evaluate_it_exactly(tmp_path):
     sweep(tmp_path, *overrides, out="alone")
     spread, alone = (load_study(tmp_path / out).trials for out in ("out", "alone"))
 
-    inputs, targets = next(load_data(spread[0].config.data, Path()).val_batches(31))
+    inputs, targets, _ = next(load_data(spread[0].config.data, Path()).val_batches(31))
     for two, one in zip(spread, alone, strict=True):
         assert two.folder != one.folder
         same = two.metrics["train_loss"] == pytest.approx(one.metrics["train_loss"], rel=2e-5)
@@ -59,6 +59,7 @@ def test_two_ranks_train_one_trial_and_evaluate_it_exactly(tmp_path):
 def test_ranks_stop_together_and_resume_to_the_same_bits(tmp_path):
     # The twin is the same trial under another name, and is never interrupted.
     guarded = "train.guard=true", "data.corrupt_fraction=0.1"
+    guarded += "train.step_guard=true", "train.compress=8"
     overrides = (*FAULTY, *guarded, "arms.twin.norm=stock")
     code, printed = torchrun(tmp_path, overrides, fault="SIGTERM@3")
     assert code != 0

@@ -81,6 +81,12 @@ def test_a_guard_outlasts_the_replacement_of_a_first_layer_that_is_a_norm(tmp_pa
     assert (trial.status, trial.history[-1]["guarded"]["not_finite"]) == ("finished", 8)
 
 
+def test_a_guard_that_would_see_nothing_is_refused(tmp_path):
+    parts = own.PARTS.replace("x[:64]", "x[:64].long()")
+    with pytest.raises(UserError, match=r"guard = true takes inputs.*torch\.int64"):
+        own.sweep(tmp_path, GUARD, "model.loss=", parts=parts)
+
+
 @pytest.mark.slow
 def test_a_detector_is_guarded_and_its_statistics_re_estimated(tmp_path):
     pytest.importorskip("pycocotools")

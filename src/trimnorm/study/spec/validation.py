@@ -45,7 +45,7 @@ _EXPECTED = {
 
 
 @cache
-def keys_of(table: type) -> dict[str, object]:
+def keys_of(table: type) -> dict[str, type]:
     """Return the keys of one of the schema's classes, with their annotations."""
     return get_type_hints(table, include_extras=True)
 

@@ -38,7 +38,7 @@ def events(trial_folder: Path, lines: Sequence[Json]) -> Iterator[Callable[[Json
     def add(*added: Json) -> None:
         with writing(run):
             for line in added:
-                scalars = {}
+                scalars: Json = {}
                 for name, value in line.items():
                     if isinstance(value, dict):
                         scalars |= {f"{name}/{key}": number for key, number in value.items()}

@@ -16,6 +16,7 @@ from trimnorm.common.memory import peak_bytes
 from trimnorm.common.replica import Replica
 from trimnorm.compression import compress
 from trimnorm.datasets import Data, load_data
+from trimnorm.errors import UserError
 from trimnorm.guards.samples import SampleGuard
 from trimnorm.guards.steps import StepGuard
 from trimnorm.models import build_model
@@ -92,6 +93,13 @@ class Trainer:
 
     def take_step(self, batch: Batch, step: int) -> Tensor:
         """Make one update. Return the loss on the device, so as not to wait for a GPU."""
+        inputs = batch.inputs[0] if isinstance(batch.inputs, list | tuple) else batch.inputs
+        if self._guard and not (isinstance(inputs, Tensor) and inputs.is_floating_point()):
+            raise UserError(
+                "guard = true takes inputs that are a floating-point tensor or a list of them, got "
+                f"{getattr(inputs, 'dtype', type(inputs).__name__)}; remove it, or put a "
+                "SampleGuard in your model"
+            )
         reseed(self.replica.device, self.seed, "step", step, self.replica.rank)
         factor = lr_factor(self.train, step, self.total_steps)
         for group in self.optimizer.param_groups:
