@@ -10,7 +10,7 @@ import sys
 import sysconfig
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
@@ -33,7 +33,7 @@ _DYNAMIC_IMPORTS = {
 _STARTED = time.time() - logging.makeLogRecord({}).relativeCreated / 1000
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class UserFile:
     """One module's file, as it is on the disk now."""
 
@@ -126,17 +126,26 @@ def with_imports(modules: Iterable[tuple[str, Path]]) -> list[UserFile]:
     return sorted(found.values(), key=lambda file: (file.name, file.digest))
 
 
-def note_loaded(files: Iterable[UserFile]) -> None:
-    """Remember what these files held, for each one that has been imported or reloaded since."""
+def note_loaded(files: list[UserFile], stale: Collection[UserFile] = ()) -> None:
+    """Remember what these files held, for each one that has been imported or reloaded since.
+
+    Args:
+        files: those that a study's function uses.
+        stale: those of them that are known to have held something else.
+    """
     by_name = {file.name: file for file in files}
-    for file in by_name.values():
-        if (module := file.module) is None or _is_noted(file, module):
+    for file in files:
+        if (module := file.module) is None or file in stale or _is_noted(file, module):
             continue
-        statements = file.tree.body if file.tree else []
-        origins = {_origin(node, file) for node in statements if isinstance(node, ast.ImportFrom)}
-        # A package's __init__ is what `from . import helper` names, and copies no value.
-        copied = [by_name[name] for name in origins - {_package(file)} if name in by_name]
-        _loaded[file.path] = module.__spec__, {f.path: f.digest for f in (file, *copied)}
+        # `from other import X` copies a value, which reloading the other module leaves as it was.
+        sources = [file]
+        for source in sources:
+            for node in source.tree.body if source.tree else ():
+                other = by_name.get(_origin(node, source)) if type(node) is ast.ImportFrom else None
+                if other and other not in sources:
+                    sources.append(other)
+        digests = {source.path: "" if source in stale else source.digest for source in sources}
+        _loaded[file.path] = module.__spec__, digests
 
 
 def check_unedited(files: list[UserFile], imported_before: set[str]) -> None:
@@ -146,28 +155,26 @@ def check_unedited(files: list[UserFile], imported_before: set[str]) -> None:
         files: those that a study's function uses.
         imported_before: the names in `sys.modules` before that function was loaded.
     """
-    stale = []
+    stale, importers = [], []
     for file in files:
-        if (module := file.module) is None:
-            continue
-        if _is_noted(file, module):
+        if (module := file.module) and _is_noted(file, module):
+            if _loaded[file.path][1][file.path] != file.digest:
+                stale.append(file)
+        elif module and module.__name__ in imported_before and _differs_from_file(file, module):
+            stale.append(file)
+    note_loaded(files, stale)
+    for file in files:
+        if (module := file.module) and file not in stale:
             digests = _loaded[file.path][1]
             if any(digest_source(path) != digest for path, digest in digests.items()):
-                stale.append(file)
-        elif module.__name__ in imported_before and _differs_from_file(file, module):
-            stale.append(file)
-    note_loaded(file for file in files if file not in stale)
+                importers.append(file)
+    # To be reloaded after those that they import from, which have fewer sources.
+    stale += sorted(importers, key=lambda file: len(_loaded[file.path][1]))
     if stale:
-        edited = [
-            file
-            for file in stale
-            if file.path not in _loaded or _loaded[file.path][1][file.path] != file.digest
-        ]
-        in_order = [*edited, *(file for file in stale if file not in edited)]
         raise UserError(
-            f"{in_order[0].path} has changed since it was imported, or a file that it imports "
-            "from has, so this program would train the old code. Restart Python, or call "
-            f"importlib.reload on {', then on '.join(file.name for file in in_order)}"
+            f"{stale[0].path} has changed since it was imported, or a file that it imports from "
+            "has, so this program would train the old code. Restart Python, or call "
+            f"importlib.reload on {', then on '.join(file.name for file in stale)}"
         )
 
 

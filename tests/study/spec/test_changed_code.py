@@ -105,8 +105,11 @@ def test_a_module_edited_since_the_caller_imported_it_is_refused(
     assert not (tmp_path / "out").exists()
 
 
-def test_the_reloads_that_the_refusal_names_give_the_result_of_a_new_process(tmp_path):
-    own.sweep(tmp_path, MINE)
+@pytest.mark.parametrize("swept", [True, False])
+def test_the_reloads_that_the_refusal_names_give_the_result_of_a_new_process(tmp_path, swept):
+    if swept:
+        own.sweep(tmp_path, MINE)
+    importlib.import_module("norm")
     (tmp_path / "constants.py").write_text("EPS = 0.25")
     for names in "constants, then on blocks", "blocks":
         with pytest.raises(UserError, match=f"importlib.reload on {names}$"):

@@ -1,10 +1,11 @@
 """Apply all of an arm's changes to a model, in the order that they need."""
 
 from pathlib import Path
+from typing import TypeVar
 
 from torch import nn
 
-from trimnorm.common.batches import Nested, map_tensors
+from trimnorm.common.batches import map_tensors
 from trimnorm.errors import UserError
 from trimnorm.guards.attach import attach_guard
 from trimnorm.guards.samples import SampleGuard
@@ -12,6 +13,8 @@ from trimnorm.study.arms.norms import Calibrate, apply_norm
 from trimnorm.study.arms.replacements import batch_norms, is_own
 from trimnorm.study.arms.rounding import add_rounding
 from trimnorm.study.schema import TrialConfig
+
+T = TypeVar("T")
 
 
 def make_variant(
@@ -51,6 +54,6 @@ def make_variant(
         add_rounding(model, config.train)
 
 
-def to_float64(tensors: Nested) -> Nested:
+def to_float64(tensors: T) -> T:
     """Return any nest of tensors with its floating-point ones in float64."""
     return map_tensors(lambda x: x.double() if x.is_floating_point() else x, tensors)

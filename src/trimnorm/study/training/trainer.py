@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import update_bn
 
-from trimnorm.common.batches import Batch, Nested, named_tensors
+from trimnorm.common.batches import Batch, named_tensors
 from trimnorm.common.memory import peak_bytes
 from trimnorm.common.replica import Replica
 from trimnorm.compression import compress
@@ -184,7 +184,7 @@ class Trainer:
         if self.step_guard:
             self.step_guard.load_state_dict(state["step_guard"][self.replica.rank])
 
-    def _sound_rows(self, outputs: Nested, targets: Nested) -> tuple[Nested, Nested]:
+    def _sound_rows(self, outputs: object, targets: object) -> tuple[object, object]:
         if self.step_guard and isinstance(outputs, Tensor) and isinstance(targets, Tensor):
             return self.step_guard.sound(outputs, targets)
         return outputs, targets
