@@ -134,8 +134,9 @@ def test_a_turn_that_keeps_the_size_needs_the_orientation_named(root, orientatio
     assert not masks_lie_on_the_objects(root, orientation="upright")
 
 
-def test_a_photo_that_may_be_either_way_round_is_refused_before_training(root):
-    Image.new("RGB", (64, 48)).save(root / "train2017/1.png", "JPEG", exif=exif_with(3))
+@pytest.mark.parametrize("form", ["JPEG", "PNG"])
+def test_a_photo_that_may_be_either_way_round_is_refused_before_training(root, form):
+    Image.new("RGB", (64, 48)).save(root / "train2017/1.png", form, exif=exif_with(3))
     with pytest.raises(UserError, match=r"1\.png has a tag"):
         load_data(HERE, root)
 

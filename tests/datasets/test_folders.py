@@ -120,8 +120,15 @@ def test_pictures_of_an_unread_kind_are_named_and_no_class_vanishes(tmp_path):
         load_data(HERE, tmp_path)
     (tmp_path / "train/dog").mkdir()
     (tmp_path / "train/dog/IMG_2.HEIC").touch()
-    with pytest.raises(UserError, match=r"dog would be a class.*IMG_2\.HEIC"):
+    with pytest.raises(UserError, match=r"dog has 1 file.*IMG_2\.HEIC.*remove that class"):
         find_source(HERE, tmp_path)
+
+
+def test_a_stray_folder_of_other_files_is_no_class(tmp_path):
+    write_image_folders(tmp_path, 8)
+    (tmp_path / "train/cache").mkdir()
+    (tmp_path / "train/cache/features.npy").touch()
+    assert load_data(HERE, tmp_path).info.classes == 3
 
 
 def test_an_accent_in_either_form_is_the_same_class_and_the_same_path(tmp_path):

@@ -40,10 +40,9 @@ def test_frequent_spikes_do_not_become_the_usual_level(first, period):
     expected = [step for step in loud if step >= 5]  # the first five set the level
     assert [spike["step"] for spike in record["all_spikes"]] == expected
     assert record["spike_count"] == len(expected)
-    if period > 4:  # a quarter of a table's rows or more may be a sound cluster of their own
-        assert [each["index"] for each in record["suspects"]] == [
-            32 * step + row for step in loud for row in range(32)
-        ]
+    assert [each["index"] for each in record["suspects"]] == [
+        32 * step + row for step in loud for row in range(32)
+    ]
 
 
 def test_a_lasting_change_of_level_soon_stops_being_a_spike():

@@ -130,6 +130,7 @@ def test_a_raw_table_has_no_suspect_but_a_typo_in_a_small_column(gap, share):
         (77, 3, 650)
     ]
     assert ("gaps" in kinds(found)) == (share > 0 and gap != 0)
+    assert "markers" not in kinds(found)
 
 
 def test_a_column_with_many_gaps_is_reported_once_and_hides_no_other_fault():
@@ -139,11 +140,37 @@ def test_a_column_with_many_gaps_is_reported_once_and_hides_no_other_fault():
     found = inspect(nn.Linear(4, 2), [x])
     record = found.to_dict()
     assert record["screening"]["gaps"] == [
-        {"channel": 1, "share": 0.5},
-        {"channel": 3, "share": 0.01},
+        {"channel": 1, "share": 0.5, "marker": None},
+        {"channel": 3, "share": 0.01, "marker": None},
     ]
     assert [(s["index"], s["channel"]) for s in record["suspects"]] == [(3, 2), (5, 1), (7, 0)]
     assert "channel 1 (50% of the rows)" in str(found)
+
+
+@pytest.mark.parametrize("factor", [100, 1e6])
+def test_a_third_of_a_tables_rows_may_be_suspects_and_get_no_guard(factor):
+    x = noise(900, 6)
+    x[::3] *= factor
+    found = inspect(nn.Linear(6, 2), [x])
+    assert [each["index"] for each in found.to_dict()["suspects"]] == list(range(0, 900, 3))
+    assert "too many to leave to a guard" in str(found)
+
+
+def test_a_column_of_two_distant_clusters_is_sound():
+    x = noise(900, 4)
+    x[::3, 1] += 1e6
+    assert "Nothing calls for action" in str(inspect(nn.LayerNorm(4), [x.double()]))
+
+
+@pytest.mark.parametrize("marker", [-9999, 999])
+@pytest.mark.parametrize("rows", [300, 900])
+def test_a_marker_that_fills_much_of_a_column_is_reported_once(marker, rows):
+    x = raw_table(1000)
+    x[:rows, 3] = marker
+    found = inspect(nn.Identity(), [x], layers="*")
+    gap = {"channel": 3, "share": rows / 1000, "marker": marker}
+    assert found.to_dict()["screening"]["gaps"] == [gap]
+    assert "999 in channel 3" in str(found)
 
 
 @pytest.mark.parametrize("time", [10, 12, 50])

@@ -7,7 +7,7 @@ import pytest
 
 from tests.release.stored import V1, V1_EXTENDED, read_json, stored_part, unpack
 from trimnorm.errors import UserError
-from trimnorm.inspection import Inspection
+from trimnorm.inspection import Inspection, result
 
 NAMES = ["inspection.json", "watcher.json"]
 
@@ -23,7 +23,8 @@ def path(request, extended):
     return (V1 if release == "first" else extended) / name
 
 
-def test_every_figure_is_read_and_saved_again(path, tmp_path):
+def test_every_figure_is_read_and_saved_again(path, tmp_path, monkeypatch):
+    monkeypatch.setattr(result, "MOST_SAVED_NUMBERS", 0)  # as for a model of any size
     stored, found = read_json(path), Inspection.load(path)
     found.save(tmp_path / "again.json")
     for now in found.to_dict(), Inspection.load(tmp_path / "again.json").to_dict():

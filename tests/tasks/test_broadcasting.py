@@ -1,9 +1,10 @@
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 from trimnorm.errors import UserError
-from trimnorm.tasks.broadcasting import call_unless_broadcasting
+from trimnorm.tasks.broadcasting import call_unless_broadcasting, check_pairing
 
 SHAPES = [((6, 1), (6,)), ((6,), (6, 1)), ((6, 1, 2, 2), (6, 2, 2)), ((6, 1, 1), (6, 1))]
 WRONG = {
@@ -14,7 +15,6 @@ WRONG = {
     "logarithms": lambda o, t: -(t * o.log() + (1 - t) * (1 - o).log()).mean(),
     "logits counted": lambda o, t: ((o > 0) != t).sum(),
     "one term of two": lambda o, t: (o.flatten() - t.flatten()).abs().mean() + (o * t).mean(),
-    "NumPy": lambda o, t: abs(o.numpy() - t.numpy()).mean(),
 }
 RIGHT = {
     "squeezed": lambda o, t: F.mse_loss(o.squeeze(1), t),
@@ -25,11 +25,18 @@ RIGHT = {
     "cast": lambda o, t: F.mse_loss(o[:, 0], t.type_as(o).to(o)),
     "masked": lambda o, t: o[t > 0].mean(),
     "NumPy": lambda o, t: abs(o[:, 0].numpy() - t.numpy()).mean(),
+    "NumPy, flattened there": lambda o, t: abs(o.numpy().ravel() - t.numpy()).mean(),
+    "NumPy, a column": lambda o, t: ((o.numpy() > 0.5) == t.numpy()[:, None]).mean(),
+    "NumPy, bias": lambda o, t: o.numpy().mean() - t.numpy().mean(),
+    "lists": lambda o, t: sum(abs(a - b) for (a,), b in zip(o.tolist(), t.tolist(), strict=True)),
+    "sorted": lambda o, t: o.index_select(0, t.argsort(stable=True)).diff(dim=0).relu().sum(),
+    "weighted": lambda o, t: torch.ones_like(o).index_put_((t > 0,), torch.tensor(5.0)).sum(),
     "bias": lambda o, t: o.mean() - t.mean(),
 }
 
 
 def samples(outputs, targets):
+    torch.manual_seed(0)
     labels = torch.tensor([1.0, 1, 1, 0, 1, 0]).view(-1, *[1] * (len(targets) - 1))
     return torch.rand(outputs), labels.expand(targets).clone()
 
@@ -41,9 +48,19 @@ def test_a_function_that_pairs_each_output_with_every_target_is_refused(name, sh
         call_unless_broadcasting(WRONG[name], *samples(*shapes), "loss")
 
 
+@pytest.mark.parametrize("shapes", SHAPES, ids=str)
+@pytest.mark.parametrize("export", [torch.Tensor.numpy, np.asarray, torch.Tensor.tolist])
+def test_so_is_a_metric_that_does_it_in_numpy(export, shapes):
+    with pytest.raises(UserError, match="would broadcast"):
+        check_pairing(
+            lambda o, t: abs(np.subtract(export(o), export(t))).mean(), *samples(*shapes), "metric"
+        )
+
+
 @pytest.mark.parametrize("name", RIGHT)
 def test_a_function_that_minds_the_shapes_itself_is_taken(name):
     given = samples((6, 1), (6,))
+    check_pairing(RIGHT[name], *given, "metric")
     assert call_unless_broadcasting(RIGHT[name], *given, "loss") == RIGHT[name](*given)
 
 

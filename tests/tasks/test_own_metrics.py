@@ -48,8 +48,10 @@ def test_a_metric_that_works_in_place_spoils_no_other():
 def test_a_metric_that_broadcasts_is_refused_and_one_that_squeezes_is_not():
     batches = [(ROWS[:, None] + 1, ROWS)]
     assert score({"m": lambda o, t: (o[:, 0] - t).abs().mean()}, batches) == {"m": 1}
-    with pytest.raises(UserError, match=r"shape \(5, 1\) with targets of shape \(5,\)"):
-        score({"m": lambda o, t: (o - t).abs().mean()}, batches)
+    assert score({"m": lambda o, t: (o.numpy().ravel() - t.numpy()).max()}, batches) == {"m": 1}
+    for wrong in lambda o, t: (o - t).abs().mean(), lambda o, t: abs(o.numpy() - t.numpy()).mean():
+        with pytest.raises(UserError, match=r"shape \(5, 1\) with targets of shape \(5,\)"):
+            score({"m": wrong}, batches)
 
 
 def test_an_error_is_the_model_s_only_if_its_outputs_are_not_finite():

@@ -58,8 +58,7 @@ def inspect(
     """Name the suspect inputs, and show a model's outliers and which number formats fit."""
     from trimnorm.datasets.examples import Feed
     from trimnorm.formats.catalog import USUAL_FORMATS
-    from trimnorm.inspection.command import report_inspection
-    from trimnorm.inspection.result import Inspection
+    from trimnorm.inspection import Inspection, run
     from trimnorm.simulation.command import recipe_named, report_simulation
     from trimnorm.study.training.trained import load_subject
 
@@ -68,13 +67,19 @@ def inspect(
     narrow = recipe.weights.format if recipe and recipe.weights else None
     subject = load_subject(model, weights, data, Feed(batch_size, limit), device)
     formats = [*USUAL_FORMATS, narrow.name] if narrow and narrow.is_integer else USUAL_FORMATS
-    found = report_inspection(
-        subject,
-        destinations,
-        threshold=threshold,
+    found = run.inspect(
+        subject.model,
+        subject.batches(subject.examples, "Inspecting"),
+        threshold,
         layers=layers or None,
+        forward=subject.forward,
         train=train,
         formats=formats,
     )
+    found._record["model"] = subject.title
+    print(found, end="\n\n", flush=True)
+    for path in destinations:
+        found.save(path)
+    print(f"Wrote {', '.join(map(str, destinations))}")
     if recipe:
         report_simulation(subject, recipe, found, destinations)

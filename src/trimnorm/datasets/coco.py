@@ -186,7 +186,8 @@ class CocoFolder(Source):
             for entry in part if config.orientation is None else ():
                 turn = None
                 with suppress(Exception), Image.open(folder / entry.file_name) as image:
-                    turn = find_turn(image) if image.format != "PNG" else None
+                    if image.format != "PNG" or "exif" in image.info:  # or Pillow decodes it
+                        turn = find_turn(image)
                 if turn is not None:
                     samples.picture(entry)
             splits.append(StreamedSplit(samples, device, config.workers, _as_lists))

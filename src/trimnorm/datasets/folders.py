@@ -12,7 +12,6 @@ import torch
 
 from trimnorm.common.batches import Batch
 from trimnorm.common.names import composed, nearest
-from trimnorm.common.words import listed
 from trimnorm.datasets import images
 from trimnorm.datasets.config import DataConfig
 from trimnorm.datasets.data import Data, DataInfo, Source
@@ -28,7 +27,6 @@ VAL_NAMES = ("val", "valid", "validation", "test")
 _MAX_RESIDENT_SIDE = 64
 _MAX_RESIDENT_BYTES = 2 * 2**30
 _IMAGES_MEASURED = 32
-_NOTES = (".txt", ".md", ".csv", ".json", ".xml", ".db", ".ini")  # surely no pictures
 
 
 def subfolders(folder: Path) -> dict[str, Path]:
@@ -144,11 +142,8 @@ def _class_names(folder: Path) -> list[str]:
     for path in (Path(entry) for entry in images.visible_entries(folder) if entry.is_dir()):
         if any(walk_images(path)):
             names.append(composed(path.name))
-        elif others := [name for name in walk_files(path) if not name.lower().endswith(_NOTES)]:
-            raise UserError(
-                f"{path} would be a class, but holds no image that can be read "
-                f"({listed(others, 4)}); convert its pictures to PNG or JPEG, or move it away"
-            )
+        elif unread := images.describe_unread(path, list(walk_files(path))):
+            raise UserError(f"{unread}, or remove that class")
     return list(dict.fromkeys(names))
 
 

@@ -58,7 +58,7 @@ class ThresholdEffect(TypedDict):
 
 
 class TailFigures(TypedDict):
-    """A tensor's moments and outliers. A large model's file lacks some of the lists by channel."""
+    """A tensor's moments and outliers. The lists by channel are absent only under `omitted`."""
 
     channels: int
     values: int  # finite ones, in all batches
@@ -211,10 +211,11 @@ class Suspect(TypedDict):
 
 
 class Gap(TypedDict):
-    """A table's column that is NaN so often that its rows are not suspects for it."""
+    """A table's column whose value is missing so often that its rows are not suspects for it."""
 
     channel: int
     share: float  # of the rows
+    marker: float | None  # what stands in the gaps, such as −9999; None for NaN
 
 
 class Screening(TypedDict):
@@ -315,6 +316,7 @@ class RecordBase(TypedDict):
     """What both `inspect` and a watcher record."""
 
     format_version: int
+    omitted: NotRequired[str]  # in a large model's file: what `save` left out or rounded
     findings: list[Finding]
     model: str
     batch_norms: int  # in the whole model
@@ -348,6 +350,22 @@ class WatchRecord(RecordBase, HistoryFigures):
 
 
 Record = InspectRecord | WatchRecord
+
+
+def finding(
+    kind: str,
+    level: Level,
+    title: str,
+    text: str,
+    *,
+    action: str = "",
+    layers: Iterable[str] = (),
+    code: str | None = None,
+) -> Finding:
+    """Make a finding. Give an `action` only if the user should act: it puts it in the summary."""
+    return Finding(
+        kind=kind, level=level, title=title, text=text, action=action, layers=[*layers], code=code
+    )
 
 
 def json_number(value: SupportsFloat) -> float | None:

@@ -6,11 +6,11 @@ from typing import Annotated, Self
 
 from trimnorm.common.spreadsheet import csv_text
 from trimnorm.errors import UserError
-from trimnorm.inspection.record import CHANNEL_LISTS, FORMAT_VERSION, Record, Suspect, tensors_of
+from trimnorm.inspection.record import CHANNEL_LISTS, FORMAT_VERSION, Record, Suspect
 from trimnorm.inspection.reporting.summary import summarise
-from trimnorm.report.result import Result, read_record
+from trimnorm.report.result import Json, Result, read_record
 
-MOST_SAVED_NUMBERS = 300_000  # in a JSON file's lists by channel; GPT-2 has two million
+MOST_SAVED_NUMBERS = 500_000  # in a file's lists by channel: ResNet-50's fit, GPT-2 has 2 million
 
 
 class Inspection(Result[Record]):
@@ -20,9 +20,10 @@ class Inspection(Result[Record]):
     `save` writes the page (.html), the figures (.json) or the suspects (.csv), and `to_dict` gives
     the figures, whose keys `trimnorm.inspection.record` declares.
 
-    A JSON file holds at most 300,000 numbers in its lists by channel. Past that it rounds them to
-    five digits and leaves out the lists that do not fit: outputs' and gradients' before inputs',
-    and the widest first. The summary and the page need none of them, and `to_dict` has them all.
+    So that it stays at a few MB, a JSON file holds at most 500,000 numbers in its lists by channel.
+    Past that it rounds them to five digits, leaves out the lists that do not fit (outputs' and
+    gradients' before inputs', the widest first), and says so under "omitted". The summary and the
+    page need none of them, and `to_dict` has them all. A loaded file is saved again as it was.
 
     Example:
         >>> found = trimnorm.inspect(model, batches)
@@ -33,6 +34,7 @@ class Inspection(Result[Record]):
 
     noun = "inspection"
     suffixes = (*Result.suffixes, ".csv")
+    _loaded = False
 
     @classmethod
     def load(cls, path: str | PathLike[str]) -> Self:
@@ -52,7 +54,9 @@ class Inspection(Result[Record]):
         from trimnorm.migrations.inspections import upgrade_inspection
 
         schema = Annotated[Record, Discriminator("mode")]
-        return cls(read_record(path, schema, FORMAT_VERSION, upgrade_inspection))  # type: ignore[arg-type]
+        found = cls(read_record(path, schema, FORMAT_VERSION, upgrade_inspection))  # type: ignore[arg-type]
+        found._loaded = True
+        return found
 
     def _summary(self) -> str:
         return summarise(self._record)
@@ -63,36 +67,28 @@ class Inspection(Result[Record]):
         return render_inspection(self._record)
 
     def _file_text(self, suffix: str) -> str:
-        if suffix == ".json":
-            return json.dumps(_abridged(self._record), allow_nan=False, separators=(",", ":"))
-        if suffix != ".csv":
-            return self._page()
-        if self._record["suspects"] is None:
-            raise UserError("this file's inputs were not checked; inspect the model again")
-        return csv_text(list(Suspect.__annotations__), self._record["suspects"])
+        if suffix == ".csv":
+            if self._record["suspects"] is None:
+                raise UserError("this file's inputs were not checked; inspect the model again")
+            return csv_text(list(Suspect.__annotations__), self._record["suspects"])
+        if suffix != ".json" or self._loaded:
+            return super()._file_text(suffix)
 
-
-def _abridged(record: Record) -> Record:
-    """Return the record, or a copy whose lists by channel fit `MOST_SAVED_NUMBERS`."""
-    layers = [layer.copy() for layer in record["layers"]]
-    for layer in layers:
-        layer["tensors"] = {role: tensor.copy() for role, tensor in layer["tensors"].items()}
-    tensors = [
-        (role, tensor)
-        for layer in layers
-        for role, tensor in tensors_of(layer).items()
-        if "mean" in tensor  # it may come from a file
-    ]
-    room = MOST_SAVED_NUMBERS // len(CHANNEL_LISTS)
-    if sum(tensor["channels"] for _, tensor in tensors) <= room:
-        return record
-
-    for _, tensor in sorted(tensors, key=lambda each: (each[0] != "input", each[1]["channels"])):
-        room -= tensor["channels"]
-        for key in CHANNEL_LISTS:
-            values = tensor.pop(key)  # type: ignore[misc]
-            if room >= 0:
-                tensor[key] = [value and float(f"{value:.5g}") for value in values]
-    abridged = record.copy()
-    abridged["layers"] = layers
-    return abridged
+        record, room = self.to_dict(), MOST_SAVED_NUMBERS // len(CHANNEL_LISTS)
+        tensors: list[tuple[str, Json]] = [("input", x) for x in record["layers"] if "mean" in x]
+        tensors += [pair for layer in record["layers"] for pair in layer["tensors"].items()]
+        if sum(tensor["channels"] for _, tensor in tensors) > room:
+            left_out = 0
+            for _, tensor in sorted(tensors, key=lambda x: (x[0] != "input", x[1]["channels"])):
+                room -= tensor["channels"]
+                left_out += room < 0
+                for key in CHANNEL_LISTS:
+                    values = tensor.pop(key)
+                    if room >= 0:
+                        tensor[key] = [value and float(f"{value:.5g}") for value in values]
+            omitted = (
+                f"The lists by channel are rounded to five digits, and left out for {left_out} of "
+                f"{len(tensors)} tensors. json.dump(found.to_dict(), file) writes them whole."
+            )
+            record = {"omitted": omitted, **record}
+        return json.dumps(record, allow_nan=False, separators=(",", ":"))

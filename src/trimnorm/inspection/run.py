@@ -25,7 +25,7 @@ from trimnorm.inspection.measure.collector import Collector
 from trimnorm.inspection.measure.layers import hook_layers
 from trimnorm.inspection.measure.nonfinite import NonFiniteFinder
 from trimnorm.inspection.measure.samples import as_labels, as_list, file_names, find_inputs
-from trimnorm.inspection.measure.suspects import Screener, describe_guard, find_guard, has_nonfinite
+from trimnorm.inspection.measure.suspects import Channels, describe_guard, find_guard
 from trimnorm.inspection.record import InspectRecord
 from trimnorm.inspection.result import Inspection
 
@@ -77,7 +77,7 @@ def inspect(
         (41, 2, -9999.0)
     """
     collector = Collector(model, layers, threshold, formats)
-    masks, nonfinite, screener = collector.masks, NonFiniteFinder(collector), Screener(model)
+    masks, nonfinite, screener = collector.masks, NonFiniteFinder(collector), collector.screener
     check_batches(batches)
     all_ids = file_names(batches) if ids is None else as_list(ids)
     guard = find_guard(model)
@@ -120,7 +120,7 @@ def inspect(
                 screener.draw_candidates(on_host, first, inputs)
                 # A layer is not to blame for what the batch held.
                 unexplained = nonfinite.first is None or nonfinite.first["batch"] == number
-                if unexplained and guard is None and has_nonfinite(on_host):
+                if unexplained and guard is None and Channels.of(summary).nonfinite().any():
                     nonfinite.first = {"layer": None, "tensor": "batch", "batch": number}
                 if len(shapes) < 2:
                     shapes.add(inputs[0].shape if torch.is_tensor(parts.inputs) else None)
@@ -135,10 +135,7 @@ def inspect(
             f"none of the {len(collector.layers)} chosen layers was called with a floating-point "
             "tensor; choose layers that the forward pass calls as modules"
         )
-    suspects, record["screening"] = screener.result()
-    record["suspects"], record["guard"] = suspects, guard_figures
-    record["thumbnails"] |= screener.thumbnails_of(suspects)
-    record["first_nonfinite"] = nonfinite.first
+    record["guard"], record["first_nonfinite"] = guard_figures, nonfinite.first
     rereadable = forward is None and not isinstance(batches, Iterator)
     record["plain_batches"] = rereadable and len(shapes) == 1 and None not in shapes
     judge(record)

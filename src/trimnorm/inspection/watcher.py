@@ -24,7 +24,7 @@ from trimnorm.inspection.measure.padding import Masks, zero_padding
 from trimnorm.inspection.measure.passes import extremes
 from trimnorm.inspection.measure.samples import Names, as_labels, as_list
 from trimnorm.inspection.measure.spikes import History, Spike, Step
-from trimnorm.inspection.measure.suspects import Screener, describe_guard, find_guard
+from trimnorm.inspection.measure.suspects import describe_guard, find_guard
 from trimnorm.inspection.measure.transfer import HostQueue
 from trimnorm.inspection.record import LOSS, WatchRecord
 from trimnorm.inspection.result import Inspection
@@ -106,7 +106,7 @@ class Watcher:
     ) -> None:
         self._model, self._collector, self._history = model, collector, history
         self._every, self._scaler = every, scaler
-        self._screener, self._queue = Screener(model), HostQueue()
+        self._screener, self._queue = collector.screener, HostQueue()
         self._guard = find_guard(model)
         self._guard_counts = self._counts_before = torch.zeros(4, dtype=torch.long, device="cpu")
         self._hooks: ExitStack | None = None
@@ -191,15 +191,13 @@ class Watcher:
         """
         self._finish_step(wait_for_gradients=False)
         self._queue.flush()
-        suspects, screening = self._screener.result()
+        figures = self._collector.record()
         record: WatchRecord = {
-            **self._collector.record(),
-            **self._history.record(suspects),
+            **figures,
+            **self._history.record(figures["suspects"] or []),
             "mode": "training",
             "steps": self._steps,
             "every": self._every,
-            "suspects": suspects,
-            "screening": screening,
             "guard": describe_guard(self._guard, self._guard_counts) if self._guard else None,
             "first_nonfinite": self._history.first_nonfinite,
         }

@@ -41,7 +41,7 @@ class Result(ABC, Generic[RecordT]):
         """Copy every figure into plain dicts and lists.
 
         Returns:
-            What `save` writes as JSON. None stands for a number that is not finite.
+            The figures, under the JSON file's keys. None stands for a number that is not finite.
 
         Example:
             >>> found.to_dict()["layers"][0]["name"]

@@ -13,7 +13,7 @@ from trimnorm.common.batches import Nested, map_tensors, named_tensors
 from trimnorm.common.replica import Replica
 from trimnorm.common.user_code import UserFunction
 from trimnorm.errors import UserError
-from trimnorm.tasks.broadcasting import Compare, call_unless_broadcasting
+from trimnorm.tasks.broadcasting import Compare, call_unless_broadcasting, check_pairing
 
 
 class MetricError(Exception):
@@ -65,6 +65,7 @@ class OwnMetrics:
 
     def _score(self, name: str, outputs: Nested, targets: Nested) -> float:
         function, setting = self._loaded[name], self.functions[name].setting
+        check_pairing(function, outputs, targets, setting)
         try:
             # Copies, since it may sort them in place.
             value = call_unless_broadcasting(function, *copy.deepcopy((outputs, targets)), setting)

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 
 from trimnorm.common.words import count
 from trimnorm.formats import get_format
-from trimnorm.inspection.findings.finding import finding
 from trimnorm.inspection.findings.suspects import unguarded_reasons
 from trimnorm.inspection.record import (
     Finding,
@@ -15,6 +14,7 @@ from trimnorm.inspection.record import (
     FormatFit,
     Level,
     Record,
+    finding,
     fits_of,
     largest,
     peaks_of,

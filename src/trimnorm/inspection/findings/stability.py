@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 from trimnorm.common.words import count, listed
-from trimnorm.inspection.findings.finding import finding
 from trimnorm.inspection.findings.suspects import unguarded_reasons
 from trimnorm.inspection.measure.spikes import FEWEST_STEPS
-from trimnorm.inspection.record import LOSS, Finding, Record, suspects_for
+from trimnorm.inspection.record import LOSS, Finding, Record, finding, suspects_for
 from trimnorm.inspection.words import input_name, tensor_name
 
 _MOST_NAMED = 4
@@ -24,7 +23,8 @@ def nonfinite(record: Record) -> Iterator[Finding]:
         text = f"The first is in {tensor_name(first['layer'], first['tensor'])}, in {when}."
     action, code = "Check that layer's weights, and run it in float32 or bfloat16.", None
     names = [input_name(each) for each in suspects_for(record, "not finite")]
-    if (names or record["screening"]["gaps"]) and not record["guard"]:
+    has_gaps = any(gap["marker"] is None for gap in record["screening"]["gaps"])
+    if (names or has_gaps) and not record["guard"]:
         text += f" Not finite in the data: {listed(names, _MOST_NAMED)}." if names else ""
         action = ""  # the findings about the data say what to do
     elif first["tensor"] == LOSS:

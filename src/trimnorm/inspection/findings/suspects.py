@@ -5,8 +5,16 @@ from collections.abc import Iterator
 
 from trimnorm.common.words import count, listed
 from trimnorm.guards.scoring import DEFAULT_LIMIT
-from trimnorm.inspection.findings.finding import finding
-from trimnorm.inspection.record import REASONS, Finding, Level, Reason, Record, suspects_for
+from trimnorm.inspection.measure.suspects import TOO_MANY
+from trimnorm.inspection.record import (
+    REASONS,
+    Finding,
+    Level,
+    Reason,
+    Record,
+    finding,
+    suspects_for,
+)
 from trimnorm.inspection.words import figure, input_name, percent, size_text
 
 _MANY = 0.05  # of the inputs; so many may well be a sound class of their own
@@ -41,9 +49,9 @@ def suspects(record: Record) -> Iterator[Finding]:
     found, screening, guard = record["suspects"], record["screening"], record["guard"]
     judged = screening["judged"]
     if not found:
-        if judged and not screening["isolated"]:
+        if judged and not screening["isolated"] and not screening["gaps"]:
             text = (
-                f"None of the {count(judged, 'input')} is out of scale or holds a stray NaN or "
+                f"None of the {count(judged, 'input')} is out of scale or holds a NaN or an "
                 "inf. Labels and targets are not checked; in training, trimnorm.StepGuard covers "
                 "bad targets."
             )
@@ -88,6 +96,8 @@ def suspects(record: Record) -> Iterator[Finding]:
         action = " ".join(advice)
     elif left == {"too small"}:
         action = "If they are broken, mend or remove them. A guard lets small inputs pass."
+    elif judged and len(sizes) >= TOO_MANY * judged:
+        action = "If they are broken, mend or remove them. They are too many to leave to a guard."
     else:
         small = ", the small ones too" if "too small" in left else ""
         action = (
@@ -101,18 +111,25 @@ def suspects(record: Record) -> Iterator[Finding]:
 
 
 def gaps(record: Record) -> Iterator[Finding]:
-    """Report a table's columns that are often NaN, whose rows are not listed as suspects."""
-    if not (found := record["screening"]["gaps"]):
-        return
-    ordered = sorted(found, key=lambda gap: -gap["share"])
-    columns = [f"channel {gap['channel']} ({percent(gap['share'])} of the rows)" for gap in ordered]
-    title = f"Values are missing in {count(len(found), 'column')}"
-    text = f"NaN is common in {listed(columns, 4)}, so those rows are not listed as suspects."
-    if record["guard"]:
-        yield finding("gaps", "note", title, f"{text} The model's SampleGuard fills the gaps.")
-    else:
-        action = "Fill the gaps before they reach the model, or add a guard, which does that."
-        yield finding("gaps", "bad", title, text, action=action, code=_add_guard(record))
+    """Report a table's columns that are often missing, whose rows are not listed as suspects."""
+    found = sorted(record["screening"]["gaps"], key=lambda gap: -gap["share"])
+    columns = [
+        (gap["marker"], f"channel {gap['channel']} ({percent(gap['share'])} of the rows)")
+        for gap in found
+    ]
+    if marked := [f"{figure(marker)} in {column}" for marker, column in columns if marker]:
+        title = f"One far value fills much of {count(len(marked), 'column')}"
+        text = f"These lie far beyond the rest of their columns: {listed(marked, 4)}."
+        action = "If it marks missing values, make those NaN, and fill them or add a guard."
+        yield finding("markers", "warn", title, text, action=action)
+    if with_nan := [column for marker, column in columns if marker is None]:
+        title = f"Values are missing in {count(len(with_nan), 'column')}"
+        text = f"NaN is common in {listed(with_nan, 4)}, so those rows are not listed as suspects."
+        if record["guard"]:
+            yield finding("gaps", "note", title, f"{text} The model's SampleGuard fills the gaps.")
+        else:
+            action = "Fill the gaps before they reach the model, or add a guard, which does that."
+            yield finding("gaps", "bad", title, text, action=action, code=_add_guard(record))
 
 
 def _add_guard(record: Record) -> str:

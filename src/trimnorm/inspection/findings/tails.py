@@ -6,7 +6,6 @@ import statistics
 from collections.abc import Iterator
 
 from trimnorm.common.words import count
-from trimnorm.inspection.findings.finding import finding
 from trimnorm.inspection.findings.suspects import unguarded_reasons
 from trimnorm.inspection.measure.tails import FLOOR, gaussian_tail
 from trimnorm.inspection.record import (
@@ -16,6 +15,7 @@ from trimnorm.inspection.record import (
     Record,
     Verdict,
     at_threshold,
+    finding,
     has_input,
     layers_with_input,
 )

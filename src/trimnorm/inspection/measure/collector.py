@@ -19,6 +19,7 @@ from trimnorm.inspection.measure.padding import Masks, MaskTracker, match_mask
 from trimnorm.inspection.measure.passes import BatchTails, BitCounts, measure_tensor
 from trimnorm.inspection.measure.peak import FeatureMap, Peak
 from trimnorm.inspection.measure.samples import Inputs, Sample, data_uri, thumbnails
+from trimnorm.inspection.measure.suspects import Screener
 from trimnorm.inspection.measure.tails import Tails
 from trimnorm.inspection.measure.transfer import HostQueue
 from trimnorm.inspection.record import FORMAT_VERSION, Label, Layer, RecordBase, TensorFigures
@@ -60,7 +61,7 @@ class Collector:
         self._model, self._threshold = model, float(threshold)
         self._formats = checked_formats(formats)
         self.layers = select_layers(model, layers)
-        self.masks = MaskTracker(model)
+        self.masks, self.screener = MaskTracker(model), Screener(model)
         self.queue = HostQueue()
         self.batches = self.inputs = 0  # finished so far
         self.batch_size: int | None = None
@@ -204,11 +205,14 @@ class Collector:
         return np.unique(np.concatenate(indices)).tolist() if indices else []
 
     def record(self) -> RecordBase:
-        """Summarise all batches so far. The verdicts, findings and suspects are left to fill in."""
+        """Summarise all batches so far. The verdicts and findings are left to fill in."""
         self.queue.flush()
+        suspects, screening = self.screener.result()
         modules = list(self._model.modules())
         batch_norms = sum(isinstance(module, BatchNorm) for module in modules)
-        reported = [self._samples[index] for index in self._top_inputs(only_reported=True)]
+        pictures = {i: self._samples[i].thumbnail for i in self._top_inputs(only_reported=True)}
+        drawn = self.screener.thumbnails
+        pictures |= {s["index"]: drawn[s["index"]][1] for s in suspects if s["index"] in drawn}
         return {
             "format_version": FORMAT_VERSION,
             "findings": [],
@@ -218,25 +222,15 @@ class Collector:
             "threshold": self._threshold,
             "batches": self.batches,
             "inputs": self.inputs,
-            "suspects": None,
-            "screening": {
-                "judged": 0,
-                "isolated": 0,
-                "channel_dim": 1,
-                "widths_vary": False,
-                "gaps": [],
-            },
+            "suspects": suspects,
+            "screening": screening,
             "guard": None,
             "first_nonfinite": None,
             "plain_batches": False,
             "layers": [self._layer_record(name) for name in self._stats],
             "layers_not_run": [name for name in self.layers if name not in self._stats],
             "layers_with_padding": list(self._with_padding),
-            "thumbnails": {
-                str(sample.index): data_uri(sample.thumbnail)
-                for sample in reported
-                if sample.thumbnail is not None
-            },
+            "thumbnails": {str(i): data_uri(x) for i, x in pictures.items() if x is not None},
         }
 
     def _layer_record(self, name: str) -> Layer:

@@ -18,7 +18,7 @@ from trimnorm.guards import scoring
 from trimnorm.guards.samples import SampleGuard
 from trimnorm.inspection.measure.layers import float_tensors
 from trimnorm.inspection.measure.padding import Masks, match_input_mask
-from trimnorm.inspection.measure.samples import Inputs, data_uri, thumbnails
+from trimnorm.inspection.measure.samples import Inputs, thumbnails
 from trimnorm.inspection.record import Gap, GuardFigures, Reason, Screening, Suspect, json_number
 
 MOST_NUMBERS = 1 << 14  # in one sample's summary; past this, the sample is taken as one channel
@@ -28,13 +28,14 @@ THUMBNAILS_PER_REASON = 8
 # A table marks missing values with NaN if one column has it in this share of the rows. Then any
 # column with this many has gaps, and not faults.
 GAP_SHARE, _FEWEST_GAPS = 0.05, 8
+TOO_MANY = 0.25  # of a column's values; the guard takes so many for sound
 _LONG = 16  # values in a channel, from which chance alone hardly ever leaves a sample flat
 _FEWEST_LONG = 4  # images or traces to judge by; their sizes vary less than those of short rows
 _FEWEST_VARYING = 8  # values in a typical sample, for a flat one to mean anything
 _LIMIT = scoring.DEFAULT_LIMIT
 
 
-class _Channels(NamedTuple):
+class Channels(NamedTuple):
     """A summary's fields, each of shape (N, C)."""
 
     mean: Tensor  # this and the next are of the finite values
@@ -44,7 +45,7 @@ class _Channels(NamedTuple):
     length: Tensor
 
     @classmethod
-    def of(cls, summary: Tensor) -> "_Channels":
+    def of(cls, summary: Tensor) -> "Channels":
         if summary.shape[2] > 1:
             return cls(*summary.unbind(2))
         x = summary[..., 0]
@@ -60,7 +61,7 @@ class _Channels(NamedTuple):
 
 
 class Screener:
-    """Holds the summaries of up to `MOST_HELD` samples, then judges them and starts again.
+    """Finds the suspects in bounded memory, by judging up to `MOST_HELD` samples at a time.
 
     The usual values come from a fixed random sample of all the data so far, of the same size.
     """
@@ -76,7 +77,7 @@ class Screener:
         self._lots = np.empty(0)  # a random number for each row of the reference; the lowest stay
         self._suspects: list[Suspect] = []  # this and the next are of the samples no longer held
         self._isolated = 0
-        self._pictured: dict[int, tuple[float, np.ndarray | None]] = {}  # span and thumbnail
+        self.thumbnails: dict[int, tuple[float, np.ndarray | None]] = {}  # with its span, by index
 
     def summarise(self, inputs: Inputs | None, masks: Masks) -> Tensor | None:
         """Return a batch's summary, on its device and without waiting, or None if not of floats."""
@@ -135,25 +136,16 @@ class Screener:
 
         These are the ones whose values span the most, those that span the least, and some with NaN.
         """
-        indices = [*self._pictured, *range(first, first + len(summary))]
-        new_spans = _Channels.of(torch.from_numpy(summary)).span().numpy()
-        spans = np.concatenate([[span for span, _ in self._pictured.values()], new_spans])
+        indices = [*self.thumbnails, *range(first, first + len(summary))]
+        new_spans = Channels.of(torch.from_numpy(summary)).span().numpy()
+        spans = np.concatenate([[span for span, _ in self.thumbnails.values()], new_spans])
         rankings = -spans, spans, ~np.isnan(spans)  # NaN sorts last
         best = np.unique([each.argsort(kind="stable")[:THUMBNAILS_PER_REASON] for each in rankings])
         kept = [indices[place] for place in best]
         rows = [index - first for index in kept if index >= first]
         for row, thumbnail in zip(rows, thumbnails(inputs, rows), strict=True):
-            self._pictured[first + row] = float(new_spans[row]), thumbnail
-        self._pictured = {index: self._pictured[index] for index in kept}
-
-    def thumbnails_of(self, suspects: Sequence[Suspect]) -> dict[str, str]:
-        """Return data URIs, by index, for those of the suspects that `draw_candidates` kept."""
-        indices = {each["index"] for each in suspects}
-        return {
-            str(index): data_uri(thumbnail)
-            for index, (_, thumbnail) in self._pictured.items()
-            if index in indices and thumbnail is not None
-        }
+            self.thumbnails[first + row] = float(new_spans[row]), thumbnail
+        self.thumbnails = {index: self.thumbnails[index] for index in kept}
 
     def result(self) -> tuple[list[Suspect], Screening]:
         """Return all suspects so far, in the order seen. More batches may follow."""
@@ -168,25 +160,27 @@ class Screener:
         if not self._count:
             return suspects, screening
         table = self._held.shape[2] == 1
-        held = _Channels.of(torch.from_numpy(self._held[: self._count]))
-        usual = (
-            _Channels.of(torch.from_numpy(self._random_sample()[0])) if len(self._lots) else held
-        )
+        held = Channels.of(torch.from_numpy(self._held[: self._count]))
+        usual = Channels.of(torch.from_numpy(self._random_sample()[0])) if len(self._lots) else held
 
-        broken = held.nonfinite()
+        broken, sound = held.nonfinite(), usual.mean
         if table:  # a column that is often NaN is reported once, and not for each row
             missing = usual.mean.isnan() & ~usual.mean.isnan().all(1, keepdim=True)
             counts = missing.sum(0)
-            has_gaps = counts.max() >= GAP_SHARE * len(missing)
-            routine = (counts >= _FEWEST_GAPS) & has_gaps
+            routine = (counts >= _FEWEST_GAPS) & (counts.max() >= GAP_SHARE * len(missing))
             broken &= ~(held.mean.isnan() & routine) | held.mean.isnan().all(1, keepdim=True)
             screening["gaps"] = [
-                Gap(channel=channel, share=int(counts[channel]) / len(missing))
+                Gap(channel=channel, share=int(counts[channel]) / len(missing), marker=None)
                 for channel in routine.nonzero()[:, 0].tolist()
-            ]
+            ] + _find_markers(usual.mean)
+            # A column's scale takes in three quarters of its values, but whole rows that lie far
+            # apart are faults up to a half. Scoring them as traces of one value finds those.
+            as_traces = scoring.Moments(usual.mean, usual.std)
+            rough = scoring.score(as_traces, scoring.learn(as_traces))
+            sound = sound[~rough.oversized | (rough.distance.median(1).values <= _LIMIT)]
         not_finite = broken.any(1)
 
-        baseline = scoring.learn(scoring.Moments(usual.mean, None if table else usual.std))
+        baseline = scoring.learn(scoring.Moments(sound, None if table else usual.std))
         scores = scoring.score(scoring.Moments(held.mean, None if table else held.std), baseline)
         size = scores.distance.norm(dim=1) / math.sqrt(held.mean.shape[1])
         in_channel, channel = scores.distance.where(scores.outside, 0).max(1)
@@ -235,11 +229,6 @@ class Screener:
         lots = np.concatenate([self._lots, np.random.default_rng(self._seen).random(self._count)])
         kept = lots.argsort()[: len(self._held)]
         return rows[kept], lots[kept]
-
-
-def has_nonfinite(summary: np.ndarray) -> bool:
-    """Tell from a batch's summary whether it holds an inf or NaN outside the padding."""
-    return bool(_Channels.of(torch.from_numpy(summary)).nonfinite().any())
 
 
 def find_guard(model: nn.Module) -> SampleGuard | None:
@@ -294,7 +283,7 @@ def _summary(x: Tensor, real: Tensor | None) -> Tensor:
 
 def _pool(summary: Tensor) -> Tensor:
     """Merge a summary's channels into one."""
-    each = _Channels.of(summary)
+    each = Channels.of(summary)
     means = each.mean.where(each.mean.isfinite(), math.nan)
     mean = means.nanmean(1)
     std = (each.std.square() + (means - mean[:, None]).square()).nanmean(1).sqrt()
@@ -302,8 +291,29 @@ def _pool(summary: Tensor) -> Tensor:
     return torch.stack(fields, 1)[:, None]
 
 
+def _find_markers(table: Tensor) -> list[Gap]:
+    """Find a value such as −9999 that fills much of a column, and lies far beyond the rest of it.
+
+    It would set the column's scale, so none of its rows would be a suspect.
+    """
+    gaps = []
+    for end in table.nan_to_num(math.inf).amin(0), table.nan_to_num(-math.inf).amax(0):
+        counts = (table == end).sum(0)
+        common = (counts >= max(TOO_MANY * len(table), _FEWEST_GAPS)) & (end != 0)
+        if common.any():
+            rest = scoring.learn(
+                scoring.Moments(table.where(table != end, math.nan)[:, common], None)
+            )
+            far = scoring.score(scoring.Moments(end[None, common], None), rest).outside[0]
+            gaps += [
+                Gap(channel=at, share=int(counts[at]) / len(table), marker=float(end[at]))
+                for at in common.nonzero()[far, 0].tolist()
+            ]
+    return gaps
+
+
 def _find_flat(
-    samples: _Channels, usual: _Channels, centre: Tensor, *, table: bool
+    samples: Channels, usual: Channels, centre: Tensor, *, table: bool
 ) -> tuple[Tensor, Tensor]:
     """Return each sample's spread over the usual one, and whether that is too small.
 
@@ -318,7 +328,7 @@ def _find_flat(
         sizes = usual.mean.abs().nanquantile(0.9, 0).nan_to_num(0, 0)
         weights = (sizes.topk(_FEWEST_VARYING).values[-1] / sizes).nan_to_num(1).clamp(max=1)
 
-    def spread(of: _Channels) -> Tensor:
+    def spread(of: Channels) -> Tensor:
         if not table:
             return of.std.square().nanmean(1).sqrt()
         values = (of.mean * weights).where(of.mean.isfinite(), math.nan)
