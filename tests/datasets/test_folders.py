@@ -103,7 +103,7 @@ def test_grey_image_files_are_not_flipped(tmp_path):
     write_image_folders(tmp_path, 28)
     for file in tmp_path.rglob("*.png"):
         read_image(file).convert("L").save(file)
-    assert not load_data(HERE, tmp_path).train.augmentation.flip
+    assert not load_data(HERE, tmp_path).train.flip
 
 
 def test_stray_thumbnails_do_not_shrink_a_set_of_photos(tmp_path):

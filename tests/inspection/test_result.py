@@ -32,7 +32,7 @@ def test_a_large_models_json_is_small_and_gives_the_same_summary_and_page(monkey
     (narrow, wide), (whole, _) = loaded.to_dict()["layers"], found.to_dict()["layers"]
     assert narrow["kurtosis"] == pytest.approx(whole["kurtosis"], rel=1e-4)
     assert "kurtosis" not in wide
-    assert "left out for 2 of 4 tensors" in loaded.to_dict()["omitted"]
+    assert "left out for 3 of 4 tensors" in loaded.to_dict()["omitted"]
     assert len(whole["tensors"]["output"]["kurtosis"]) == 5000
     loaded.save(tmp_path / "b.json")
     assert Inspection.load(tmp_path / "b.json").to_dict() == loaded.to_dict()

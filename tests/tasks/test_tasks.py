@@ -8,7 +8,7 @@ from torch import nn
 from trimnorm.common.replica import Replica
 from trimnorm.datasets import Batch, Data, DataConfig, DataInfo
 from trimnorm.models import ModelConfig
-from trimnorm.tasks import TASKS, Classification, Detection, Regression, build_task, task_of_results
+from trimnorm.tasks import Classification, Detection, Regression, build_task, task_of_results
 from trimnorm.tasks.metrics import VAL_LOSS
 from trimnorm.tasks.residuals import MAE, R2, Residuals
 
@@ -25,7 +25,7 @@ def test_labels_make_a_classification_even_with_a_loss_of_one_s_own():
     batch = Batch(torch.tensor([[1.0, 0], [1, 0], [0, 1], [0, 1]]), torch.tensor([0, 0, 1, 0]))
     task = own_task(batch.targets, "torch.nn:CrossEntropyLoss")
     metrics = {m.key: value for m, value in task.evaluate(nn.Identity(), [batch], CPU).items()}
-    assert isinstance(task, Classification)
+    assert type(task) is Classification
     assert (metrics["top1"], metrics["top5"]) == (75, 100)
 
 
@@ -66,7 +66,7 @@ def test_outputs_of_another_shape_than_the_targets_get_only_their_loss():
     assert task.evaluate(nn.Identity(), [batch], CPU) == {VAL_LOSS: 1}
 
 
-@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.parametrize("task", [Detection, Classification, Regression])
 def test_a_task_s_results_are_reported_with_its_own_metrics(task):
     found = task_of_results([metric.key for metric in task.metrics])
     assert (found.reported(), found.deciding) == (task.reported(), task.deciding)

@@ -18,7 +18,7 @@ from trimnorm.common.state import in_mode, random_state_kept
 from trimnorm.errors import UserError
 
 Nested = Any  # a tensor, or tuples, lists and dicts that hold tensors among other values
-Forward = Callable[[Any, Nested], Nested]  # a user's `forward(model, batch)`
+Forward = Callable[[Any, Any], object]  # a user's `forward(model, batch)`
 
 T = TypeVar("T")
 
@@ -32,9 +32,9 @@ class Batch(NamedTuple):
         ids: a name for each sample.
     """
 
-    inputs: Nested
-    targets: Nested = None
-    ids: Nested = None
+    inputs: Any
+    targets: Any = None
+    ids: Any = None
 
     @property
     def size(self) -> int:
@@ -105,7 +105,7 @@ def model_device(model: nn.Module) -> torch.device | None:
     return next((tensor.device for tensor in tensors if not tensor.is_meta), None)
 
 
-def call_model(model: nn.Module, batch: object, forward: Forward | None = None) -> Nested:
+def call_model(model: nn.Module, batch: object, forward: Forward | None = None) -> object:
     """Run the model on one batch, in the mode that it is in.
 
     Args:

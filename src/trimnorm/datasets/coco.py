@@ -16,12 +16,11 @@ from trimnorm.common.batches import Batch
 from trimnorm.common.names import as_on_disk
 from trimnorm.datasets.coco_objects import CocoImage, decode_mask, is_target
 from trimnorm.datasets.config import DataConfig
-from trimnorm.datasets.data import Data, DataInfo, Source
+from trimnorm.datasets.data import Data, DataInfo, Source, scattered
 from trimnorm.datasets.deep_grey import Levels, measure_levels
 from trimnorm.datasets.folders import VAL_NAMES
 from trimnorm.datasets.images import find_turn, read_with_turn, walk_images
 from trimnorm.datasets.streamed import StreamedSplit
-from trimnorm.datasets.subsets import scattered
 from trimnorm.errors import UserError
 
 # Every other turn undoes itself.

@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Literal, NamedTuple, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import numpy as np
 from pydantic import (
@@ -78,15 +78,11 @@ class _File(BaseModel):
     annotations: list[object]  # checked one at a time, since COCO's own take gigabytes
 
 
-class CocoFile(NamedTuple):
-    """The images with their objects, and the categories' names by id."""
+def read_coco(path: Path) -> tuple[list[CocoImage], dict[int, str]]:
+    """Read an instances file into its images, and its categories' names by id.
 
-    images: list[CocoImage]
-    categories: dict[int, str]
-
-
-def read_coco(path: Path) -> CocoFile:
-    """Read an instances file. A mistake raises a `UserError` that says where it is."""
+    A mistake raises a `UserError` that says where it is.
+    """
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -116,10 +112,15 @@ def read_coco(path: Path) -> CocoFile:
         if not has_masks:
             raise ValueError("no annotation has a segmentation, and Mask R-CNN needs masks")
         # Near the origin a sound box repeats its outline's corners too, so one must lie farther.
-        outlined = [x for xs in objects.values() for x in xs if isinstance(x["segmentation"], list)]
-        if any(max(x["bbox"][:2]) > 2 * _SLACK for x in outlined) and all(
-            np.allclose(x["bbox"], coco_objects.bounds(x["segmentation"]), rtol=0, atol=_SLACK)
-            for x in outlined
+        outlined = [
+            (each["bbox"], each["segmentation"])
+            for of_image in objects.values()
+            for each in of_image
+            if isinstance(each["segmentation"], list)
+        ]
+        if any(max(box[:2]) > 2 * _SLACK for box, _ in outlined) and all(
+            np.allclose(box, coco_objects.bounds(mask), rtol=0, atol=_SLACK)
+            for box, mask in outlined
         ):
             raise ValueError("each bbox is [left, top, right, bottom]; write [x, y, width, height]")
     except ValueError as error:
@@ -134,7 +135,7 @@ def read_coco(path: Path) -> CocoFile:
         )
         for key, image in images.items()
     ]
-    return CocoFile(packed, categories)
+    return packed, categories
 
 
 def _validated(model: type[Model], given: object) -> Model:

@@ -1,11 +1,11 @@
 """The objects in a COCO image, each with a box and a mask of polygons or run lengths."""
 
 import json
-from typing import Any, NamedTuple, TypedDict
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-Mask = Any  # a list of polygons, each as x, y, x, y, ...; or {"size": ..., "counts": ...}
+Mask = list[list[float]] | dict[str, object]  # polygons as x, y, x, y, ...; or "size" and "counts"
 
 
 class CocoObject(TypedDict):

@@ -11,13 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, Protocol, TypeGuard
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from trimnorm.common.batches import Batch, Nested
+from trimnorm.common.batches import Batch
 from trimnorm.common.fingerprints import Fingerprint, combine, fingerprint_files
 from trimnorm.datasets.config import DataConfig
 from trimnorm.datasets.transforms import Preprocessing
@@ -84,7 +84,21 @@ def in_batches(indices: np.ndarray, size: int) -> Plan:
     return [indices[first : first + size] for first in range(0, len(indices), size)]
 
 
-def are_labels(targets: Nested) -> bool:
+def balanced(labels: np.ndarray, limit: int | None) -> np.ndarray:
+    """Pick `limit` indices, sorted: the first of each class, then the second, and so on."""
+    by_class = np.argsort(labels, kind="stable")
+    sorted_labels = labels[by_class]
+    place_in_class = np.arange(len(labels)) - np.searchsorted(sorted_labels, sorted_labels)
+    return np.sort(by_class[np.argsort(place_in_class, kind="stable")[:limit]])
+
+
+def scattered(count: int, limit: int | None) -> np.ndarray:
+    """Pick `limit` indices, sorted, from all over a split that has no labels to balance."""
+    # Unlike NumPy's newer generators, RandomState gives the same numbers in every version.
+    return np.sort(np.random.RandomState(0).permutation(count)[:limit])
+
+
+def are_labels(targets: object) -> TypeGuard[Tensor]:
     """Whether a batch's targets are one integer for each sample."""
     return isinstance(targets, Tensor) and targets.ndim == 1 and not targets.is_floating_point()
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from tokenize import TokenError
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from trimnorm._torch import tree_leaves, tree_map_only
-from trimnorm.common.batches import Batch, Nested, map_tensors, split_batch
+from trimnorm.common.batches import Batch, map_tensors, split_batch
 from trimnorm.common.state import seed_generators
 from trimnorm.common.user_code import UserFunction
 from trimnorm.datasets.config import DataConfig
@@ -116,7 +116,7 @@ def from_trial(config: DataConfig, base: Path, seed: int) -> Examples:
 def from_function(function: UserFunction) -> Examples:
     """Return what a user's function makes: one or two Datasets, batches, or an array."""
 
-    def call() -> Nested:
+    def call() -> Any:
         seed_generators(0)  # as a study does, so that a random split is the study's
         return function.call({})
 
@@ -134,7 +134,7 @@ def _is_data_set(made: object) -> bool:
     return not plain and (hasattr(made, "__getitem__") or isinstance(made, Iterable))
 
 
-def _from_object(made: Nested, make_again: Callable[[], Nested], setting: str) -> Examples:
+def _from_object(made: Any, make_again: Callable[[], Any], setting: str) -> Examples:
     if isinstance(made, Tensor):
         made = (made.float() if made.dtype == torch.bfloat16 else made).numpy(force=True)
     if isinstance(made, np.ndarray):
@@ -254,7 +254,7 @@ def _limited(batches: Iterable[object], feed: Feed) -> Iterator[Batch]:
             return
 
 
-def _first(count: int, size: int, part: Nested) -> Nested:
+def _first(count: int, size: int, part: object) -> object:
     """The first `count` of the `size` samples in a batch's inputs or targets."""
     if isinstance(part, tuple | list) and len(part) == size:
         return part[:count]

@@ -14,13 +14,12 @@ from trimnorm.common.batches import Batch
 from trimnorm.common.names import composed, nearest
 from trimnorm.datasets import images
 from trimnorm.datasets.config import DataConfig
-from trimnorm.datasets.data import Data, DataInfo, Source
+from trimnorm.datasets.data import Data, DataInfo, Source, balanced
 from trimnorm.datasets.deep_grey import Levels, measure_levels
 from trimnorm.datasets.images import read_image, walk_files, walk_images
 from trimnorm.datasets.resident import LabelledImages, resident_data
 from trimnorm.datasets.streamed import StreamedSplit
-from trimnorm.datasets.subsets import balanced
-from trimnorm.datasets.transforms import IMAGENET_SIZE, Preprocess, Preprocessing, RandomCrop
+from trimnorm.datasets.transforms import IMAGENET_SIZE, Preprocess, Preprocessing
 from trimnorm.errors import UserError
 
 VAL_NAMES = ("val", "valid", "validation", "test")
@@ -118,7 +117,7 @@ class ImageFolders(Source):
             return replace(data, name_of=train.name)
 
         centre_crop = Preprocessing(side, side, levels=levels)
-        train_crop = RandomCrop(centre_crop) if config.augment else centre_crop
+        train_crop = centre_crop.augmenting() if config.augment else centre_crop
         sizes = len(train.names), len(val.names)
         return Data(
             DataInfo("classification", len(self.classes), (3, side, side), *sizes),

@@ -14,7 +14,8 @@ from trimnorm.datasets.data import Data, Source
 from trimnorm.datasets.resident import LabelledImages, resident_data
 from trimnorm.errors import UserError
 
-_FILE_NAME = re.compile(r"(?:\w[\w-]*-)?(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?")
+# A set's own name may come first, as in emnist-digits-train-images-idx3-ubyte.
+_FILE_NAME = re.compile(r"(\w[\w-]*-)?(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(\.gz)?")
 _PARTS = ("train-images", "train-labels", "t10k-images", "t10k-labels")
 _UNSIGNED_BYTES = b"\0\0\x08"
 _GZIP = b"\x1f\x8b"
@@ -45,19 +46,14 @@ def read_idx(path: Path, rank: int) -> np.ndarray:
 
 def find_idx_files(folder: Path) -> dict[str, Path]:
     """Return the files by part, such as "train-images". Each may be packed, unpacked or both."""
-    found: dict[str, Path] = {}
+    found: dict[str, tuple[str, Path]] = {}
     for path in sorted(folder.glob("*")):
         if (match := _FILE_NAME.fullmatch(path.name.lower())) and path.is_file():
-            part = f"{match[1]}-{match[2]}".replace("test", "t10k")
-            first = found.setdefault(part, path)
-            if _set_name(first) != _set_name(path):
+            part = f"{match[2]}-{match[3]}".replace("test", "t10k")
+            set_name, first = found.setdefault(part, (match[1], path))
+            if set_name != match[1]:
                 raise UserError(f"{folder} holds both {first.name} and {path.name}; keep one set")
-    return found
-
-
-def _set_name(path: Path) -> str:
-    """What comes before the split in a name such as emnist-digits-train-images-idx3-ubyte."""
-    return re.split("train|t10k|test", path.name.lower())[0]
+    return {part: path for part, (_, path) in found.items()}
 
 
 class IdxFolder(Source):

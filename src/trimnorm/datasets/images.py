@@ -118,7 +118,13 @@ def read_with_turn(path: str | Path, levels: Levels | None) -> tuple[Image.Image
             # Pillow turns a TIFF as it loads it, and forgets the tag.
             turned = find_turn(image) if image.format == "TIFF" else None
             image.load()
-            turn, picture = find_turn(image), _as_rgb(image, levels)
+            turn = find_turn(image)
+            # convert() would clip deep grey at 255, and ignore transparency.
+            picture = to_bytes(image, levels) if is_deep(image) else image
+            if picture.mode in ("RGBA", "LA", "PA") or "transparency" in picture.info:
+                white = Image.new("RGBA", picture.size, "white")
+                picture = Image.alpha_composite(white, picture.convert("RGBA"))
+            picture = picture.convert("RGB")
     except Exception as error:  # Pillow's decoders raise errors of many types
         raise UserError(f"cannot read the image {path} ({error}); replace or remove it") from error
     for key in _ORIENTATION_HOLDERS:  # or a user's preprocessing might turn it again
@@ -134,11 +140,3 @@ def find_turn(image: Image.Image) -> Transpose | None:
     except Exception:  # the pixels are sound, and the orientation in the XMP text may be too
         found = re.search(r'tiff:Orientation(?:="|>)(\d)', str(image.info))
         return _TURNS.get(int(found[1])) if found else None
-
-
-def _as_rgb(image: Image.Image, levels: Levels | None) -> Image.Image:
-    if is_deep(image):  # convert() would clip it at 255
-        image = to_bytes(image, levels)
-    if image.mode in ("RGBA", "LA", "PA") or "transparency" in image.info:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")

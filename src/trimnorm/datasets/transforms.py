@@ -49,16 +49,9 @@ class Preprocessing:
         mean, std = (torch.tensor(values).view(-1, 1, 1) for values in (self.mean, self.std))
         return scaled.sub_(mean).div_(std)
 
-
-class RandomCrop:
-    """ImageNet's usual augmentation: a crop of random size and shape, flipped half the time."""
-
-    def __init__(self, preprocessing: Preprocessing) -> None:
+    def augmenting(self) -> Preprocess:
+        """Return ImageNet's augmentation: a crop of random size and shape, and a random flip."""
         from torchvision.transforms import v2
 
-        self.preprocessing = preprocessing
-        size = preprocessing.height, preprocessing.width
-        self.augment = v2.Compose([v2.RandomResizedCrop(size), v2.RandomHorizontalFlip()])
-
-    def __call__(self, image: Image.Image) -> torch.Tensor:
-        return self.preprocessing.standardise(self.augment(image))
+        crop = v2.RandomResizedCrop((self.height, self.width))
+        return v2.Compose([crop, v2.RandomHorizontalFlip(), self.standardise])

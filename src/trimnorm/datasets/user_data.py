@@ -12,22 +12,30 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, IterableDataset, Subset, TensorDataset
 
 from trimnorm.common import fingerprints
-from trimnorm.common.batches import Batch, Nested, named_tensors
+from trimnorm.common.batches import Batch, named_tensors
 from trimnorm.common.fingerprints import Fingerprint, combine, digest_values
 from trimnorm.common.state import random_state_kept, seed_generators
 from trimnorm.common.user_code import UserFunction
 from trimnorm.datasets.config import DataConfig
-from trimnorm.datasets.data import Data, DataInfo, Plan, Source, are_labels, in_batches, sample_name
+from trimnorm.datasets.data import (
+    Data,
+    DataInfo,
+    Plan,
+    Source,
+    are_labels,
+    in_batches,
+    sample_name,
+    scattered,
+)
 from trimnorm.datasets.images import walk_files
 from trimnorm.datasets.streamed import StreamedSplit, at_most_float32, stack
-from trimnorm.datasets.subsets import scattered
 from trimnorm.errors import UserError
 
 MAX_SAMPLES_READ = 100_000  # one by one, for a fingerprint or to count the classes
 _BATCHES_READ_TWICE = 4
 _CPU = torch.device("cpu")
 
-UserDataset = Sequence[Nested]  # anything with a length and an index
+UserDataset = Sequence[Sequence]  # anything with a length and an index
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from trimnorm._torch import base_of_view
 from trimnorm.common import hooks
-from trimnorm.common.batches import Nested, map_tensors
+from trimnorm.common.batches import map_tensors
 from trimnorm.common.layer_patterns import Layers
 from trimnorm.errors import UserError
 from trimnorm.formats.catalog import USUAL_FORMATS
@@ -237,7 +237,7 @@ class Watcher:
         if self._guard:
             self._counts_before = self._guard.counts.clone()
 
-    def _end_forward(self, args: tuple, output: Nested) -> None:
+    def _end_forward(self, args: tuple, output: object) -> None:
         if self._in_forward and (step := self._step):
             step.summary = self._screener.summarise(step.inputs, self._collector.masks.input_masks)
             if self._guard:  # its own counts include validation, and `status` may reset them

@@ -60,6 +60,8 @@ def lenet5(config: ModelConfig, shape: Shape, classes: int) -> nn.Module:
 
 def resnet18(config: ModelConfig, shape: Shape, classes: int, *, small: bool = False) -> nn.Module:
     """ResNet-18. For `small` images the stem is a 3 × 3 convolution, which keeps the resolution."""
+    from torchvision.models.resnet import BasicBlock
+
     inputs = _scaled(64, config.width)
     kernel, stride = (3, 1) if small else (7, 2)
     layers: dict[str, nn.Module] = {
@@ -70,8 +72,12 @@ def resnet18(config: ModelConfig, shape: Shape, classes: int, *, small: bool = F
     if not small:
         layers["maxpool"] = nn.MaxPool2d(3, stride=2, padding=1)
     for stage, channels in enumerate([64, 128, 256, 512], 1):
-        outputs = _scaled(channels, config.width)
-        layers[f"layer{stage}"] = _residual_stage(inputs, outputs, stride=1 if stage == 1 else 2)
+        outputs, stride, shortcut = _scaled(channels, config.width), min(stage, 2), None
+        if stride > 1:
+            projection = nn.Conv2d(inputs, outputs, 1, stride, bias=False)
+            shortcut = nn.Sequential(projection, nn.BatchNorm2d(outputs))
+        first = BasicBlock(inputs, outputs, stride, shortcut)
+        layers[f"layer{stage}"] = nn.Sequential(first, BasicBlock(outputs, outputs))
         inputs = outputs
     pool = nn.AdaptiveAvgPool2d(1)
     model = _named(**layers, avgpool=pool, flatten=nn.Flatten(), fc=nn.Linear(inputs, classes))
@@ -113,17 +119,6 @@ def accept_grey(model: nn.Module, shape: Shape) -> nn.Module:
 
 def _repeat_grey(model: nn.Module, inputs: tuple[Tensor]) -> tuple[Tensor]:
     return (inputs[0].expand(-1, 3, -1, -1),)
-
-
-def _residual_stage(inputs: int, outputs: int, stride: int) -> nn.Sequential:
-    from torchvision.models.resnet import BasicBlock
-
-    shortcut = None
-    if stride > 1:
-        projection = nn.Conv2d(inputs, outputs, 1, stride, bias=False)
-        shortcut = nn.Sequential(projection, nn.BatchNorm2d(outputs))
-    first = BasicBlock(inputs, outputs, stride, shortcut)
-    return nn.Sequential(first, BasicBlock(outputs, outputs))
 
 
 def _initialise_convolutions(model: nn.Module) -> None:

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import track
 from torch import nn
 
-from trimnorm.common.batches import Batch, Nested, call_model, map_tensors, named_tensors
+from trimnorm.common.batches import Batch, call_model, map_tensors, named_tensors
 from trimnorm.datasets.examples import Examples, Feed
 from trimnorm.errors import UserError
 
@@ -34,7 +34,7 @@ class Subject:
         batches, quiet = examples.batches(self.feed), not console.is_terminal
         yield from track(batches, doing, total, console=console, transient=True, disable=quiet)
 
-    def forward(self, model: nn.Module, batch: Batch) -> Nested:
+    def forward(self, model: nn.Module, batch: Batch) -> object:
         """Run the model on a copy of the inputs in its own float type, as it may overwrite them."""
         floats = (each.dtype for each in model.parameters() if each.is_floating_point())
         dtype = next(floats, torch.float32)

@@ -10,10 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from trimnorm.common.replica import Replica
-from trimnorm.datasets import Batch, Data
+from trimnorm.datasets import Batch
 from trimnorm.datasets.coco import CocoSamples
 from trimnorm.datasets.streamed import StreamedSplit
-from trimnorm.models.detectors import DETECTORS
 from trimnorm.tasks.metrics import Metric
 from trimnorm.tasks.task import RowFilter, Task
 
@@ -33,12 +32,7 @@ class Detection(Task):
 
     metrics = (BOX_AP, BOX_AP50, MASK_AP, MASK_AP50)
     deciding = (MASK_AP, BOX_AP)
-    models = tuple(DETECTORS)
     by_step = True
-
-    @staticmethod
-    def suits(data: Data) -> bool:
-        return data.info.task == "detection"
 
     def loss(self, model: nn.Module, batch: Batch, sound: RowFilter | None = None) -> Tensor:
         losses = model(batch.inputs, batch.targets)

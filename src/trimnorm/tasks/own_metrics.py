@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trimnorm.common.batches import Nested, map_tensors, named_tensors
+from trimnorm.common.batches import map_tensors, named_tensors
 from trimnorm.common.replica import Replica
 from trimnorm.common.user_code import UserFunction
 from trimnorm.errors import UserError
@@ -40,15 +40,15 @@ class OwnMetrics:
     def __init__(self, references: Mapping[str, str], base: Path) -> None:
         self.functions = {n: metric_function(n, given, base) for n, given in references.items()}
         self._loaded = {name: load_comparison(found) for name, found in self.functions.items()}
-        self._batches: list[tuple[Nested, Nested]] = []
-        self._whole: tuple[Nested, Nested] | None = None
+        self._batches: list[tuple[object, object]] = []
+        self._whole: tuple[object, object] | None = None
 
-    def add_batch(self, outputs: Nested, targets: Nested) -> None:
+    def add_batch(self, outputs: object, targets: object) -> None:
         """Keep a validation batch's results, on the CPU."""
         if self.functions:
             self._batches.append(map_tensors(_kept, (outputs, targets)))
 
-    def add_whole(self, outputs: Nested, targets: Nested) -> None:
+    def add_whole(self, outputs: object, targets: object) -> None:
         """Keep the results of a task that has gathered every rank's itself."""
         if self.functions:
             self._whole = copy.deepcopy((outputs, targets))
@@ -63,7 +63,7 @@ class OwnMetrics:
             whole = _joined([b[0] for b in batches]), _joined([b[1] for b in batches])
         return {name: self._score(name, *whole) for name in self.functions}
 
-    def _score(self, name: str, outputs: Nested, targets: Nested) -> float:
+    def _score(self, name: str, outputs: object, targets: object) -> float:
         function, setting = self._loaded[name], self.functions[name].setting
         check_pairing(function, outputs, targets, setting)
         try:
@@ -93,7 +93,7 @@ def _kept(tensor: Tensor) -> Tensor:
     return torch.atleast_1d(tensor.to("cpu", torch.float32 if narrow else None, copy=True))
 
 
-def _joined(parts: list[Nested]) -> Nested:
+def _joined(parts: list) -> object:
     """Join batches into one, through the tuples and dicts that they may be made of."""
     first = parts[0]
     if isinstance(first, Tensor):
@@ -110,5 +110,5 @@ def _joined(parts: list[Nested]) -> Nested:
         return None if first is None else parts
     if all(isinstance(item, str | bytes) for item in first):  # these stack as a sequence
         return [item for part in parts for item in part]
-    columns = [_joined(list(column)) for column in zip(*parts, strict=True)]
+    columns: list = [_joined(list(column)) for column in zip(*parts, strict=True)]
     return type(first)(*columns) if hasattr(first, "_fields") else type(first)(columns)

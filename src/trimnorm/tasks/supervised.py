@@ -3,12 +3,12 @@
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
+from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trimnorm.common.batches import Nested
 from trimnorm.common.replica import Replica
 from trimnorm.common.user_code import UserFunction
 from trimnorm.datasets import Batch, Data
@@ -25,14 +25,14 @@ TOP1 = Metric("top1", "top-1 accuracy", higher_is_better=True, percent=True)
 TOP5 = Metric("top5", "top-5 accuracy", higher_is_better=True, percent=True)
 
 
-class Supervised(Task):
+class Classification(Task):
     """A user's loss, or cross-entropy; and top-1 and top-5 wherever outputs are class scores."""
 
     metrics: tuple[Metric, ...] = (VAL_LOSS, TOP1, TOP5)
     deciding: tuple[Metric, ...] = (TOP1,)
 
     def __init__(self, model: ModelConfig, data: Data, base: Path, own: OwnMetrics) -> None:
-        super().__init__(model, data, base, own)
+        super().__init__(data, own)
         self.criterion: Compare = self._cross_entropy
         if model.loss is not None:
             function = UserFunction("model.loss", model.loss, base)
@@ -40,13 +40,13 @@ class Supervised(Task):
                 call_unless_broadcasting, load_comparison(function), setting=function.setting
             )
 
-    def _cross_entropy(self, outputs: Nested, targets: Nested) -> Tensor:
+    def _cross_entropy(self, outputs: object, targets: object) -> Tensor:
         if self.data.info.classes == 1:
             raise UserError(
                 "the data has only one class, so there is nothing to tell apart; give it at least "
                 "two, for images as the folders train/cat/ and train/dog/"
             )
-        if not _are_class_scores(outputs, targets):
+        if not (_are_scores(outputs) and are_labels(targets)):
             raise UserError(
                 "the default loss takes a row of class scores and an integer label for each "
                 f"sample, got {_describe(outputs)} and {_describe(targets)}; "
@@ -77,7 +77,7 @@ class Supervised(Task):
                 residuals.add(outputs, targets)
             self.own.add_batch(outputs, targets)
             totals = {VAL_LOSS: self._compare(outputs, targets).double() * batch.size}
-            if _are_class_scores(outputs, targets):
+            if _are_scores(outputs) and are_labels(targets):
                 best = outputs.topk(min(5, outputs.shape[1])).indices
                 hits = (best == targets[:, None]) & ~outputs.isnan().any(1, keepdim=True)
                 totals |= {TOP1: 100 * hits[:, 0].sum(), TOP5: 100 * hits.sum()}
@@ -88,37 +88,25 @@ class Supervised(Task):
         means = {metric: (sums[metric] / n).item() for metric, n in samples.items() if n}
         return means | (residuals.metrics(replica) if residuals else {})
 
-    def _compare(self, outputs: Nested, targets: Nested) -> Tensor:
+    def _compare(self, outputs: object, targets: object) -> Tensor:
         loss = self.criterion(outputs, targets)
         if isinstance(loss, Tensor) and not loss.ndim:
             return loss
         raise UserError(f"model.loss returned {_describe(loss)}; return the batch's mean, a scalar")
 
 
-class Classification(Supervised):
-    """One integer label for each sample."""
-
-    @staticmethod
-    def suits(data: Data) -> bool:
-        return data.example is None or are_labels(data.example.targets)
-
-
-class Regression(Supervised):
+class Regression(Classification):
     """A user's loss on any other targets. Its results keep top-1 and top-5, left empty.
 
     The loss decides: only the user knows whether the outputs estimate the targets, or are logits.
     """
 
-    metrics = (*Supervised.metrics, MAE, R2)
-
-    @staticmethod
-    def suits(data: Data) -> bool:
-        return True
+    metrics = (*Classification.metrics, MAE, R2)
 
 
-def _are_class_scores(outputs: Nested, targets: Nested) -> bool:
-    rows = isinstance(outputs, Tensor) and outputs.ndim == 2 and outputs.shape[1] > 1
-    return rows and are_labels(targets)
+def _are_scores(outputs: object) -> TypeGuard[Tensor]:
+    """Whether there is a row of class scores for each sample."""
+    return isinstance(outputs, Tensor) and outputs.ndim == 2 and outputs.shape[1] > 1
 
 
 def _describe(value: object) -> str:

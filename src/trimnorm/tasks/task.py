@@ -2,19 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 from torch import Tensor, nn
 
-from trimnorm.common.batches import Nested
 from trimnorm.common.replica import Replica
 from trimnorm.datasets import Batch, Data
-from trimnorm.models import ModelConfig
 from trimnorm.tasks.metrics import TRAIN_LOSS, VAL_LOSS, Metric
 from trimnorm.tasks.own_metrics import OwnMetrics
 
 # From (outputs, targets) to those of the rows that may be trained on: `StepGuard.sound`.
-RowFilter = Callable[[Nested, Nested], tuple[Nested, Nested]]
+RowFilter = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Task(ABC):
@@ -24,10 +21,9 @@ class Task(ABC):
     # The verdict rests on the first of these that a study has, or else on a loss. Fixing it
     # beforehand keeps a report from picking whichever metric happens to look good.
     deciding: tuple[Metric, ...]
-    models: tuple[str, ...] = ()  # how the names of the models that serve no other task begin
     by_step = False  # whether its results are told in steps rather than epochs
 
-    def __init__(self, model: ModelConfig, data: Data, base: Path, own: OwnMetrics) -> None:
+    def __init__(self, data: Data, own: OwnMetrics) -> None:
         self.data, self.own = data, own
 
     @property
@@ -39,11 +35,6 @@ class Task(ABC):
     def reported(cls) -> list[Metric]:
         """Return the metrics that a report has columns for."""
         return list(dict.fromkeys([TRAIN_LOSS, VAL_LOSS, *cls.metrics]))
-
-    @staticmethod
-    @abstractmethod
-    def suits(data: Data) -> bool:
-        """Whether this task can train on the data."""
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Batch, sound: RowFilter | None = None) -> Tensor:

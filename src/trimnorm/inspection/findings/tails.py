@@ -86,8 +86,7 @@ def outliers(record: Record) -> Iterator[Finding]:
         else:
             kind = "convert" if layer["batch_norm"] and not unguarded else "other_outliers"
         by_kind.setdefault(kind, []).append(layer)
-    for kind, layers in by_kind.items():
-        yield _heavy_tails(kind, layers, record)
+    yield from (_heavy_tails(kind, layers, record) for kind, layers in by_kind.items())
 
 
 def _heavy_tails(kind: str, layers: list[LayerWithInput], record: Record) -> Finding:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from trimnorm._torch import BatchNorm, NormBase
 from trimnorm.common import hooks
-from trimnorm.common.batches import Nested, named_tensors
+from trimnorm.common.batches import named_tensors
 from trimnorm.common.layer_patterns import Layers, choose_layers, is_conv1d
 from trimnorm.errors import UserError
 from trimnorm.layers.norm_types import is_norm
@@ -68,7 +68,7 @@ def hook_layers(
             for _, x in float_tensors((args, kwargs)):
                 return observe(name, "input", x, None)
 
-        def after(args: tuple, output: Nested, name: str = name) -> None:
+        def after(args: tuple, output: object, name: str = name) -> None:
             for role, x in float_tensors(output, "output"):
                 observe(name, role, x, args[0] if args else None)
 
@@ -76,7 +76,7 @@ def hook_layers(
         hooks.after(stack, module, after)
 
 
-def float_tensors(value: Nested, path: str = "") -> Iterator[tuple[str, Tensor]]:
+def float_tensors(value: object, path: str = "") -> Iterator[tuple[str, Tensor]]:
     """Yield the tensors of `named_tensors` that hold floating-point values to measure."""
     for name, x in named_tensors(value, path):
         if x.dtype in _MEASURED and x.numel() and not x.is_meta:

@@ -5,7 +5,6 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from trimnorm.common.batches import Nested
 from trimnorm.inspection.measure.collector import Collector
 from trimnorm.inspection.measure.layers import channel_axis, float_tensors
 from trimnorm.inspection.measure.padding import zero_padding
@@ -24,7 +23,7 @@ class NonFiniteFinder:
         self._collector = collector
         self.first: FirstNonFinite | None = None
 
-    def check_layer(self, name: str, module: nn.Module, args: tuple, output: Nested) -> None:
+    def check_layer(self, name: str, module: nn.Module, args: tuple, output: object) -> None:
         """Look at a module's output, and if need be at its input. This is a forward hook."""
         if self.first is not None:
             return
@@ -36,7 +35,7 @@ class NonFiniteFinder:
             note = partial(self._note, name, self._collector.batches, len(of_input))
             self._collector.queue.put(note, of_input + of_output)
 
-    def _maxima(self, module: nn.Module, value: Nested, source: object) -> list[float | Tensor]:
+    def _maxima(self, module: nn.Module, value: object, source: object) -> list[float | Tensor]:
         """Return the largest |x| outside the padding, for each tensor in `value`."""
         maxima = []
         for _, x in float_tensors(value):

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from trimnorm.common.batches import Nested
 from trimnorm.inspection.measure.samples import Inputs, data_uri, find_inputs, thumbnails
 from trimnorm.inspection.record import (
     FirstNonFinite,
@@ -58,8 +57,8 @@ class Spike:
     peak: float
     usual: float
     nonfinite: int
-    args: tuple[Nested, ...] = field(repr=False)
-    kwargs: dict[str, Nested] = field(repr=False)
+    args: tuple[object, ...] = field(repr=False)
+    kwargs: dict[str, object] = field(repr=False)
     ids: list[object] | None = field(default=None, repr=False)
     suspects: list[Suspect] = field(default_factory=list, repr=False)
 
@@ -70,8 +69,8 @@ class Step:
 
     number: int
     first: int  # the index of its first input
-    args: tuple[Nested, ...]
-    kwargs: dict[str, Nested]
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
     labels: Tensor | list[object] | None = None
     ids: Tensor | list[object] | None = None
     size: int = 0  # of its batch

@@ -177,7 +177,7 @@ class Screener:
             # apart are faults up to a half. Scoring them as traces of one value finds those.
             as_traces = scoring.Moments(usual.mean, usual.std)
             rough = scoring.score(as_traces, scoring.learn(as_traces))
-            sound = sound[~rough.oversized | (rough.distance.median(1).values <= _LIMIT)]
+            sound = sound[~rough.oversized | (rough.distance.median(1).values <= _LIMIT**2)]
         not_finite = broken.any(1)
 
         baseline = scoring.learn(scoring.Moments(sound, None if table else usual.std))

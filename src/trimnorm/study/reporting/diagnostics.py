@@ -1,8 +1,7 @@
 """Charts of the diagnostics that a study has switched on."""
 
 import statistics
-from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
@@ -10,73 +9,58 @@ from matplotlib.ticker import MaxNLocator
 from trimnorm.report.drawings import LineChart
 from trimnorm.study.reporting.figures import Panel, band_through, line_chart
 from trimnorm.study.reporting.results import is_number, lines_of
-from trimnorm.study.schema import Json
 from trimnorm.tasks.metrics import Metric
 
-Points = list[tuple[float, float | None]]
 
+class View(NamedTuple):
+    """One chart of a diagnostic, which holds a table of numbers for each epoch.
 
-@dataclass(frozen=True)
-class View:
-    """One chart: from a trial's tables of one diagnostic, by epoch, to points."""
+    The views "start" and "end" show one epoch's table by layer. The others run over the epochs,
+    and show the table's entry `key`, or else its median.
+    """
 
     diagnostic: str
-    name: str  # tells its file from those of the diagnostic's other views
+    name: str
     title: str
-    axis: str
-    points: Callable[[dict[float, Json]], Points]
+    key: str | None = None
 
 
-def _median_layer(tables: dict[float, Json]) -> Points:
-    numbers = {epoch: list(filter(is_number, table.values())) for epoch, table in tables.items()}
-    return [(epoch, statistics.median(values)) for epoch, values in numbers.items() if values]
-
-
-def _by_depth(pick: Callable[[dict[float, Json]], float]) -> Callable[[dict[float, Json]], Points]:
-    return lambda tables: list(enumerate(tables[pick(tables)].values(), 1))
-
-
-def _entry(key: str) -> Callable[[dict[float, Json]], Points]:
-    return lambda tables: [(epoch, table[key]) for epoch, table in tables.items()]
-
-
-_DEPTH = "layer, from the input"
 VIEWS = (
-    View("gamma", "median", "γ·σ of the median norm", "epoch", _median_layer),
-    View("gamma", "end", "γ·σ at the end", _DEPTH, _by_depth(max)),
-    View("activations", "median", "input over weights, median layer", "epoch", _median_layer),
-    View("activations", "end", "input over weights at the end", _DEPTH, _by_depth(max)),
-    View("gradients", "start", "gradient norm at initialisation", _DEPTH, _by_depth(min)),
-    View("smoothness", "loss", "range of the loss along a step", "epoch", _entry("loss_range")),
-    View(
-        "smoothness",
-        "gradient",
-        "change of the gradient along a step",
-        "epoch",
-        _entry("gradient_change"),
-    ),
-    View("smoothness", "curvature", "that change per distance", "epoch", _entry("curvature")),
+    View("gamma", "median", "γ·σ of the median norm"),
+    View("gamma", "end", "γ·σ at the end"),
+    View("activations", "median", "input over weights, median layer"),
+    View("activations", "end", "input over weights at the end"),
+    View("gradients", "start", "gradient norm at initialisation"),
+    View("smoothness", "loss", "range of the loss along a step", "loss_range"),
+    View("smoothness", "gradient", "change of the gradient along a step", "gradient_change"),
+    View("smoothness", "curvature", "that change per distance", "curvature"),
 )
 
 
 def diagnostic_chart(view: View, panel: Panel) -> LineChart | None:
     """Draw one view for the panel's arms; None if none of them has measured it."""
-    lines = []
+    lines, pick_epoch = [], {"start": min, "end": max}.get(view.name)
     for style, arm in panel.arms:
-        points = []
+        points: list[tuple[float, float]] = []
         for trial in arm.finished or arm.trials:
             measured = lines_of(trial, "diagnostics")
             tables = {line["epoch"]: line.get(view.diagnostic, {}) for line in measured}
-            if any(tables.values()):
-                points += [(x, y) for x, y in view.points(tables) if is_number(y)]
-        if points:
+            if pick_epoch and tables:
+                points += enumerate(tables[pick_epoch(tables)].values(), 1)
+                continue
+            for epoch, table in tables.items():
+                values = [table.get(view.key)] if view.key else table.values()
+                if numbers := list(filter(is_number, values)):
+                    points.append((epoch, statistics.median(numbers)))
+        if points := [(x, y) for x, y in points if is_number(y)]:
             lines.append(band_through(arm.label, points, style))
     if not lines:
         return None
     metric = Metric(view.diagnostic, view.title, higher_is_better=False)
 
     def x_axis(axes: Axes) -> None:
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=view.axis == _DEPTH))
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=bool(pick_epoch)))
 
     name = view.diagnostic, view.name, *panel.name
-    return line_chart(name, panel.title, lines, metric, view.axis, x_axis)
+    axis = "layer, from the input" if pick_epoch else "epoch"
+    return line_chart(name, panel.title, lines, metric, axis, x_axis)

@@ -91,8 +91,11 @@ def curves(summary: Summary, panel: Panel, metric: Metric) -> LineChart | None:
         axes.xaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10], integer=end > 2))
         axes.xaxis.set_major_formatter("{x:,g}")
 
-    if ceiling > 0 and not metric.percent:
-        lines = [_cut_off(line, 100 * ceiling) for line in lines]
+    # A diverging curve ends before it flattens all the others.
+    for at, line in enumerate(lines if ceiling > 0 and not metric.percent else ()):
+        low, high = line.low or (), line.high or ()
+        n = next((index for index, y in enumerate(high) if y > 100 * ceiling), len(high))
+        lines[at] = replace(line, x=line.x[:n], y=line.y[:n], low=low[:n], high=high[:n])
     name = "curves", metric.key, *panel.name
     return line_chart(name, panel.title, lines, metric, clock, x_axis)
 
@@ -239,14 +242,6 @@ def band_through(label: str, points: list[tuple[float, float]], style: int) -> L
     for x, y in sorted(points, key=lambda point: point[0]):
         seeds.setdefault(x, []).append(y)
     return band(label, list(seeds), list(seeds.values()), style)
-
-
-def _cut_off(line: Line, ceiling: float) -> Line:
-    """End a diverging curve before it flattens all the others."""
-    assert line.low is not None
-    assert line.high is not None
-    end = next((index for index, high in enumerate(line.high) if high > ceiling), len(line.x))
-    return replace(line, x=line.x[:end], y=line.y[:end], low=line.low[:end], high=line.high[:end])
 
 
 def line_chart(

@@ -10,11 +10,7 @@ from typing import TypeGuard, TypeVar
 from trimnorm.common.names import composed
 from trimnorm.common.tables import printable
 from trimnorm.errors import UserError
-from trimnorm.study.reporting.comparison import (
-    Difference,
-    paired_difference,
-    seeds_to_settle,
-)
+from trimnorm.study.reporting.comparison import Difference, paired_difference, seeds_to_settle
 from trimnorm.study.schema import Json, write_settings, write_value
 from trimnorm.study.store.records import StudyRecord, TrialRecord
 from trimnorm.tasks import Task, task_of_results

@@ -23,10 +23,8 @@ def side_by_side(summary: Summary, groups: Sequence[Group]) -> Table:
     rows = [[Cell(arm.label)] for arm in groups[0].arms]
     for group in groups:
         for row, arm in zip(rows, group.arms, strict=True):
-            mean, outcome = (
-                metric.write_mean(arm.values(metric).values()),
-                judge(group, arm, metric),
-            )
+            mean = metric.write_mean(arm.values(metric).values())
+            outcome = judge(group, arm, metric)
             if lost := arm.describe_lost(metric):
                 row.append(Cell(f"({lost}) {mean}", "warn"))
             elif emphasis := _emphasis(outcome):
@@ -85,11 +83,7 @@ def seeds_to_settle(summary: Summary, group: Group) -> Table:
         for arm, texts in wanted.items()
         if any(texts)
     ]
-    return Table(
-        group.title,
-        [Cell("Arm"), *(numeric(metric.heading) for metric in metrics)],
-        rows,
-    )
+    return Table(group.title, [Cell("Arm"), *(numeric(each.heading) for each in metrics)], rows)
 
 
 def difference_cell(group: Group, arm: Arm, metric: Metric) -> Cell:

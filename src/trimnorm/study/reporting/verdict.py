@@ -163,56 +163,38 @@ def _sentence(group: Group, arms: list[Arm], outcome: Outcome, metric: Metric) -
         return f"Comparing {names} with {baseline} needs two seeds {needed}."
     if outcome is Outcome.IDENTICAL:
         return f"{names} had the same {metric.name} as {baseline} with every seed."
-    if outcome is Outcome.UNDECIDED:
-        claim = f"The seeds can't separate {names} from {baseline}"
-        if single:
-            evidence = _evidence(group, arms[0], metric)
-            return f"{claim}: {evidence}. {_outlook(group, arms[0], metric)}"
-        return f"{claim}. {_outlooks(group, arms, metric)}"
-    claim = f"{names} {'is' if single else 'are'} {outcome.value} than {baseline}"
-    gaps = {arm: abs(found.mean) for arm in arms if (found := group.difference(arm, metric))}
-    widest = max(gaps, key=gaps.__getitem__)
-    if not single:
-        claim += f". The gap is widest for {_name(widest)}"
-    return f"{claim}: {_evidence(group, widest, metric)}."
+    if outcome is Outcome.UNDECIDED and not single:
+        wanted = {arm: seeds_wanted(group, arm, metric) for arm in arms}
+        nearest = sorted(arms, key=lambda arm: group.seeds_to_settle(arm, metric) or math.inf)
+        text = f"The seeds can't separate {names} from {baseline}."
+        if flat := [_name(arm) for arm in arms if not wanted[arm]]:
+            text += f" There is no spread to judge {_list(flat)} by."
+        if counts := [f"{wanted[arm]} for {_name(arm)}" for arm in nearest if wanted[arm]]:
+            most = listed(counts, most=5, more="no fewer for {:,} more arms")
+            text += f" Seeds in all to settle differences of their size: {most}."
+        return text
 
-
-def _evidence(group: Group, arm: Arm, metric: Metric) -> str:
-    difference = group.difference(arm, metric)
-    assert difference is not None
-    change = f"{metric.name} {write_difference(difference, metric)}{' points' * metric.percent}"
+    gaps = {arm: found for arm in arms if (found := group.difference(arm, metric))}
+    widest, difference = max(gaps.items(), key=lambda pair: abs(pair[1].mean))
+    evidence = f"{metric.name} {write_difference(difference, metric)}{' points' * metric.percent}"
     seeds = count(difference.pairs, "seed")
     if difference.interval is None:
-        return f"{change} in each of {seeds}, which leaves no spread to judge by"
-    return f"{change} (95% interval {metric.write_interval(difference.interval)}, {seeds})"
+        evidence += f" in each of {seeds}, which leaves no spread to judge by"
+    else:
+        evidence += f" (95% interval {metric.write_interval(difference.interval)}, {seeds})"
+    if outcome is not Outcome.UNDECIDED:
+        claim = f"{names} {'is' if single else 'are'} {outcome.value} than {baseline}"
+        claim += "" if single else f". The gap is widest for {_name(widest)}"
+        return f"{claim}: {evidence}."
 
-
-def _outlook(group: Group, arm: Arm, metric: Metric) -> str:
-    """What more seeds could do for one undecided arm."""
-    difference = group.difference(arm, metric)
-    assert difference is not None
     if difference.interval is None:
-        return "Another seed may show some."
-    if difference.tied:
-        return "They tie on average, so there is no difference for more seeds to settle."
-    seeds = seeds_wanted(group, arm, metric)
-    return f"Settling a difference of that size would take {seeds} seeds in all."
-
-
-def _outlooks(group: Group, arms: list[Arm], metric: Metric) -> str:
-    """What more seeds could do for several undecided arms, the nearest to a verdict first."""
-    nearest = sorted(arms, key=lambda arm: group.seeds_to_settle(arm, metric) or math.inf)
-    counts = [
-        f"{wanted} for {_name(arm)}"
-        for arm in nearest
-        if (wanted := seeds_wanted(group, arm, metric))
-    ]
-    flat = [_name(arm) for arm in arms if not seeds_wanted(group, arm, metric)]
-    told = [f"There is no spread to judge {_list(flat)} by."] if flat else []
-    if counts:
-        most = listed(counts, most=5, more="no fewer for {:,} more arms")
-        told.append(f"Seeds in all to settle differences of their size: {most}.")
-    return " ".join(told)
+        outlook = "Another seed may show some."
+    elif difference.tied:
+        outlook = "They tie on average, so there is no difference for more seeds to settle."
+    else:
+        needed = seeds_wanted(group, widest, metric)
+        outlook = f"Settling a difference of that size would take {needed} seeds in all."
+    return f"The seeds can't separate {names} from {baseline}: {evidence}. {outlook}"
 
 
 def _diverged(arms: list[Arm], metric: Metric) -> str:
