@@ -159,7 +159,7 @@ def test_a_third_of_a_tables_rows_may_be_suspects_and_get_no_guard(factor):
 def test_a_column_of_two_distant_clusters_is_sound():
     x = noise(900, 4)
     x[::3, 1] += 1e6
-    assert "Nothing calls for action" in str(inspect(nn.LayerNorm(4), [x]))
+    assert "no_suspects" in kinds(inspect(nn.LayerNorm(4), [x]))
 
 
 @pytest.mark.parametrize("marker", [-9999, 999])
