@@ -129,6 +129,7 @@ def test_held_arrays_of_any_kind_count(tmp_path):
         yield np.load(tmp_path / "mapped.npy", mmap_mode="r")
         yield from (values.T, values.astype(object), {"a": values.tolist()}, values.astype("M8[s]"))
         yield from (torch.tensor(values).T.bfloat16(), torch.tensor(values)[1:, 1], Holder(values))
+        yield torch.sparse_coo_tensor([[0], [0]], [last], (10**7, 10**7), check_invariants=True)
 
     first, again, other = (
         [fingerprints.digest_values(Holder(held)) for held in kinds(last)] for last in (4, 4, 5)

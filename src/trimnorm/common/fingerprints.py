@@ -80,9 +80,12 @@ def digest_values(value: object) -> str:
         digest.update(b",")
         if isinstance(item, str | bytes | int | float | np.generic | os.PathLike):
             digest.update(ascii(item.item() if isinstance(item, np.generic) else item).encode())
+        elif isinstance(item, Tensor) and item.layout != torch.strided:  # too large to make dense
+            entries = item.to_sparse().coalesce()
+            waiting += [*item.shape, entries.indices(), entries.values()]
         elif isinstance(item, Tensor):
             digest.update(f"{item.dtype}{tuple(item.shape)}".encode())
-            flat = item.detach().to_dense().cpu().contiguous().view(-1)
+            flat = item.detach().cpu().contiguous().view(-1)
             digest.update(flat.as_strided([len(flat)], [1]).view(torch.uint8).numpy().data)
         elif isinstance(item, np.memmap) and item.filename:
             file = Path(item.filename)
