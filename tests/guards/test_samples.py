@@ -167,6 +167,17 @@ def test_gaps_change_no_other_value_and_their_fill_settles(missing, centre, dtyp
     assert fills.max() - fills.min() < 2 * error
 
 
+def test_rows_that_come_in_groups_of_uneven_size_are_sound():
+    sizes = torch.tensor([1.0, 1.3, 1.7, 2.2, 2.8]).repeat_interleave(
+        torch.tensor([680, 14, 30, 45, 20])
+    )
+    x = sizes[:, None] * torch.randn(len(sizes), 40).sign() + 0.01 * torch.randn(len(sizes), 40)
+    x[:680] *= torch.rand(680, 40)
+    guard = SampleGuard().eval()
+    guard.teach([x])
+    assert torch.equal(guard(x), x)
+
+
 def test_a_sentinel_stands_apart_from_a_heavy_tail_and_its_neighbours_stay():
     x = torch.randn(6400, 4).exp()
     bad = sometimes(0.15, len(x))

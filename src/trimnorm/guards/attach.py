@@ -4,14 +4,13 @@ import inspect
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypedDict, Unpack
+from typing import Any, TypedDict, Unpack
 
 from torch import Tensor, nn
 
 from trimnorm._torch import forward_pre_hooks
 from trimnorm.common.batches import (
     Forward,
-    Nested,
     call_model,
     check_batches,
     evaluating,
@@ -19,9 +18,9 @@ from trimnorm.common.batches import (
 )
 from trimnorm.common.state import random_state_kept
 from trimnorm.errors import UserError
-from trimnorm.guards.samples import SampleGuard, Samples
+from trimnorm.guards.samples import SampleGuard
 
-Arguments = tuple[tuple[Nested, ...], dict[str, Nested]]
+Arguments = tuple[tuple[object, ...], dict[str, object]]
 
 
 class Settings(TypedDict, total=False):
@@ -107,7 +106,7 @@ class Argument:
     def is_positional_in(self, call: Arguments) -> bool:
         return self.position is not None and self.position < len(call[0])
 
-    def value_in(self, call: Arguments) -> Nested:
+    def value_in(self, call: Arguments) -> Any:
         """Its value, or None if the call leaves it out."""
         args, kwargs = call
         return (
@@ -123,7 +122,7 @@ class GuardHook:
     argument: Argument | None  # None for the first of each call that holds floats
 
     def __call__(
-        self, model: nn.Module, args: tuple[Nested, ...], kwargs: dict[str, Nested]
+        self, model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> Arguments:
         call = args, kwargs
         argument = self.argument or _first_floats(call, [])
@@ -186,7 +185,7 @@ def _calls(
 ) -> Iterator[Arguments]:
     """Yield the arguments that the model gets for each batch, without running it."""
 
-    def stop(model: nn.Module, args: tuple[Nested, ...], kwargs: dict[str, Nested]) -> None:
+    def stop(model: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
         raise _Called((args, kwargs))
 
     for batch in batches:
@@ -241,7 +240,7 @@ def _first_floats(call: Arguments, names: list[str]) -> Argument | None:
     return None
 
 
-def _holds_floats(value: Samples | object) -> bool:
+def _holds_floats(value: object) -> bool:
     tensors = value if isinstance(value, list | tuple) and value else [value]
     return all(isinstance(x, Tensor) and x.is_floating_point() for x in tensors)
 

@@ -99,7 +99,7 @@ def learn(
     overruled = oversized.sum() > (1 - bulk) * (distance > 0).any(1).sum()
     skipped = (oversized & ~overruled)[:, None]
     judged = ((distance > 0) & ~skipped).sum(0)
-    grown = overruled | ((outside & ~skipped).sum(0) > (1 - bulk) * judged)
+    rejected = (outside & ~skipped).sum(0) > (1 - bulk) * judged
     mean = torch.where(skipped | ~mean.isfinite(), math.nan, mean)
     median = _quantile(mean, 0.5)
     deviation = _deviation(Moments(mean, std), median)
@@ -108,7 +108,9 @@ def learn(
     spread = _quantile(torch.where(deviation > 0, deviation, math.nan), bulk)
     count = (deviation > 0).sum(0).to(mean.dtype)
     known = old.inverse_scale > 0
-    shrunk = known & (spread * old.inverse_scale * limit * _doubt(count) < 1)
+    change, tolerance = spread * old.inverse_scale, limit * _doubt(count)
+    overruled |= 2 * (2 * change > tolerance).sum() > known.sum()  # most channels have swollen
+    grown, shrunk = overruled | rejected, known & (change * tolerance < 1)
     agreement = torch.where(count > 0, (count / FEWEST_SAMPLES).clamp(min=1), 0)
     support = old.support + torch.where(grown | shrunk, -1, agreement)
     afresh = (support < 0) | ~known
@@ -135,7 +137,9 @@ def learn(
     least = math.log(limit) * (0.4 if table else 1)
     first = _BIN_WIDTH * math.floor(least / _BIN_WIDTH)
     after = torch.cat([size_counts[1:], size_counts.new_zeros(3)])
-    dips = (size_counts + after[:-2] < 0.5) | (2 * size_counts + 4 < after.unfold(0, 3, 1).amax(1))
+    depth = 4 if table else 2  # rows often come in groups, which make a sound tail lumpy
+    dips = depth * size_counts + 4 < after.unfold(0, 3, 1).amax(1)
+    dips |= size_counts + after[:-2] < 0.5
     ends = dips & (size_counts.cumsum(0) >= bulk * size_counts.sum()) & (edges >= least / 2)
     tail = torch.where(ends, edges, edges[-1]).amin() - first + _BIN_WIDTH
     if table:
