@@ -21,7 +21,7 @@ def main(source: Path, target: Path) -> None:
     for table in tables:
         print(table["title"])
         for row in table["rows"]:
-            time, peak = row["ratios"]["stock"][0], row["figures"]["peak memory"]
+            time, peak = row["ratios"]["stock"][0], row["figures"]["with gradients"]
             print(f"  {row['case']:15} time {time:.2f}, peak {peak:.2f}")
 
     shown = [table for table in tables if "channels-last" not in table["title"]]
@@ -30,7 +30,7 @@ def main(source: Path, target: Path) -> None:
     for axes, table in zip(figure.subplots(1, len(shown), sharey=True), shown, strict=True):
         points = {"stock": (1.0, 1.0)}
         for row in table["rows"]:
-            points[row["case"]] = row["ratios"]["stock"][0], row["figures"]["peak memory"]
+            points[row["case"]] = row["ratios"]["stock"][0], row["figures"]["with gradients"]
         for name, point in points.items():
             colour = {"stock": GREY, "checkpointing": ORANGE}.get(name, BLUE)
             is_fused = name.startswith("fused")

@@ -1,8 +1,10 @@
 """A training step under `compress`, beside the stock model's and activation checkpointing's.
 
-Peak memory is the allocator's, beyond the weights and the batch: it counts saved tensors,
-temporaries and the weights' gradients. "Kept" is the share of the saved bytes that remains. The
-error is that of the whole gradient, relative to the same model's outside the block.
+Peaks are the allocator's, with temporaries, over the stock model's. "Peak" counts what grows with
+the batch: the weights and their gradients are allocated before. "With gradients" also counts the
+weights' gradients, which a step allocates anew after `zero_grad()`. "Kept" is the share of the
+saved bytes that remains. The error is the whole gradient's, relative to the same model's outside
+the block.
 """
 
 import contextlib
@@ -31,6 +33,7 @@ from trimnorm.surgery import convert
 STOCK, CHECKPOINTING = "stock", "checkpointing"
 _PLAIN = CHECKPOINTING, "8 bits", "4 bits"
 _FUSED = "fused, 8 bits", "fused, 4 bits"
+_BLOCKS = Bottleneck, MBConv, EncoderBlock, Level
 
 
 @dataclass(frozen=True)
@@ -97,8 +100,7 @@ def other_models(setup: Setup) -> Iterator[Table]:
             for network in networks
         ]
     for network in networks:
-        ways = (*_PLAIN, _FUSED[0]) if network.name == RESNET.name else _PLAIN
-        yield compare(replace(network, autocast=True), ways, setup, timed=False)
+        yield compare(replace(network, autocast=True), _PLAIN, setup, timed=False)
 
 
 def compare(network: Network, ways: tuple[str, ...], setup: Setup, *, timed: bool) -> Table:
@@ -110,29 +112,29 @@ def compare(network: Network, ways: tuple[str, ...], setup: Setup, *, timed: boo
     pixels = x.shape[2:] if isinstance(stock, UNet) else ()
     labels = torch.randint(network.classes, (len(x), *pixels), device=setup.device)
     fused = convert(copy.deepcopy(stock), fuse=True) if set(ways) & set(_FUSED) else stock
-    checkpointed = copy.deepcopy(stock)
-    for module in checkpointed.modules():
-        if isinstance(module, Bottleneck | MBConv | EncoderBlock | Level):
-            module.forward = partial(checkpoint, module.forward, use_reentrant=False)
 
     step = partial(_Step, x=x, labels=labels, autocast=network.autocast)
-    every_way = {STOCK: step(stock, 0), CHECKPOINTING: step(checkpointed, 0)}
+    every_way = {STOCK: step(stock, 0), CHECKPOINTING: step(_checkpointed(stock), 0)}
     for bits in 8, 4:
         every_way |= {f"{bits} bits": step(stock, bits), f"fused, {bits} bits": step(fused, bits)}
     runs = {way: every_way[way] for way in (STOCK, *ways)}
 
-    stock_peak, stock_gradient = runs[STOCK].measure()
-    fused_gradient = stock_gradient if fused is stock else step(fused, 0).measure()[1]
+    columns = {"peak": False} if network.autocast else {"peak": False, "with gradients": True}
+    peaks, gradients = {}, {}
+    for way, run in runs.items():
+        peaks[way] = {name: run.peak(new_gradients=new) for name, new in columns.items()}
+        gradients[way] = run.gradient()
+    fused_gradient = gradients[STOCK]
+    if fused is not stock:  # its filter makes it another function
+        exact_step = step(fused, 0)
+        exact_step()
+        fused_gradient = exact_step.gradient()
     rows = []
     for way in ways:
-        peak, gradient = runs[way].measure()
-        exact, report = fused_gradient if way in _FUSED else stock_gradient, runs[way].report
-        figures = {
-            "peak MB": peak / 1e6,
-            "peak memory": peak / stock_peak,
-            "kept": report.after / report.before if report else math.nan,
-            "error %": 100 * ((gradient - exact).norm() / exact.norm()).item(),
-        }
+        exact, report = fused_gradient if way in _FUSED else gradients[STOCK], runs[way].report
+        figures = {name: peak / peaks[STOCK][name] for name, peak in peaks[way].items()}
+        figures["kept"] = report.after / report.before if report else math.nan
+        figures["error %"] = 100 * ((gradients[way] - exact).norm() / exact.norm()).item()
         rows.append(Row(way, None, figures=figures))
     if timed:
         times = timing.interleaved(dict(runs), setup)
@@ -140,6 +142,21 @@ def compare(network: Network, ways: tuple[str, ...], setup: Setup, *, timed: boo
             found = timing.row_of(row.case, {timing.OURS: times[row.case], STOCK: times[STOCK]})
             row.ms, row.ratios = found.ms, found.ratios
     return Table(network.title(setup), rows)
+
+
+def _checkpointed(stock: nn.Module) -> nn.Module:
+    """Return a copy that checkpoints each block, and its first layers as one more."""
+    model = copy.deepcopy(stock)
+    blocks = [each for each in model.modules() if isinstance(each, _BLOCKS)]
+    if isinstance(model, models.ResNet):
+        model.conv1 = nn.Sequential(model.conv1, model.bn1, model.relu, model.maxpool)
+        model.bn1 = model.relu = model.maxpool = nn.Identity()
+        blocks.append(model.conv1)
+    elif isinstance(model, models.EfficientNet):
+        blocks.append(model.features[0])
+    for block in blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    return model
 
 
 @dataclass
@@ -153,17 +170,21 @@ class _Step:
     autocast: bool
     report: MemoryReport | None = None
 
-    def __call__(self) -> None:
-        self.model.zero_grad()
+    def __call__(self, *, new_gradients: bool = True) -> None:
+        self.model.zero_grad(set_to_none=new_gradients)
+        torch.manual_seed(1)  # for dropout
         block = compress(self.model, self.bits) if self.bits else contextlib.nullcontext()
         with block as self.report:
             with torch.autocast(self.x.device.type, torch.bfloat16, self.autocast):
                 loss = F.cross_entropy(self.model(self.x), self.labels)
             loss.backward()
 
-    def measure(self) -> tuple[int, Tensor]:
-        """Return the step's peak memory and its gradient."""
-        self.model.zero_grad()
-        torch.manual_seed(1)  # for dropout
-        peak = peak_bytes(self, self.x.device)
-        return peak, torch.cat([each.grad.flatten() for each in self.model.parameters()]).double()
+    def peak(self, *, new_gradients: bool) -> int:
+        for each in self.model.parameters():
+            each.grad = None if new_gradients else torch.zeros_like(each)
+        return peak_bytes(partial(self, new_gradients=new_gradients), self.x.device)
+
+    def gradient(self) -> Tensor:
+        """Return that of the model's last step."""
+        grads = [each.grad for each in self.model.parameters() if each.grad is not None]
+        return nn.utils.parameters_to_vector(grads).double()
