@@ -4,7 +4,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trimnorm._torch import count_dispatch_modes, is_exporting, under_func_or_forward_mode
+from trimnorm._torch import (
+    count_dispatch_modes,
+    is_exporting,
+    under_func_or_forward_mode,
+    without_function_modes,
+)
 from trimnorm.errors import UserError
 from trimnorm.kernels import (
     autograd,
@@ -86,13 +91,14 @@ def signature(inputs: Inputs, running: Running | None, tally: Tensor) -> tuple[o
     """
     if torch.compiler.is_compiling() or needs_plain_torch() or count_dispatch_modes():
         return None
-    if not layout.is_plain(inputs.x):
-        return None
     tensors = (*inputs, tally, running.mean, running.var) if running else (*inputs, tally)
-    described = [
-        None if t is None else (type(t), t.shape, t.stride(), t.dtype, t.device, t.is_neg())
-        for t in tensors
-    ]
+    with without_function_modes():  # `compress` would be asked about each attribute
+        if not layout.is_plain(inputs.x):
+            return None
+        described = [
+            None if t is None else (type(t), t.shape, t.stride(), t.dtype, t.device, t.is_neg())
+            for t in tensors
+        ]
     return described, dispatch.choice.forced, block.current.get() is None
 
 

@@ -30,6 +30,7 @@ class Operands(NamedTuple):
     activation: int
     from_output: int
     streams: int
+    filters: bool
 
 
 class Channels(NamedTuple):
@@ -214,11 +215,12 @@ def _apply_grad(
     g = _get(call, call.grad_residual or call.grad, at, splat(call.like, 0.0))
     if call.activation and not call.grad_residual:
         g = below_activation(call.activation, call.like, g, _affine(call, of, d))
-    through_statistics = where(
-        (_row(call, of, bounds) <= marks) & (marks <= _row(call, of, bounds + 1)),
-        multiply_add(d, _row(call, of, table.KEPT_SLOPE), _row(call, of, table.KEPT_OFFSET)),
-        multiply_add(d, _row(call, of, table.DROPPED_SLOPE), _row(call, of, table.DROPPED_OFFSET)),
-    )
+    slope, offset = _row(call, of, table.KEPT_SLOPE), _row(call, of, table.KEPT_OFFSET)
+    through_statistics = multiply_add(d, slope, offset)
+    if call.filters:
+        kept = (_row(call, of, bounds) <= marks) & (marks <= _row(call, of, bounds + 1))
+        slope, offset = _row(call, of, table.DROPPED_SLOPE), _row(call, of, table.DROPPED_OFFSET)
+        through_statistics = where(kept, through_statistics, multiply_add(d, slope, offset))
     _put(call, call.out, at, (g - through_statistics) * _row(call, of, table.SCALE), call.streams)
 
 

@@ -18,8 +18,8 @@ from trimnorm.kernels.cpu.stages import BACKWARD, Stages, with_codes
 
 # Interleaved threads share the channels of a few rows, and else chunks of the rows.
 FEW_ROWS = 512
-ROWS_PER_CHUNK = 128
-MOST_CHUNKS = 64
+ROWS_PER_CHUNK = 512  # each chunk has its own partial sums, and starts with nothing prefetched
+FEWEST_CHUNKS, MOST_CHUNKS = 8, 64
 
 BLOCK_BYTES = 64 << 10  # of x
 NARROWEST_BLOCK = 256  # interleaved channels
@@ -89,7 +89,8 @@ def plan_for(
         if not planar:
             block = -(-block // NARROWEST_BLOCK) * NARROWEST_BLOCK
             if rows > FEW_ROWS:  # a power of two, which most thread counts divide
-                chunks = min(MOST_CHUNKS, 1 << (rows // (2 * ROWS_PER_CHUNK)).bit_length())
+                chunks = 1 << (rows // (2 * ROWS_PER_CHUNK)).bit_length()
+                chunks = min(max(chunks, FEWEST_CHUNKS), MOST_CHUNKS)
         stages = stages if coding is None else with_codes(stages)
         program = worker.program_for(stages, dtype, planar, chunks > 1, CODES[activation])
         partials = (2 + table.ROWS) * width

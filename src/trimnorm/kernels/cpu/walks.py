@@ -4,6 +4,7 @@ Each is made for one stage and one type of x, so that nothing is left to decide 
 sums short runs in x's own precision, and adds each run to the float64 partial sums of its chunk.
 """
 
+import math
 from collections.abc import Callable
 
 from trimnorm.common.jit import inlined
@@ -24,8 +25,8 @@ Walk = Callable[[object, int, int, int], None]  # of (job's address, first, stop
 
 PLANAR_RUN = 1024  # values
 PLANAR_AHEAD = 512  # values; from a short plane this reaches into the next channels
-SUMMING_RUN = 16  # interleaved rows
-WRITING_RUN = 4  # with no sums to pay for, fewer
+SUMMING_RUN = 8  # interleaved rows
+WRITING_RUN = 2  # with no sums to pay for, fewer
 INTERLEAVED_AHEAD = 1024  # values beyond the next run's rows
 
 
@@ -137,8 +138,9 @@ def join_chunks(address: object, first: int, stop: int, summed: int) -> None:
 def _operands(job: Job, like: Scalar, activation: int) -> Operands:
     tensors = job.x, job.added, job.out, job.grad, job.grad_residual, job.codes
     streams = job.streams if job.out % simd.VECTOR_BYTES == 0 else 0
+    filters = job.threshold < math.inf
     return Operands(
-        like, *tensors, job.bits, job.spare, job.kink, activation, job.from_output, streams
+        like, *tensors, job.bits, job.spare, job.kink, activation, job.from_output, streams, filters
     )
 
 
