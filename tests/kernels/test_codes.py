@@ -7,10 +7,12 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import trimnorm
 from tests.kernels.harness import DENSE, channels_last, with_tails
-from trimnorm.kernels import block
+from trimnorm.kernels import block, route
+from trimnorm.kernels.contract import Inputs, Settings
 
 
 class Block:
@@ -166,6 +168,27 @@ def test_value_that_is_not_finite_reaches_the_gradient_of_its_channel_alone(codi
     for name in "x", "weight":
         assert torch.equal(got.grads[name].isfinite(), got.exact[name].isfinite())
     assert torch.equal(got.block.rebuild().cpu().isnan(), got.y.isnan())
+
+
+@pytest.mark.parametrize("layout", DENSE)
+def test_synchronised_norm_writes_and_reads_codes(coding, layout, monkeypatch):
+    def all_gather(parts, own, group):  # two ranks with the same batch
+        for part in parts:
+            part.copy_(own)
+
+    monkeypatch.setattr(dist, "all_gather", all_gather)
+    monkeypatch.setattr(dist, "all_reduce", lambda sums, group: sums.mul_(2))
+    x = layout(with_tails(4, 3, 100)).to(coding.device).requires_grad_()
+    grad, settings = torch.randn_like(x) + x.detach() / 4, Settings(4.0, 1e-5, activation="relu")
+
+    def gradient(opened):
+        token = block.current.set(opened)
+        with trimnorm.backend(coding.backend):
+            y, _ = route.normalise(Inputs(x), settings, group=SimpleNamespace(size=lambda: 2))
+        block.current.reset(token)
+        return torch.autograd.grad(y, x, grad)[0]
+
+    assert 0 < error(gradient(Block(8)), gradient(None)) < 0.02
 
 
 def test_input_is_freed_after_forward_and_codes_after_backward(coding):

@@ -10,22 +10,24 @@ import numba
 from numba.core import event
 from numba.extending import register_jitable
 
+Function = Callable[..., object]
+
 # Called only by other compiled code, which needs neither Python wrappers nor reference counts.
-_OPTIONS: dict[str, Any] = {
+_OPTIONS: dict[str, object] = {
     "error_model": "numpy",
     "no_cpython_wrapper": True,
     "no_cfunc_wrapper": True,
     "_nrt": False,
 }
 # Unlike `njit`, this does not compile a function again for each constant that it is called with.
-compiled: Any = register_jitable(**_OPTIONS)
-inlined: Any = register_jitable(forceinline=True, **_OPTIONS)
+compiled: Callable[[Function], Callable] = register_jitable(**_OPTIONS)
+inlined: Callable[[Function], Callable] = register_jitable(forceinline=True, **_OPTIONS)
 
 
-def cached(compiler: Any, *signature: Any, **options: Any) -> Callable[[Any], Any]:
-    """For an entry point. Where no folder is writable, each process compiles it again."""
+def cached(compiler: Callable, *signature: object, **options: object) -> Callable[[Function], Any]:
+    """Compile an entry point, and cache it on disk if a folder is writable."""
 
-    def decorate(function: Any) -> Any:
+    def decorate(function: Function) -> object:
         try:
             return compiler(*signature, cache=True, **options)(function)
         except RuntimeError:
@@ -53,7 +55,7 @@ class _Notice(event.Listener):
 _notice_of = functools.cache(_Notice)
 
 
-def announced(subject: str) -> AbstractContextManager[Any]:
+def announced(subject: str) -> AbstractContextManager[object]:
     """If Numba compiles inside this block, and does not just load, say so: once in a process."""
     return event.install_listener("numba:run_pass", _notice_of(subject))
 

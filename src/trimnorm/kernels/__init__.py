@@ -1,1 +1,1 @@
-"""The method, four times over: as specified, in portable torch ops, on Numba and on Triton."""
+"""The filtered norms on four backends: the specification, plain torch, Numba and Triton."""

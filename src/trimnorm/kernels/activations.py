@@ -5,7 +5,7 @@ A new one also needs its forms in `cpu/activations.py` and `gpu/activations.py`.
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -79,12 +79,13 @@ def name_of(module: nn.Module | None) -> str | None:
     return name if name is not None and _constants(module) == constants else None
 
 
-def _constants(module: Any) -> dict[str, Any]:
+def _constants(module: nn.Module | None) -> dict[str, object]:
     """What decides a stock activation's values, such as a slope or bounds."""
-    return {name: getattr(module, name, None) for name in module.__constants__ if name != "inplace"}
+    names = getattr(module, "__constants__", ())
+    return {name: getattr(module, name, None) for name in names if name != "inplace"}
 
 
 # Worked out once, since fusion asks at every call.
-_BY_TYPE: dict[type, tuple[str, dict[str, Any]]] = {
+_BY_TYPE: dict[type, tuple[str, dict[str, object]]] = {
     row.module: (name, _constants(row.module())) for name, row in ACTIVATIONS.items()
 }

@@ -71,7 +71,10 @@ class Backend(ABC):
         tally: Tensor | None,
         codes: Codes | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The output and `stats`."""
+        """Normalise x by its own statistics, and return the output and `stats`.
+
+        It also updates `running` and `tally`, and fills `codes`.
+        """
 
     @abstractmethod
     def forward_in_steps(
@@ -90,13 +93,13 @@ class Backend(ABC):
 
     @abstractmethod
     def statistics(self, x: Tensor, settings: Settings) -> Tensor:
-        """`stats` alone."""
+        """Measure x, and return `stats` without an output."""
 
     @abstractmethod
     def apply(
         self, inputs: Inputs, stats: Tensor, settings: Settings, codes: Codes | None = None
     ) -> Tensor:
-        """activation(γ·(s·x̂ + m) + β + residual)."""
+        """Return activation(γ·(s·x̂ + m) + β + residual) under given `stats`, and fill `codes`."""
 
     @abstractmethod
     def backward_sums(
@@ -182,11 +185,11 @@ class Stepwise(Backend):
 
     @abstractmethod
     def moments(self, x: Tensor) -> Tensor:
-        """n, μ and v, as a (3, C) tensor."""
+        """Return each channel's count, mean and variance, as a (3, C) tensor."""
 
     @abstractmethod
     def kept_moments(self, x: Tensor, bounds: Tensor) -> Tensor:
-        """The same of the values within `bounds`, (2, C); all 0 where there are none."""
+        """Return the moments of the values within `bounds`, (2, C); all 0 where there are none."""
 
     def forward(
         self,
@@ -196,7 +199,7 @@ class Stepwise(Backend):
         tally: Tensor | None,
         codes: Codes | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """A fast backend merges the steps."""
+        """Run the steps one by one. A fast backend overrides this and merges them."""
         return self.forward_in_steps(inputs, settings, running, tally, None, codes)
 
     def statistics(self, x: Tensor, settings: Settings) -> Tensor:

@@ -1,4 +1,4 @@
-"""What a fused norm needs from an open `trimnorm.compress` block, which lives further down."""
+"""What a fused norm needs from an open `trimnorm.compress` block (`compression/block.py`)."""
 
 from collections.abc import Callable
 from contextvars import ContextVar

@@ -25,12 +25,12 @@ def as_channels(x: Tensor, *others: Tensor | None) -> list:
 
 
 def repeated(x: Tensor, *parameters: Tensor | None) -> list:
-    """γ or β for each channel of each sample."""
+    """Repeat γ and β for each sample."""
     return [None if p is None else p.repeat(x.shape[0]) for p in parameters]
 
 
 def by_sample(table: Tensor, x: Tensor, num_groups: int) -> Tensor:
-    """`stats`, from a (rows, sets) table."""
+    """Turn a (rows, sets) table into a group norm's `stats`."""
     return table.view(table.shape[0], x.shape[0], num_groups).transpose(0, 1).contiguous()
 
 
@@ -66,6 +66,6 @@ def shared_sums(
 
 
 def track(stats: Tensor, tally: Tensor | None) -> None:
-    """The tally has one column, for the mean over the sets."""
+    """Add this step to the tally, whose one column holds the mean over the sets."""
     if tally is not None and stats.shape[0]:
         tally.add_(channels.tally_step(by_set(stats)).mean(1, keepdim=True))

@@ -68,8 +68,14 @@ def _(x: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
 
 
 @filtered_norm_backward.register_fake
-def _(grad: Tensor, x: Tensor, *rest: Any) -> list[Tensor]:
-    weight, bias, extra = rest[:3]
+def _(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    extra: Tensor | None,
+    *_: object,
+) -> list[Tensor]:
     parameters = [p.new_empty(p.shape) for p in (weight, bias) if p is not None]
     return [_empty_dense(x), *parameters, *([] if extra is None else [_empty_dense(x)])]
 
@@ -100,7 +106,12 @@ filtered_norm.register_autograd(_backward, setup_context=_save)
 
 
 def _call(
-    x: Tensor, numbers: Any, activation: Any, forced: Any, group: Any, num_groups: int
+    x: Tensor,
+    numbers: list[float],
+    activation: str | None,
+    forced: str | None,
+    group: str | None,
+    num_groups: int,
 ) -> autograd.Call:
     backend, settings = dispatch.choose(x, forced), Settings._make((*numbers, activation))
     return autograd.Call(backend, settings, None, None, process_group_named(group), num_groups)

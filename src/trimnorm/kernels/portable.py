@@ -32,7 +32,7 @@ class Affine(NamedTuple):
 
 
 class Portable(Stepwise):
-    """With `narrow`, per-channel tables are those of `two_part`, and no tensor is float64.
+    """The backend in plain torch. With `narrow`, its tables are `two_part`'s, all float32.
 
     Otherwise they are the contract's, so that it can stand in for a kernel on one rank among
     several, or in a graph that is already compiled.
@@ -55,7 +55,7 @@ class Portable(Stepwise):
         return self._measure(x, _comparable(bounds, x))
 
     def code_bytes(self, x: Tensor, bits: int, columns: int) -> int:
-        """In x's order. At 4 bits the second half of the codes takes the bytes' high halves."""
+        """Codes lie in x's order. At 4 bits the second half of them takes the high nibbles."""
         return (x.numel() * bits + 7) // 8
 
     def rebuild(self, codes: Codes, out: Tensor, activation: str | None) -> None:
@@ -251,7 +251,7 @@ def _below_activation(
 def _affine(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, stats: Tensor, settings: Settings
 ) -> Affine:
-    """Each number as a (C, 1) column."""
+    """Work out the per-channel numbers of the output, each as a (C, 1) column."""
     centre, rest = _mean(stats, contract.MEAN, x)
     inv_std = _spread(stats, settings)[0][:, None].reciprocal().to(centre.dtype)
     gain = inv_std * settings.target_std
@@ -275,7 +275,7 @@ def _spread(stats: Tensor, settings: Settings) -> tuple[Tensor, Tensor]:
 
 
 def _mean(stats: Tensor, row: int, x: Tensor) -> tuple[Tensor, Tensor]:
-    """In two parts, from either kind of table."""
+    """Return a mean as the nearest number of x's working type, and the remainder."""
     mean = stats[row, :, None]
     if len(stats) == two_part.STAT_ROWS:
         return mean, stats[two_part.RESTS[row], :, None]

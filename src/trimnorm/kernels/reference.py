@@ -83,7 +83,7 @@ def formula(
 def group_formula(
     inputs: Inputs, settings: Settings, num_groups: int, bounds: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The same for a group norm. `bounds` is (2, sets)."""
+    """Return a group norm's output and `stats`, under plain autograd. `bounds` is (2, sets)."""
     x, weight, bias, residual = inputs
     # From γ on in float32, if that is enough: ONNX's runtimes lack most activations in float64.
     sets = groups.as_sets(x.to(torch.promote_types(x.dtype, torch.float32)), num_groups)

@@ -18,7 +18,7 @@ RESTS = {contract.ALL_MEAN: ALL_REST, contract.MEAN: REST}
 
 
 def moments_of(count: Tensor, centre: Tensor, drift: Tensor, std: Tensor) -> Tensor:
-    """With the mean `centre` + `drift`. Parts stay in front, as `join` takes them."""
+    """Stack moments whose mean is `centre` + `drift`. Parts stay in front, for `join`."""
     mean = centre + drift
     return torch.stack([count, mean, centre - mean + drift, std], -2)
 

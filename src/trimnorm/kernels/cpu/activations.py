@@ -1,15 +1,13 @@
 """Each activation and its backward on vectors. A job names one by its number in `CODES`."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
+from llvmlite import ir
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from trimnorm.kernels.activations import LEAKY_SLOPE
 from trimnorm.kernels.cpu.lanes import Lanes
-
-_intrinsic: Any = intrinsic  # Numba's annotation counts the typing context as an argument
+from trimnorm.kernels.cpu.simd import Kinds, primitive
 
 
 def _relu(z: Lanes) -> Lanes:
@@ -76,30 +74,29 @@ _FORMS = {
 CODES = {name: code for code, name in enumerate([None, *_FORMS])}
 
 
-def _by_code(forms: Sequence[Callable[..., Lanes]]) -> Callable[..., Any]:
-    """Generates the code that applies one of these. The first is the fastest to reach."""
-
-    def codegen(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        code, _, *vectors = values
-        arguments = [Lanes(builder, vector) for vector in vectors]
-        result, done = cgutils.alloca_once(builder, vectors[0].type), builder.append_basic_block()
-        for own, form in enumerate(forms[:-1], 1):
-            with builder.if_then(builder.icmp_signed("==", code, code.type(own)), likely=True):
-                builder.store(form(*arguments).value, result)
-                builder.branch(done)
-        builder.store(forms[-1](*arguments).value, result)
-        builder.branch(done)
-        builder.position_at_end(done)
-        return builder.load(result)
-
-    return codegen
+def _by_code(
+    builder: ir.IRBuilder, forms: Sequence[Callable[..., Lanes]], code: ir.Value, *vectors: ir.Value
+) -> ir.Value:
+    """Emit the code that applies one of these forms. The first is the fastest to reach."""
+    arguments = [Lanes(builder, vector) for vector in vectors]
+    result, done = cgutils.alloca_once(builder, vectors[0].type), builder.append_basic_block()
+    for own, form in enumerate(forms[:-1], 1):
+        with builder.if_then(builder.icmp_signed("==", code, code.type(own)), likely=True):
+            builder.store(form(*arguments).value, result)
+            builder.branch(done)
+    builder.store(forms[-1](*arguments).value, result)
+    builder.branch(done)
+    builder.position_at_end(done)
+    return builder.load(result)
 
 
-@_intrinsic
-def activate(_: Any, code: Any, like: Any, z: Any) -> Any:
-    return z(code, like, z), _by_code([forward for forward, _ in _FORMS.values()])
+@primitive(lambda code, z: z)
+def activate(_: object, builder: ir.IRBuilder, kinds: Kinds, *values: ir.Value) -> ir.Value:
+    """Apply an activation; takes (code, z)."""
+    return _by_code(builder, [forward for forward, _ in _FORMS.values()], *values)
 
 
-@_intrinsic
-def below_activation(_: Any, code: Any, like: Any, g: Any, z: Any) -> Any:
-    return z(code, like, g, z), _by_code([backward for _, backward in _FORMS.values()])
+@primitive(lambda code, g, z: z)
+def below_activation(_: object, builder: ir.IRBuilder, kinds: Kinds, *values: ir.Value) -> ir.Value:
+    """Take a gradient back through an activation; takes (code, g, z)."""
+    return _by_code(builder, [backward for _, backward in _FORMS.values()], *values)

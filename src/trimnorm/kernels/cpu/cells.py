@@ -27,5 +27,5 @@ def set_coefficient(job: Job, like: Scalar, row: int, c: int, value: float) -> N
 
 @inlined
 def total(job: Job, row: int, c: int) -> float:
-    """One of the last pass's sums."""
+    """Return one channel's result of the last pass, from the joined partial sums."""
     return pointer(0.0, job.partials)[row * job.width + c]

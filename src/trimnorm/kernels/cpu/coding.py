@@ -47,13 +47,16 @@ def _compand(d: float, knee: float) -> float:
 
 @inlined
 def _clamp(value: float, least: float, largest: float) -> float:
-    """NaN gives `largest`."""
+    """Clamp a value, taking NaN to `largest`."""
     return max(value, least) if value < largest else largest
 
 
 @inlined
 def write_codebook(job: Job, like: Scalar, c: int) -> None:
-    """As `codes.new_codebook`. For encoding, BELOW and ABOVE get the cells per unit of t."""
+    """Fill a channel's column of the codebook, as `codes.new_codebook` does.
+
+    The table gets what `encode` needs. There BELOW and ABOVE are cells per unit of t.
+    """
     knee, centre = coefficient(job, like, table.KNEE, c), coefficient(job, like, table.CENTRE, c)
     scale, shift = coefficient(job, like, table.SCALE, c), coefficient(job, like, table.SHIFT, c)
     direction, cells = math.copysign(1.0, scale), (1 << job.bits) - 2 * job.spare
@@ -98,7 +101,7 @@ def write_codebook(job: Job, like: Scalar, c: int) -> None:
 
 @inlined
 def load_codebook(job: Job, like: Scalar, c: int) -> None:
-    """For decoding: SPLIT gets the point between the two sides, and BELOW and ABOVE the steps."""
+    """Load what `decode` needs. SPLIT gets the point between the sides, not the first above."""
     codebook, width = simd.pointer(_SINGLE, job.codebook), job.codebook_width
     set_coefficient(job, like, table.KNEE, c, codebook[contract.KNEE * width + c])
     set_coefficient(job, like, table.SPLIT, c, codebook[contract.SPLIT * width + c] - 0.5)
@@ -163,7 +166,7 @@ def load_nibbles(_: object, builder: ir.IRBuilder, kinds: Kinds, address: ir.Val
 
 @simd.primitive(lambda *_: types.void)
 def store_codes(_: object, builder: ir.IRBuilder, kinds: Kinds, *values: ir.Value) -> None:
-    """Of (address, bits, count, codes): write the first `count` codes, truncated."""
+    """Truncate and write the first `count` codes; takes (address, bits, count, codes)."""
     address, bits, count, codes = values
     raw = builder.trunc(builder.fptosi(codes, _INTEGERS), _BYTES)
     target = builder.inttoptr(address, _I8.as_pointer())

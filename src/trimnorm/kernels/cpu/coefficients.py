@@ -28,7 +28,7 @@ def _mean_remainder(job: Job, like: Scalar, c: int) -> float:
 
 @inlined
 def load_bounds(job: Job, like: Scalar, c: int) -> None:
-    """Rounded inward, so that the passes' comparisons are exact."""
+    """Load the filter's bounds, rounded inward so that the passes' comparisons are exact."""
     set_coefficient(job, like, table.LOWEST, c, rounded_up(like, stat(job, LOW, c)))
     set_coefficient(job, like, table.HIGHEST, c, -rounded_up(like, -stat(job, HIGH, c)))
 

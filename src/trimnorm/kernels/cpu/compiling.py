@@ -28,7 +28,7 @@ _SIGNATURE = types.void(types.voidptr, types.int64, types.int64, types.int64)
 
 
 def code_of(stage: Stage, dtype: torch.dtype, planar: bool, activation: int) -> CFunc:
-    """A C function of (job, first channel, stop, chunk)."""
+    """Compile a stage into a C function of (job, first channel, stop, chunk)."""
     if not isinstance(stage, Pass):
         return code_for(walks.each_channel, stage, dtype)
     walk = walks.planar if planar else walks.interleaved
@@ -37,7 +37,10 @@ def code_of(stage: Stage, dtype: torch.dtype, planar: bool, activation: int) -> 
 
 @functools.cache
 def c_function(function: walks.Walk, *variant: str | int) -> CFunc:
-    """Of an address and three integers. It stays loaded for good, so its address can be kept."""
+    """Compile a function of an address and three integers, or load it from the disk.
+
+    It stays loaded for good, so its address can be kept.
+    """
     # Numba's cache only watches one file, so the name stands for all that is compiled in.
     function.__qualname__ = "_".join(map(str, [function.__name__, *variant, _DIGEST]))
     with jit.announced("the CPU kernels"):

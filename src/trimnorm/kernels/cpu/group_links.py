@@ -46,7 +46,7 @@ def spread_bounds(sets: Job, members: Job, like: Scalar, g: int) -> None:
 
 @inlined
 def gather(sets: Job, members: Job, like: Scalar, g: int) -> None:
-    """The channels' sums are around one centre, so they add up."""
+    """Add the channels' sums into their group's. They are all taken around one centre."""
     channels = _channels_of(sets, members, g)
     for row in range(SUM_ROWS):
         result = 0.0
@@ -101,7 +101,10 @@ def gather_grad(sets: Job, members: Job, like: Scalar, g: int) -> None:
 
 @inlined
 def spread_slopes(sets: Job, members: Job, like: Scalar, g: int) -> None:
-    """Over each channel's γ, which is raised if it is all but 0; see `groups.shared_sums`."""
+    """Give a group's slopes to each of its channels, divided by that channel's γ.
+
+    A γ that is all but 0 is raised; see `groups.shared_sums`.
+    """
     zero, channels = wide_zero(like), _channels_of(sets, members, g)
     cells, width, weights = pointer(zero, members.table), members.width, members.weight
     scale = coefficient(sets, like, table.SCALE, g)

@@ -196,7 +196,7 @@ def _of_whole_batch(body: Callable[..., None], like: Scalar) -> Walk:
 
 @inlined
 def _add_up_samples(whole: Job, batch: Batch, like: Scalar, first: int, stop: int) -> None:
-    """The gradients of γ and β, in the samples' order."""
+    """Add the samples' shares of the gradients of γ and β, in the samples' order."""
     shares, channels = simd.pointer(0.0, whole.sums), whole.channels
     for row, target in enumerate((whole.grad_weight, whole.grad_bias)):
         if target:
@@ -209,7 +209,7 @@ def _add_up_samples(whole: Job, batch: Batch, like: Scalar, first: int, stop: in
 
 @inlined
 def _tally(whole: Job, batch: Batch, like: Scalar, first: int, stop: int) -> None:
-    """As `groups.track`, by the thread that has the first channel."""
+    """Add this step to the tally, as `groups.track` does. Only the first thread works."""
     if not (whole.tally and first == 0 < stop):
         return
     groups, dropped, collapsed = batch.groups, 0.0, 0.0

@@ -58,7 +58,7 @@ class Lanes:
         return self._intrinsic("copysign", other)
 
     def clamp(self, low: float, high: float) -> "Lanes":
-        """NaN passes."""
+        """Clamp each lane, and let NaN pass."""
         raised = self.unless(self < low, low)
         return raised.unless(raised > high, high)
 
@@ -66,7 +66,7 @@ class Lanes:
         return self._intrinsic("fmuladd", factor, term)
 
     def polynomial(self, coefficients: Sequence[float]) -> "Lanes":
-        """The constant term comes first."""
+        """Evaluate a polynomial in each lane. The constant term comes first."""
         *lower, second, highest = coefficients
         result = self.multiply_add(highest, second)
         for coefficient in reversed(lower):

@@ -32,7 +32,7 @@ def advise_huge_pages(out: Tensor) -> Tensor:
 
 
 def add_one(counter: Tensor) -> None:
-    """As `add_(1)`, which takes half as long as a small layer's kernel."""
+    """Increment a counter. `add_(1)` would take half as long as a small layer's kernel."""
     if (
         type(counter) is Tensor
         and counter.is_cpu

@@ -146,7 +146,7 @@ def _write_output(call: Operands, at: VectorSlice, z: Values) -> None:
     if call.added:
         z = z + _get(call, call.added, at, splat(call.like, 0.0))
     if call.activation:
-        z = activate(call.activation, call.like, z)
+        z = activate(call.activation, z)
     _put(call, call.out, at, z, call.streams)
 
 
@@ -160,7 +160,7 @@ def apply(call: Operands, of: Channels, at: VectorSlice, sums: Sums) -> Sums:
 
 @inlined
 def apply_and_encode(call: Operands, of: Channels, at: VectorSlice, sums: Sums) -> Sums:
-    """As `apply`, and write the codes."""
+    """Write out = activation(z + added), and x's codes."""
     x = _get(call, call.x, at, splat(call.like, 0.0))
     d = x - _row(call, of, table.CENTRE)
     z = _affine(call, of, d)
@@ -175,7 +175,7 @@ def apply_and_encode(call: Operands, of: Channels, at: VectorSlice, sums: Sums) 
 
 @inlined
 def rebuild(call: Operands, of: Channels, at: VectorSlice, sums: Sums) -> Sums:
-    """As `apply`, from the codes."""
+    """Write out = activation(z), with d from the codes."""
     _write_output(call, at, _affine(call, of, _decoded(call, of, _get_codes(call, at))))
     return sums
 
@@ -189,7 +189,7 @@ def _sum_grad(call: Operands, of: Channels, at: VectorSlice, sums: Sums, d: Valu
         if call.added:
             extra = _get(call, call.added, at, zero)
             z = extra if call.from_output else z + extra
-        g = below_activation(call.activation, call.like, g, z)
+        g = below_activation(call.activation, g, z)
         if call.added:
             _put(call, call.grad_residual, at, g, 0)  # the next pass reads it
     return sums[0] + g, multiply_add(g, d, sums[1]), sums[2], sums[3], sums[4]
@@ -214,7 +214,7 @@ def _apply_grad(
     """A value was kept if its mark lies between row `bounds` and the next."""
     g = _get(call, call.grad_residual or call.grad, at, splat(call.like, 0.0))
     if call.activation and not call.grad_residual:
-        g = below_activation(call.activation, call.like, g, _affine(call, of, d))
+        g = below_activation(call.activation, g, _affine(call, of, d))
     slope, offset = _row(call, of, table.KEPT_SLOPE), _row(call, of, table.KEPT_OFFSET)
     through_statistics = multiply_add(d, slope, offset)
     if call.filters:

@@ -22,7 +22,7 @@ _NO_RUNNING = None, None, 0.0, None
 
 @dataclass(slots=True)
 class Shortcut:
-    """For dense x with γ and β and no residual, where the kernels can read all tensors as is."""
+    """A planned call, for dense x with γ and β that the kernels can read, and no residual."""
 
     call: Call  # for a backward that is out of the ordinary
     forward: Plan

@@ -18,6 +18,7 @@ from numba.core import cgutils
 from numba.core.base import BaseContext
 from numba.core.datamodel import DataModelManager
 from numba.core.typing import Signature
+from numba.core.typing.context import Context as TypingContext
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 VECTOR_BYTES = 64
@@ -25,7 +26,7 @@ _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _FLOAT16, _BFLOAT16 = types.int16, types.uint16
 
 Scalar = np.generic | float  # only its type counts: `like` is one of the type in which x is stored
-Kinds = tuple[types.Type, ...]  # of an intrinsic's arguments
+Kinds = tuple[Any, ...]  # Numba's types of an intrinsic's arguments
 Emitter = Callable[..., ir.Value | None]
 
 
@@ -315,7 +316,7 @@ def call(
 
 @primitive(lambda *_: types.void)
 def add_into(context: BaseContext, builder: ir.IRBuilder, kinds: Kinds, *values: ir.Value) -> None:
-    """Of (totals, index, vector): add each lane to its own float64, from totals[index] on."""
+    """Add each lane to its own float64 from totals[index] on; takes (totals, index, vector)."""
     _into(builder, ir.IRBuilder.fadd, *values)
 
 
@@ -323,7 +324,7 @@ def add_into(context: BaseContext, builder: ir.IRBuilder, kinds: Kinds, *values:
 def larger_into(
     context: BaseContext, builder: ir.IRBuilder, kinds: Kinds, *values: ir.Value
 ) -> None:
-    """As `add_into`, but keep the larger."""
+    """Raise each float64 from totals[index] on to its lane; takes (totals, index, vector)."""
     _into(builder, _larger, *values)
 
 
@@ -357,7 +358,7 @@ def multiply_add(
 
 def _operator(symbol: Callable[..., object], emit: Emitter, compares: bool = False) -> None:
     @type_callable(symbol)
-    def _(context: object) -> Callable[..., Vector | None]:
+    def _(context: TypingContext) -> Callable[..., Vector | None]:
         def typer(a: types.Type, b: types.Type) -> Vector | None:
             if isinstance(a, Vector) and a == b:
                 return Vector(types.boolean, a.lanes) if compares else a

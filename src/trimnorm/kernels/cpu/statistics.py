@@ -71,7 +71,7 @@ def _set_moments(job: Job, first_row: int, c: int, count: float, mean: float, va
 
 @inlined
 def finish_all(job: Job, like: Scalar, c: int) -> None:
-    """Until `finish_kept`, if that runs at all, every value counts as kept."""
+    """Store the moments of all values. They also stand for the kept ones, until `finish_kept`."""
     count = float(job.rows * job.plane)
     mean, var = _moments(job, like, c, count, -math.inf, math.inf)
     _set_moments(job, contract.COUNT, c, count, mean, var)

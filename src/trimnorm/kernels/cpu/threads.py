@@ -88,7 +88,7 @@ def _address_of(
 
 @cached(numba.njit, parallel=True, nogil=True)
 def _in_parallel(worker: int, job: bytes, phases: np.ndarray, threads: int) -> None:
-    """By address, so that one small parallel function serves every worker."""
+    """Run each phase on all threads. The worker is an address, so this compiles only once."""
     start = _address_of(job)
     for phase in phases:
         for thread in numba.prange(threads):

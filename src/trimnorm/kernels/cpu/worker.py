@@ -30,7 +30,7 @@ class Program(NamedTuple):
 def program_for(
     stages: Stages, dtype: torch.dtype, planar: bool, chunked: bool, activation: int
 ) -> Program:
-    phases = [[BY_CHANNELS, 0]]
+    phases: list[list[int | None]] = [[BY_CHANNELS, 0]]
     for stage in stages:
         address = code_of(stage, dtype, planar, activation).address
         if chunked and isinstance(stage, Pass):

@@ -79,7 +79,7 @@ class Triton(Backend):
         group: "dist.ProcessGroup",
         codes: Codes | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The ranks' moments take the place of the spans' in `sums`."""
+        """Forward over all ranks, whose moments take the place of the spans' in `sums`."""
         x, ranks = inputs.x, group.size()
         plan, y, stats = self._plan(x), torch.empty_like(x), layout.new_table(x, contract.STAT_ROWS)
         splits, flags = plan.splits, _flags(settings)
@@ -111,7 +111,7 @@ class Triton(Backend):
     def apply(
         self, inputs: Inputs, stats: Tensor, settings: Settings, codes: Codes | None = None
     ) -> Tensor:
-        """Settling finished `stats` once more changes no bit of them."""
+        """Write the output under given `stats`. The kernel settles them again, to the same bits."""
         plan, y, stats = self._plan(inputs.x), torch.empty_like(inputs.x), stats.contiguous()
         call = forward_call(plan, inputs, settings, None, None, y, stats, stats, codes)
         if codes is not None:

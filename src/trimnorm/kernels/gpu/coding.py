@@ -78,7 +78,7 @@ def _compand(d: tl.tensor, knee: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _clamp(value: tl.tensor, least: tl.tensor, largest: tl.tensor) -> tl.tensor:
-    """NaN gives `largest`."""
+    """Clamp a value, taking NaN to `largest`."""
     return tl.where(value < largest, tl.where(value > least, value, least), largest)
 
 

@@ -146,7 +146,7 @@ def _write_tile(
     OPTIONS: tl.constexpr,
     TILE: tl.constexpr,
 ) -> None:
-    """`book` and `bounds` are None unless the call writes codes."""
+    """Write one tile's output and codes. `book` and `bounds` are None without codes."""
     offsets, owned = locate(job.own, start, values.shape[1], TILE)
     z = before_activation(values, affine)
     if tensors.codes is not None:

@@ -71,7 +71,7 @@ def folded(tiles: tl.tensor, TILE: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def load_row(table: tl.tensor, row: tl.tensor, own: Share, mask: tl.tensor) -> tl.tensor:
-    """From a contiguous (rows, C) table; 0 outside `mask`."""
+    """Load a row of a contiguous (rows, C) table, with 0 outside `mask`."""
     return tl.load(table + own.channels.to(tl.int64) * row + own.channel, mask, other=0.0)
 
 
