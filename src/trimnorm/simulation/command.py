@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from trimnorm.common.batches import Batch, Nested, map_tensors
+from trimnorm.common.batches import Batch, map_tensors
 from trimnorm.common.tables import Cell, Table, numeric, printable, table_lines
 from trimnorm.common.words import count, listed
 from trimnorm.errors import UserError
@@ -72,7 +72,7 @@ def _top1_lines(
         rest = every - set(inventory.matching(record["skip"]))
         variants[f"{name}, but for the worst {record['needed']}"] = rest
 
-    def run(layers: set[str], batch: Batch) -> Nested:
+    def run(layers: set[str], batch: Batch) -> object:
         rounder.active = layers
         return subject.forward(subject.model, batch)
 

@@ -16,13 +16,13 @@ import torch
 from torch import Tensor, nn
 
 from trimnorm.common import hooks
-from trimnorm.common.batches import Forward, Nested, call_model, map_tensors, named_tensors
+from trimnorm.common.batches import Forward, call_model, map_tensors, named_tensors
 from trimnorm.errors import UserError
 
 FEW_BATCHES = 4  # on which outputs are compared
 _MOST_VALUES, _FEWEST_ROWS = 2**20, 128  # kept of each output of a batch
 # Class scores bear more change than a regression does: docs/evidence/narrow-formats.md.
-_CLASS_SCORE_WEIGHT = 0.4
+_CLASS_SCORE_WEIGHT = 1 / 3
 _FEW_CLASSES, _MANY_CLASSES = 5, 100
 
 
@@ -119,9 +119,9 @@ class OutputChange:
         return views
 
 
-def model_outputs(model: nn.Module, batch: object, forward: Forward | None) -> list[Nested]:
+def model_outputs(model: nn.Module, batch: object, forward: Forward | None) -> list[object]:
     """Run a batch. Return the output of each call of the model, and last any of `forward`."""
-    outputs: list[Nested] = []
+    outputs: list[object] = []
     with ExitStack() as stack:
         if forward is not None:
             hooks.after(stack, model, lambda _, output: outputs.append(output))

@@ -67,7 +67,7 @@ def sensitivity(
     Without `score`, the harm is the change in the worst of the model's outputs on the first four
     batches. Each channel's change is taken over its own deviation, and the channels that change
     most weigh most. Class scores (`logits`, or 100 channels or more straight from a layer) count
-    0.4 times, and for integers the share that changed counts.
+    a third, and for integers the share that changed counts.
 
     Args:
         model: The model. It is left as it was.

@@ -1,11 +1,11 @@
 """The classes that a model picks, and the right ones as far as the labels tell them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from trimnorm.common.batches import Batch, Nested, evaluating
+from trimnorm.common.batches import Batch, evaluating
 from trimnorm.datasets.examples import Examples
 from trimnorm.errors import UserError
 from trimnorm.models import zoo
@@ -23,7 +23,7 @@ class Predictions(NamedTuple):
 
 
 def predict(
-    subject: Subject, examples: Examples, runs: Sequence[Callable[[Batch], Nested]]
+    subject: Subject, examples: Examples, runs: Sequence[Callable[[Batch], object]]
 ) -> list[Predictions] | None:
     """Run the data in each way. Return None unless outputs and labels are a classifier's.
 
@@ -34,14 +34,14 @@ def predict(
     with evaluating(subject.model):
         for batch in subject.batches(examples, "Comparing"):
             size = len(batch.ids)
-            targets: Nested = [None] * size if batch.targets is None else batch.targets
+            targets: Any = [None] * size if batch.targets is None else batch.targets
             given = [x.item() if getattr(x, "shape", None) in ((), (1,)) else x for x in targets]
             if len(given) != size or not all(isinstance(x, int | str | None) for x in given):
                 return None
             labels += given
             for run, picks in zip(runs, chosen, strict=True):
                 output = run(batch)
-                scores: Nested = output.get("logits") if isinstance(output, Mapping) else output
+                scores: Any = output.get("logits") if isinstance(output, Mapping) else output
                 scores = getattr(scores, "logits", scores)
                 shape = scores.shape if isinstance(scores, Tensor) else ()
                 if len(shape) != 2 or shape[0] != size or shape[1] < 2:
