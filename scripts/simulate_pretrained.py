@@ -148,7 +148,7 @@ def against_onnxruntime(model, calibration, held_out):
     import onnxruntime
     from onnxruntime import quantization
 
-    expected, folder = cache(lambda: model(held_out)), tempfile.TemporaryDirectory()
+    expected, folder = model(held_out), tempfile.TemporaryDirectory()
 
     @cache
     def exported():
@@ -167,18 +167,18 @@ def against_onnxruntime(model, calibration, held_out):
         settings.intra_op_num_threads = torch.get_num_threads()
         quantization.quantize_static(exported(), path, Reader(), **options)
         output = onnxruntime.InferenceSession(path, settings).run(None, {"x": held_out.numpy()})
-        return relative_error(torch.from_numpy(output[0]), expected())
+        return relative_error(torch.from_numpy(output[0]), expected)
 
     def compare(**options):
         found = trimnorm.sensitivity(model, calibration.split(2), **options)
         with trimnorm.simulate(model, [calibration], skip=found.skip, **options):
-            ours = relative_error(model(held_out), expected())
+            ours = relative_error(model(held_out), expected)
         real = real_error(**found.onnxruntime_options(exported()))
         return {"skip": found.skip, "simulated": ours, "onnxruntime": real}
 
     def all_rounded(model):
         with trimnorm.simulate(model, [calibration]):
-            return {"simulated": relative_error(model(held_out), expected())}
+            return {"simulated": relative_error(model(held_out), expected)}
 
     yield "static int8", compare
     yield "onnxruntime-int8", partial(compare, like="onnxruntime-int8")
