@@ -252,3 +252,14 @@ def test_a_deep_model_is_ranked_in_groups():
     assert [layer["group"] for layer in layers[:2]] == [1, 1]
     assert (len(layers), max(layer["group"] for layer in layers)) == (200, 13)
     assert len(calls) < 80
+
+
+def test_many_class_scores_count_a_third_but_a_hidden_state_counts_whole():
+    for inputs, share in (64, 1 / 3), (128, 1):
+        layer, x = nn.Linear(inputs, 128), torch.randn(64, inputs)
+        expected = layer(x)
+        with simulate(layer, [x]):
+            harm = share * change(layer(x), expected)
+        assert sensitivity(layer, [x]).to_dict()["layers"][0]["harm"] == pytest.approx(
+            harm, rel=0.02
+        )

@@ -167,3 +167,10 @@ def test_an_interruption_leaves_the_weights_the_modes_and_the_statistics_as_they
 def test_a_mistake_is_named(device, batches, message):
     with pytest.raises(UserError, match=message):
         smooth(brittle().to(device), batches)
+
+
+def test_a_convolutions_ordinary_channels_are_left_alone():
+    model, x = convolutions()
+    assert smooth(model, [x])[0].weight[1:].tolist() == [1, 1, 1]
+    with pytest.warns(UserWarning, match="changed nothing"):
+        smooth(model, [x])

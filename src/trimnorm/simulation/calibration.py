@@ -43,6 +43,7 @@ class Calibration:
         peaks: The largest |value| of each such input.
         samples: A few values of each product's weight, in the order of their first calls.
         output_sizes: The (channels, values) of the products' outputs, the latest one last.
+        input_widths: The channels of their inputs.
         refused: Linear layers that the recipe's runtime cannot quantise.
         unrounded: All that stays in full precision although the user did not skip it.
         warning: Sentences that name those, or "".
@@ -53,6 +54,7 @@ class Calibration:
     peaks: dict[Site, float]
     samples: dict[Site, WeightSample]
     output_sizes: list[tuple[int, int]]
+    input_widths: set[int]
     refused: list[str]
     unrounded: list[str]
     warning: str
@@ -69,6 +71,7 @@ def calibrate(
     histograms: dict[Site, Histogram] = defaultdict(Histogram)
     samples: dict[Site, WeightSample] = {}
     output_sizes: dict[tuple[int, int], None] = {}
+    input_widths: set[int] = set()
     inputs, layers = recipe.activations, inventory.layers
 
     def visit(product: Product) -> Tensor:
@@ -79,6 +82,7 @@ def calibrate(
         for operand in product.x, product.weight:
             uses.touched |= uses.sources.get(operand, set())
         output = product.run(product.x, product.weight)
+        input_widths.add(product.x.shape[product.channel_dim])
         size = len(product.weight), output.numel()
         output_sizes[size] = output_sizes.pop(size, None)
         return output
@@ -158,6 +162,7 @@ def calibrate(
         peaks={site: histogram.peak for site, histogram in histograms.items()},
         samples=samples,
         output_sizes=list(output_sizes),
+        input_widths=input_widths,
         refused=[
             name
             for name in refused

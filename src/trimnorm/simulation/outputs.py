@@ -8,7 +8,7 @@ model's is that of its worst output.
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -44,6 +44,8 @@ class OutputChange:
         forward: Called as `forward(model, batch)`, if given.
         output_sizes: The (channels, values) of the layers' outputs, the latest one last. They tell
             which dimension of an output holds the channels.
+        input_widths: How many channels the layers read. An output that is so wide is a hidden
+            state, and holds no class scores.
     """
 
     def __init__(
@@ -51,8 +53,10 @@ class OutputChange:
         batches: Sequence[object],
         forward: Forward | None,
         output_sizes: Sequence[tuple[int, int]] = (),
+        input_widths: Collection[int] = (),
     ) -> None:
         self.batches, self.forward, self.output_sizes = batches, forward, output_sizes
+        self.input_widths = input_widths
         self.shapes: list[tuple[str, torch.Size]] | None = None
         self.references: dict[_View, tuple[Tensor, Tensor]] = {}  # values, and channels' variances
 
@@ -112,7 +116,8 @@ class OutputChange:
             return [_View(path, dim, size, False, 1) for dim, size in sizes.items()]
         views = []
         for dim in dims:
-            weight = _CLASS_SCORE_WEIGHT if sizes[dim] >= _MANY_CLASSES else 1
+            are_classes = sizes[dim] >= _MANY_CLASSES and sizes[dim] not in self.input_widths
+            weight = _CLASS_SCORE_WEIGHT if are_classes else 1
             views.append(_View(path, dim, sizes[dim], False, weight))
             if sizes[dim] >= _FEW_CLASSES:
                 views.append(_View(path, dim, sizes[dim], True, _CLASS_SCORE_WEIGHT))

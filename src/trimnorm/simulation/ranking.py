@@ -66,8 +66,8 @@ def sensitivity(
 
     Without `score`, the harm is the change in the worst of the model's outputs on the first four
     batches. Each channel's change is taken over its own deviation, and the channels that change
-    most weigh most. Class scores (`logits`, or 100 channels or more straight from a layer) count
-    a third, and for integers the share that changed counts.
+    most weigh most. Class scores count a third: those are `logits`, or the 100 or more outputs of
+    a last layer. Of integers, the share that changed counts.
 
     Args:
         model: The model. It is left as it was.
@@ -155,7 +155,8 @@ def rank(
         task = progress.add_task("Calibrating", total=None)
         calibration = calibrate(inventory, recipe, skipped, keep_first(batches, first), forward)
         names = list(calibration.layers)
-        measure = score or OutputChange(first, forward, calibration.output_sizes)
+        change = OutputChange(first, forward, calibration.output_sizes, calibration.input_widths)
+        measure = score or change
         rounder = Rounder(recipe, set(), calibration.ranges)
         steps = 2 + min(len(names), _MOST_ALONE) + 2 * len(names).bit_length()
         progress.update(task, description="Rounding layer by layer", total=steps)
@@ -173,7 +174,7 @@ def rank(
                     "on data that can be read again"
                 )
             if higher_is_better is None and -total > max(tolerance, _SUSPICIOUS_GAIN * abs(wide)):
-                change, changed = OutputChange(first, forward, calibration.output_sizes), 0.0
+                changed = 0.0
                 with suppress(UserError):  # a model with a score may have no output to compare
                     evaluate(change, rounder, [])
                     changed = evaluate(change, rounder, names)

@@ -18,6 +18,9 @@ _MOST_CHANGE = 1e-3  # of the outputs, as `sensitivity` measures it
 # A channel that was nearly silent in calibration may not stay so. It is raised only until its
 # weights are this share of the usual ones.
 _LEAST_WEIGHT = 0.25
+# A few images show too few of the features' peaks: with all channels evened out, ResNet-18 clipped
+# new images and tripled its error. So a convolution's channel must be this far out to be touched.
+_LEAST_CONVOLUTION_FACTOR = 10
 
 
 def smooth(
@@ -28,7 +31,8 @@ def smooth(
     A few huge channels waste a format's range. Each channel of a norm's gain and bias is divided
     by √(largest |input| / largest |weight|), and the weights that read it are multiplied by the
     same. So are the channels between two linear maps or convolutions that only a gate or a ReLU
-    separates. This is the method of SmoothQuant (Xiao et al., 2023).
+    separates. A convolution's channel changes only if it is tenfold out of line. The method is that
+    of SmoothQuant (Xiao et al., 2023).
 
     The pairs are found by running the model. A channel that anything else reads, such as a residual
     sum or an output, is left alone, and a change is kept only if the outputs on the first four
@@ -67,7 +71,7 @@ def smooth(
         )
     elif not smoothed:
         warnings.warn(
-            "smooth changed nothing: no norm or layer of this model feeds only other layers. "
+            "smooth changed nothing: it found no uneven channels that only layers read. "
             "trimnorm.sensitivity names the layers to keep in full precision instead.",
             stacklevel=2,
         )
@@ -110,10 +114,11 @@ def smooth_until_undone(
                 _untie(model, embedding, attempt)
             for parameter in parameters:
                 attempt.callback(parameter.data.copy_, parameter.detach().to("cpu", copy=True))
-            for source, readers in folds:
-                _fold(source, readers, flow.pinned)
+            changed = [readers for source, readers in folds if _fold(source, readers, flow.pinned)]
+            if not changed:
+                return
             if outputs_stay():
-                smoothed.update(reader.name for _, readers in folds for reader in readers)
+                smoothed.update(reader.name for readers in changed for reader in readers)
                 undo.push(attempt.pop_all())
                 return
         if len(folds) > 1:
@@ -170,8 +175,8 @@ def _find_folds(
 
 
 @torch.no_grad()
-def _fold(source: Source, readers: list[Reader], pinned: set[int]) -> None:
-    """Divide the source's free channels by their factors, and multiply their readers' columns."""
+def _fold(source: Source, readers: list[Reader], pinned: set[int]) -> bool:
+    """Divide the source's free channels, multiply their readers' columns, and say if any was."""
     count, start = len(source.numbers), int(source.numbers[0])
     # One more slot takes the readers' channels that come from elsewhere.
     inputs, weights = torch.zeros(2, count + 1, device="cpu")
@@ -186,11 +191,15 @@ def _fold(source: Source, readers: list[Reader], pinned: set[int]) -> None:
     free = torch.tensor([*free, False], device="cpu") & (inputs > 0)
     usual = weights[free & (weights > 0)].median()
     if not usual.isfinite():
-        return
+        return False
     weights = weights.clamp(min=usual * 1e-6)
     factors = (inputs / weights).sqrt()
     factors = factors / factors[free].median()  # what all channels share would change nothing
     factors = factors.maximum((_LEAST_WEIGHT * usual / weights).clamp(max=1))
+    if any(reader.weight.dim() > 3 for reader in readers):
+        free &= factors.maximum(1 / factors) >= _LEAST_CONVOLUTION_FACTOR
+        if not free.any():
+            return False
     views = [view for view, _ in source.parameters.values()] + [each.weight for each in readers]
     if any(view.itemsize < 4 for view in views):
         factors = factors.log2().round().exp2()  # exact even in 16 bits
@@ -202,6 +211,7 @@ def _fold(source: Source, readers: list[Reader], pinned: set[int]) -> None:
     for reader, slot in zip(readers, slots, strict=True):
         shape = len(reader.weight), 1, -1, *[1] * (reader.weight.dim() - 3)
         reader.weight.data.mul_(factors[slot].to(reader.weight).view(shape))
+    return True
 
 
 def _untieable_embedding(model: nn.Module) -> nn.Embedding | None:
