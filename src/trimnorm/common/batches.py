@@ -17,7 +17,6 @@ from trimnorm.common import hooks
 from trimnorm.common.state import in_mode, random_state_kept
 from trimnorm.errors import UserError
 
-Nested = Any  # a tensor, or tuples, lists and dicts that hold tensors among other values
 Forward = Callable[[Any, Any], object]  # a user's `forward(model, batch)`
 
 T = TypeVar("T")

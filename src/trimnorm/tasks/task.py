@@ -11,7 +11,7 @@ from trimnorm.tasks.metrics import TRAIN_LOSS, VAL_LOSS, Metric
 from trimnorm.tasks.own_metrics import OwnMetrics
 
 # From (outputs, targets) to those of the rows that may be trained on: `StepGuard.sound`.
-RowFilter = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+RowFilter = Callable[[object, object], tuple[object, object]]
 
 
 class Task(ABC):
