@@ -84,3 +84,13 @@ def test_saved_tensor_hooks_and_double_backward_still_work():
         return torch.autograd.grad(first.square().sum(), leaf)
 
     torch.testing.assert_close(penalty_gradient(layer), penalty_gradient(copy.deepcopy(layer)))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_repeated_call_without_autograd_gives_the_same(mode):
+    layer, x = warm("group")
+    want = layer(x)
+    with mode():
+        got = layer(x.clone())
+    assert torch.equal(got, want)
+    assert not got.requires_grad
