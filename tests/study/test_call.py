@@ -1,4 +1,5 @@
 import copy
+import io
 import itertools
 import os
 import random
@@ -6,6 +7,7 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
 
 import numpy as np
 import pytest
@@ -187,6 +189,14 @@ def test_where_workers_are_spawned_a_script_is_told_to_guard_its_sweep(tmp_path,
         assert run.stdout.endswith("finished\n"), run.stdout + run.stderr
     else:
         assert 'put that call under `if __name__ == "__main__":`' in run.stderr
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "latin-1", "ascii"])
+def test_a_sweep_and_its_summary_print_in_any_encoding(study, encoding):
+    study["arms"]["σ"] = {"norm": "none"}
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), encoding, write_through=True)) as stdout:
+        print(trimnorm.sweep(study, device="cpu"))
+    assert stdout.buffer.getvalue().count(b"u03c3") >= 2
 
 
 def test_a_dict_is_named_after_its_folder(study):

@@ -1,6 +1,10 @@
+import io
+from contextlib import redirect_stdout
+
 import pytest
 from rich.console import Console
 
+from trimnorm.cli.presets import presets
 from trimnorm.study.dry_run import print_plan
 from trimnorm.study.presets import list_presets, preset_names, preset_text
 from trimnorm.study.spec.identity import assign_folders
@@ -49,6 +53,12 @@ def test_each_of_a_paper_s_figures_belongs_to_one_arm(name):
         )
         train = trial.config.train
         assert entry.get("step") in (None, train.steps, *train.eval_at)
+
+
+def test_a_preset_that_is_redirected_to_a_file_is_utf_8_in_any_encoding():
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "cp1252")) as stdout:
+        presets("sigma")
+    assert stdout.buffer.getvalue().decode() == preset_text("sigma")
 
 
 def test_a_changed_preset_says_so_beside_the_paper_s_figures():

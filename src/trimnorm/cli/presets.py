@@ -9,4 +9,5 @@ def presets(
     """List the ready-made studies, or print one to edit."""
     from trimnorm.study.presets import list_presets, preset_text
 
-    typer.echo(list_presets() if name is None else preset_text(name).rstrip())
+    # As bytes, since a study file is UTF-8 whatever the encoding of a redirect.
+    typer.echo(list_presets() if name is None else preset_text(name).rstrip().encode())

@@ -48,6 +48,11 @@ def printable(text: str, replacement: str = " ") -> str:
     return "".join(character if character.isprintable() else replacement for character in text)
 
 
+def encodable(text: str, encoding: str | None) -> str:
+    """Escape the characters that a stream's encoding lacks, as Python does on stderr."""
+    return text.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
+
+
 def styled(text: str, classes: str = "") -> "Text":
     """Turn text into rich's, never read as markup, in the colours of these `Cell` styles."""
     from rich.text import Text
@@ -57,7 +62,7 @@ def styled(text: str, classes: str = "") -> "Text":
 
 def print_line(console: "Console", text: str) -> None:
     """Print one line without wrapping it, so that a path in it can be copied."""
-    console.print(styled(text), soft_wrap=True)
+    console.print(styled(encodable(text, console.encoding)), soft_wrap=True)
 
 
 def print_table(table: Table, console: "Console") -> None:

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from os import PathLike
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Generic, TypeVar
 
 from trimnorm.common.files import write_file
+from trimnorm.common.tables import encodable
 from trimnorm.errors import UserError
 from trimnorm.report.page import in_frame
 
@@ -75,7 +77,7 @@ class Result(ABC, Generic[RecordT]):
         return path
 
     def __repr__(self) -> str:
-        return self._summary()
+        return encodable(self._summary(), getattr(sys.stdout, "encoding", None))
 
     def _repr_html_(self) -> str:
         return in_frame(self._page(), f"trimnorm {self.noun}")
