@@ -22,6 +22,7 @@ from torch import nn
 EPS, UNUSED, CALLS = 1e-3, 7, []
 TABLE, ROWS = np.arange(6.0), torch.zeros(3, dtype=torch.bfloat16)
 OTHERS = {"a", "b"}, torch.empty(0), threading.Lock(), nn.Linear(2, 2, device="meta")
+SLICE, SPARSE = torch.ones(3, 3)[:1, 0], torch.ones(1, 1).to_sparse()
 PATTERN = re.compile("x+")
 
 @dataclass
@@ -46,7 +47,10 @@ class Norm(nn.Module):
         return torch.relu(ROWS) - 3
 
     def forward(self, x):
-        return [helper(x) + EPS for _ in OTHERS], TABLE, PATTERN, Options()
+        return [helper(x) + EPS for _ in OTHERS], TABLE, PATTERN, Options(), SLICE, SPARSE, plain
+
+def plain(): pass
+plain.cutoff = 17
 
 def enclosing(shift):
     return lambda stock, size=4, scale=1: CALLS.append(stock) or (Norm() if shift else nn.ReLU())
@@ -97,6 +101,7 @@ def test_the_digest_outlasts_another_run_other_lines_and_what_is_not_named(with_
         ("ReLU", "GELU"),
         ("(11)", "(12)"),
         ("=13", "=14"),
+        ("= 17", "= 18"),
     ],
 )
 def test_an_edit_to_anything_that_the_function_reaches_changes_it(old, new, with_source):

@@ -23,7 +23,8 @@ from typing import Any
 import torch
 
 from trimnorm.common import user_files
-from trimnorm.common.user_code import UserFunction
+from trimnorm.common.fingerprints import digest_values
+from trimnorm.common.user_code import UserFunction, is_installed
 from trimnorm.common.user_files import UserFile, nested_code
 from trimnorm.errors import UserError
 
@@ -50,7 +51,9 @@ def digest_code(function: UserFunction) -> Code:
     imported_before = set(sys.modules)
     if function.given is None:
         function.import_module()
-        named = [*user_files.locate(function.module), (function.module, function.source.resolve())]
+        named = user_files.locate(function.module)
+        if not function.module.startswith("torch."):  # or its loss would retrain on each upgrade
+            named.append((function.module, function.source.resolve()))
     else:
         named = _SourceHasher(function).modules
     files = user_files.with_imports(named)
@@ -71,7 +74,7 @@ def _digest(function: UserFunction, files: list[UserFile]) -> str:
     hasher = _SourceHasher(function)
     for file in files:  # by name, not by path, so that a study can move
         hasher.clear_memo()
-        hasher.dump([file.name, file.digest, user_files.overridden_constants(file)])
+        hasher.dump([file.name, file.digest, user_files.overridden_names(file)])
     return hasher.hash.hexdigest()
 
 
@@ -94,10 +97,8 @@ class _SourceHasher(pickle.Pickler):
             return sorted(value, key=repr)
         if not isinstance(value, torch.Tensor):
             return None
-        if value.is_meta or torch.nn.parameter.is_lazy(value):
-            return "no values"
-        flat = value.detach().to_dense().cpu().flatten().contiguous().view(torch.uint8)
-        return [str(value.dtype), list(value.shape), hashlib.sha256(flat.numpy().data).digest()]
+        empty = value.is_meta or torch.nn.parameter.is_lazy(value)
+        return "no values" if empty else digest_values(value.resolve_conj())
 
     def reducer_override(self, value: object) -> Any:
         if value is list or type(value) in copyreg.dispatch_table:
@@ -106,7 +107,7 @@ class _SourceHasher(pickle.Pickler):
         if isinstance(value, ModuleType):
             self.modules += user_files.locate(value.__name__)
             for folder in map(Path, vars(value).get("__path__", ())):  # any attribute may be used
-                if value.__name__ != "trimnorm" and not user_files.is_installed(folder.resolve()):
+                if value.__name__ != "trimnorm" and not is_installed(folder.resolve()):
                     self.modules += user_files.files_below(folder, value.__name__)
             parts = [value.__name__]
         elif self._note_module_of(value):
@@ -166,7 +167,7 @@ class _SourceHasher(pickle.Pickler):
             with suppress(ValueError):  # not yet assigned
                 closure.append(cell.cell_contents)
         defaults = function.__defaults__, function.__kwdefaults__
-        return [_source_of(function.__code__), defaults, closure, named]
+        return [_source_of(function.__code__), defaults, closure, named, vars(function)]
 
 
 def _is_imported(module: str) -> bool:

@@ -75,17 +75,19 @@ def find_module(name: str, top: ModuleSpec | None) -> ModuleSpec | None:
     return spec
 
 
+def is_installed(path: Path) -> bool:
+    """Tell the standard library and installed packages from a user's own files."""
+    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
+    return in_packages or path.resolve().is_relative_to(Path(traceback.__file__).resolve().parent)
+
+
 def describe_error(error: BaseException) -> str:
     """Give an exception from a user's code in one line, with the place where it left their code."""
-    libraries = {"site-packages", "dist-packages"}
-    ours = Path(__file__).parents[1]
     frames = [
         frame
         for frame in traceback.extract_tb(error.__traceback__)
-        if not frame.filename.startswith("<frozen")
-        and not Path(frame.filename).is_relative_to(ours)
-        and not Path(frame.filename).is_relative_to(Path(traceback.__file__).parent)
-        and libraries.isdisjoint(Path(frame.filename).parts)
+        if not (frame.filename.startswith("<frozen") or is_installed(Path(frame.filename)))
+        and not Path(frame.filename).is_relative_to(Path(__file__).parents[1])
     ]
     place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{place}"

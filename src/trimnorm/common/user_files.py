@@ -3,21 +3,22 @@
 import ast
 import hashlib
 import importlib.util
+import inspect
 import logging
 import marshal
 import os
 import sys
-import sysconfig
 import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, ModuleType
 
-from trimnorm.common.user_code import file_of, find_module
+from trimnorm.common.user_code import file_of, find_module, is_installed
 from trimnorm.errors import UserError
 
 # A file that uses one of these may run any file beside it.
@@ -29,6 +30,8 @@ _DYNAMIC_IMPORTS = {
     "run_path",
     "exec",
 }
+_PLAIN = str, bool, int, float, tuple, list, dict
+_NOT_CONSTANT = ast.Call, ast.Lambda, ast.comprehension, ast.NamedExpr, ast.Set
 # When this program began, near enough: torch and IPython import logging before any user's module.
 _STARTED = time.time() - logging.makeLogRecord({}).relativeCreated / 1000
 
@@ -40,7 +43,12 @@ class UserFile:
     name: str
     path: Path
     digest: str
-    tree: ast.Module | None  # None if it is compiled, or is not valid Python
+    tree: ast.Module | None  # None if it is installed, compiled, or not valid Python
+
+    @cached_property
+    def code(self) -> CodeType:
+        """What `tree` compiles to."""
+        return compile(self.tree or "", self.path, "exec", dont_inherit=True)
 
     @property
     def module(self) -> ModuleType | None:
@@ -60,12 +68,6 @@ def digest_source(path: Path) -> str:
         return hashlib.sha256(path.read_bytes().replace(b"\r\n", b"\n")).hexdigest()
     except OSError:
         return ""
-
-
-def is_installed(path: Path) -> bool:
-    """Tell the standard library and installed packages from a user's own files."""
-    in_packages = not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return in_packages or path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
 
 
 def locate(name: str) -> list[tuple[str, Path]]:
@@ -178,27 +180,66 @@ def check_unedited(files: list[UserFile], imported_before: set[str]) -> None:
         )
 
 
-def overridden_constants(file: UserFile) -> dict[str, object]:
-    """Return each `NAME = 0.1` of a file that has another value in its loaded module."""
+def overridden_names(file: UserFile) -> dict[str, object]:
+    """Return the loaded module's functions, constants and defaults that are not as in its file.
+
+    Either the caller has set them, or the file has been edited since the import. What is assigned
+    twice, filled later or computed by a call cannot be compared without running the module again.
+    """
     if file.tree is None or (module := file.module) is None:
         return {}
-    # A name that the file assigns more than once is a variable, and any value of it is in order.
-    assignments = Counter(
-        node.id
-        for node in ast.walk(file.tree)
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-    )
-    overridden = {}
-    for node in file.tree.body:
+    compiled = set(nested_code(file.code))
+    writes: Counter[str] = Counter()
+    for node in ast.walk(file.tree):
         match node:
-            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value) if (
-                value and assignments[name] == 1
+            case (
+                ast.Name(name, ast.Store() | ast.Del())
+                | ast.Subscript(ast.Name(name), _, ast.Store() | ast.Del())
+                | ast.Attribute(ast.Name(name), "append" | "extend" | "add" | "update" | "pop")
             ):
-                with suppress(ValueError, TypeError):
-                    written = ast.literal_eval(value)
-                    hash(written)  # a list or a dict may have been filled since
-                    if repr(loaded := vars(module).get(name)) != repr(written):
-                        overridden[name] = loaded
+                writes[name] += 1
+    overridden: dict[str, object] = {}
+
+    def compare(label: str, loaded: object, written: ast.expr) -> None:
+        for part in ast.walk(written):
+            if isinstance(part, _NOT_CONSTANT):
+                return
+            if isinstance(part, ast.Name) and writes[part.id] > 1:
+                return
+        with suppress(Exception):  # it may name what is no longer there
+            value = repr(eval(compile(ast.Expression(written), "", "eval"), vars(module)))
+            if value not in (repr(loaded), "[]", "{}"):  # other code fills an empty one
+                overridden[label] = loaded
+
+    scopes = [("", file.tree.body, dict(vars(module)))]
+    for prefix, body, scope in scopes:
+        for node in body:
+            match node:
+                case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, value):
+                    # An enum or a named tuple puts an object of its own in a constant's place.
+                    plain = not prefix or type(scope.get(name)) in _PLAIN
+                    if value and plain and writes[name] == 1 and not name.startswith("__"):
+                        compare(prefix + name, scope.get(name), value)
+                case ast.ClassDef(name) if isinstance(scope.get(name), type) and not writes[name]:
+                    scopes.append((f"{prefix}{name}.", node.body, dict(vars(scope[name]))))
+                case ast.FunctionDef(name, args) if name[:2] != "__" or name[-2:] == "__":
+                    found = inspect.unwrap(getattr(scope.get(name), "fget", scope.get(name)))
+                    if getattr(found, "__code__", None) not in compiled:
+                        # A decorator or a base class may have put another module's object there.
+                        ours = getattr(found, "__globals__", {}).get("__name__")
+                        if ours in (module.__name__, "__main__") or (
+                            not (writes[name] or node.decorator_list)
+                            and not (prefix and name in scope)
+                        ):
+                            overridden[prefix + name] = found
+                    elif found.__code__.co_firstlineno == [*node.decorator_list, node][0].lineno:
+                        given = [
+                            *(found.__defaults__ or ()),
+                            *(found.__kwdefaults__ or {}).values(),
+                        ]
+                        defaults = filter(None, args.defaults + args.kw_defaults)
+                        for index, pair in enumerate(zip(given, defaults, strict=False)):
+                            compare(f"{prefix}{name}({index})", *pair)
     return overridden
 
 
@@ -221,21 +262,14 @@ def _differs_from_file(file: UserFile, module: ModuleType) -> bool:
         return False
     if file.tree is None:
         return True
-    compiled = compile(file.path.read_bytes(), file.path, "exec", dont_inherit=True)
-    now = {(code.co_qualname, code) for code in nested_code(compiled)}
-    names = {name for name, _ in now}
-    classes = (value for value in vars(module).values() if isinstance(value, type))
-    for namespace in module, *classes:
-        for value in vars(namespace).values():
-            if type(value) is FunctionType and value.__globals__ is vars(module):
-                code = value.__code__
-                written_here = code.co_filename == module.__file__ and code.co_qualname in names
-                if written_here and (code.co_qualname, code) not in now:
-                    return True
+    overridden = overridden_names(file).values()
     cached = Path(getattr(module, "__cached__", None) or "")
-    if cached.is_file() and not sys.dont_write_bytecode:  # the import left what it compiled there
-        return marshal.loads(cached.read_bytes()[16:]) != compiled
-    return bool(overridden_constants(file))
+    if not cached.is_file() or sys.dont_write_bytecode:  # a container is more likely to be filled
+        return any(not isinstance(value, list | dict) for value in overridden)
+    # The import left what it compiled there, unless another program has imported the file since.
+    return marshal.loads(cached.read_bytes()[16:]) != file.code or any(
+        getattr(value, "__globals__", None) is vars(module) for value in overridden
+    )
 
 
 def _package(file: UserFile) -> str:

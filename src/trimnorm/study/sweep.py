@@ -27,7 +27,7 @@ from trimnorm.study.spec.identity import Assignment, assign_folders
 from trimnorm.study.spec.plan import Study
 from trimnorm.study.store import records, tensorboard
 from trimnorm.study.store.checkpoint import load_checkpoint
-from trimnorm.study.store.folder import lock_folder, study_lock
+from trimnorm.study.store.folder import lock_folder
 from trimnorm.study.store.history import write_history
 from trimnorm.study.store.records import Trial, TrialRecord
 from trimnorm.study.training.preflight import check_judged
@@ -142,7 +142,7 @@ def _lead(
         "defaults": assigned.defaults,
         "trials": [trial.to_json() for trial in assigned.trials],
     }
-    with study_lock(folder):
+    with lock_folder(folder):
         for path in folder.glob(".*.partial"):  # of a sweep that was killed as it wrote
             path.unlink(missing_ok=True)
         if assigned.unrecorded:
@@ -168,7 +168,7 @@ def _lead(
         exit_code = stop.exit_code
     finally:
         note_run(assigned.codes)
-        with study_lock(folder):
+        with lock_folder(folder):
             records.write_study(folder, plan)  # a sweep of other settings may have stored its own
             summary = write_outputs(folder)
 

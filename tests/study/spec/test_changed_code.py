@@ -120,10 +120,82 @@ def test_the_reloads_that_the_refusal_names_give_the_result_of_a_new_process(tmp
     assert folders(tmp_path, MINE) == reloaded
 
 
-def test_a_constant_that_the_caller_sets_makes_other_trials(tmp_path):
-    before = folders(tmp_path, MINE)
-    sys.modules["constants"].EPS = 0.5
+PARTS_OF_A_MODULE = """
+import enum, torch
+from torch import nn
+
+EPS, ROOT = 0.1, __file__
+SCALE = 1 / 255
+KIND = nn.ReLU
+SIZES = {"hidden": 8}
+FILLED = {"a": 1}
+FILLED["root"] = ROOT
+COUNT = 0
+
+class Level(enum.IntEnum):
+    LOW = 1
+
+class Block(nn.Module):
+    gain = 2
+
+    def __private(self): pass
+
+    @staticmethod
+    def shift(): return 3
+
+    pass
+
+@torch.no_grad()
+def scaled(x, power=4, *, floor=5):
+    global COUNT
+    COUNT += 1
+    return x * 6
+
+def layer(stock): return stock
+"""
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("255", "256"),
+        ("ReLU", "GELU"),
+        ("gain = 2", "gain = 3"),
+        ("return 3", "return 4"),
+        ("\n    pass", "\n    def forward(self, x): return x"),
+        ("power=4", "power=5"),
+        ("floor=5", "floor=6"),
+        ("x * 6", "x * 7"),
+    ],
+)
+def test_an_edit_is_refused_although_no_bytecode_shows_it(tmp_path, monkeypatch, old, new):
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    own.write(tmp_path, norm=PARTS_OF_A_MODULE)
+    importlib.import_module("norm")
+    (tmp_path / "norm.py").write_text(PARTS_OF_A_MODULE.replace(old, new))
+    with pytest.raises(UserError, match=r"norm\.py has changed since it was imported"):
+        folders(tmp_path, MINE)
+
+
+def test_a_module_that_is_in_use_but_unedited_is_the_same_code_anywhere(tmp_path):
+    (copy := tmp_path / "copy").mkdir()
+    own.write(tmp_path, norm=PARTS_OF_A_MODULE)
+    importlib.import_module("norm").scaled(1)
+    assert folders(tmp_path, MINE) == folders(copy, MINE, norm=PARTS_OF_A_MODULE)
+
+
+@pytest.mark.parametrize(
+    "change", ["SCALE = 1", "SIZES['hidden'] = 9", "Block.gain = 3", "layer = lambda stock: stock"]
+)
+def test_what_the_caller_sets_in_a_module_makes_other_trials(tmp_path, change):
+    before = folders(tmp_path, MINE, norm=PARTS_OF_A_MODULE)
+    exec(f"norm.{change}", {"__name__": "__main__", "norm": sys.modules["norm"]})
     assert folders(tmp_path, MINE)[1] != before[1]
+
+
+def test_an_upgrade_of_torch_does_not_change_a_study_that_names_its_loss(tmp_path):
+    (trial,) = assign_folders(own.plan(tmp_path)).trials
+    assert list(trial.files) == [str((tmp_path / "parts.py").resolve())]
 
 
 def test_what_a_module_draws_on_import_neither_varies_nor_shifts_a_trial(tmp_path):

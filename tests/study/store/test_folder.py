@@ -5,7 +5,7 @@ import os
 import pytest
 
 from trimnorm.errors import UserError
-from trimnorm.study.store.folder import study_lock
+from trimnorm.study.store.folder import lock_folder
 
 
 @pytest.mark.parametrize("number", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
@@ -15,4 +15,4 @@ def test_a_file_system_without_locks_is_refused(tmp_path, monkeypatch, number):
 
     monkeypatch.setattr(fcntl, "flock", flock)
     with pytest.raises(UserError, match="cannot lock files in"):
-        study_lock(tmp_path)
+        lock_folder(tmp_path)

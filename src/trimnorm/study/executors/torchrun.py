@@ -11,7 +11,7 @@ import torch.distributed as dist
 from trimnorm.common.devices import choose_device
 from trimnorm.common.replica import Replica
 from trimnorm.errors import UserError
-from trimnorm.study.store.folder import lock_folder, study_lock
+from trimnorm.study.store.folder import lock_folder
 from trimnorm.study.store.records import DONE, Trial, load_trial
 from trimnorm.study.training.preflight import check_trial, trials_to_check
 from trimnorm.study.training.trial import record_crash, train
@@ -59,7 +59,7 @@ def run(folder: Path, trials: Sequence[Trial], *, replica: Replica, threads: int
             except Exception as error:
                 # The first rank to crash knows the cause. The others only lose their connection,
                 # or are ended by torchrun before they notice.
-                with study_lock(folder):
+                with lock_folder(folder):
                     if load_trial(folder, trial).status != "failed":
                         record_crash(folder, trial, error)
                 raise

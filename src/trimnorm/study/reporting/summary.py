@@ -15,7 +15,7 @@ from trimnorm.study.reporting.page import render_report
 from trimnorm.study.reporting.results import Summary, is_number
 from trimnorm.study.reporting.verdict import judge, seeds_wanted
 from trimnorm.study.schema import Json
-from trimnorm.study.store.folder import study_lock
+from trimnorm.study.store.folder import lock_folder
 from trimnorm.study.store.records import ENDED, load_study
 
 FORMAT_VERSION = 1
@@ -28,7 +28,7 @@ REPORT_FILE = "report.html"
 def refresh(folder: Path, against: str | None = None) -> Summary:
     """Do `write_outputs` under the study's lock, and so safely beside a running sweep."""
     load_study(folder)  # refuse a wrong folder before putting a lock file in it
-    with study_lock(folder):
+    with lock_folder(folder):
         return write_outputs(folder, against)
 
 

@@ -26,13 +26,10 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def study_lock(folder: Path) -> AbstractContextManager[object]:
-    """Take the lock under which a study's own files are written. No trial trains under it."""
-    return lock_folder(folder)
-
-
 def lock_folder(folder: Path, *, wait: bool = True) -> AbstractContextManager[object]:
-    """Make a folder and take its lock. Whoever runs a trial holds that of the trial's folder.
+    """Make a folder and take its lock.
+
+    Whoever runs a trial holds that of the trial's folder. A study's own is held only to write.
 
     Raises:
         filelock.Timeout: without `wait`, if another process has the lock.
