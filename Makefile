@@ -34,7 +34,7 @@ lint: .venv/.installed-dev  ## ruff, mypy and the order of imports
 	$(BIN)/lint-imports
 
 docs: .venv/.installed-dev  ## build the manual into build/site
-	$(BIN)/mkdocs build --strict
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 bench: .venv/.installed  ## the whole benchmark on the CPU
 	$(BIN)/trimnorm bench --device cpu --part speed --rounds 7 --json results/bench-cpu.json

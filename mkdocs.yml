@@ -15,6 +15,7 @@ validation:
 
 plugins:
   - search
+  - mkdocs-typer2
   - mkdocstrings:
       handlers:
         python:
@@ -33,7 +34,6 @@ markdown_extensions:
   - admonition
   - pymdownx.highlight
   - pymdownx.superfences
-  - mkdocs-typer2
   - toc: {permalink: true, toc_depth: 3}
 
 nav:
