@@ -57,6 +57,8 @@ LOSSLESS = {
     "max1d": lambda x: F.max_pool1d(x.flatten(2), 3, 1),
     "max3d": lambda x: F.max_pool3d(x.unflatten(3, (4, 4)), (2, 1, 2), ceil_mode=True),
     "max-last": lambda x: F.max_pool2d(x.contiguous(memory_format=torch.channels_last), [2]),
+    "max-indices": lambda x: F.max_pool2d(x, 2, return_indices=True)[0],
+    "adaptive-max": nn.AdaptiveMaxPool2d(3),
     "average": nn.AvgPool2d(2),
     "adaptive": nn.AdaptiveAvgPool2d(3),
     "frozen-conv": nn.Conv2d(32, 4, 3).requires_grad_(False),

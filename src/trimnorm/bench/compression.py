@@ -107,14 +107,17 @@ def compare(network: Network, ways: tuple[str, ...], setup: Setup, *, timed: boo
     """Measure each way to save memory. Times and peaks are over the stock model's."""
     torch.manual_seed(0)
     layout = torch.channels_last if network.channels_last else torch.preserve_format
-    stock = network.build().to(setup.device, memory_format=layout)
+    stock = network.build().to(setup.device, memory_format=layout)  # type: ignore[call-overload]
     x = torch.randn(network.input_shape(setup), device=setup.device).to(memory_format=layout)
     pixels = x.shape[2:] if isinstance(stock, UNet) else ()
     labels = torch.randint(network.classes, (len(x), *pixels), device=setup.device)
     fused = convert(copy.deepcopy(stock), fuse=True) if set(ways) & set(_FUSED) else stock
 
     step = partial(_Step, x=x, labels=labels, autocast=network.autocast)
-    every_way = {STOCK: step(stock, 0), CHECKPOINTING: step(_checkpointed(stock), 0)}
+    every_way: dict[str, _Step] = {
+        STOCK: step(stock, 0),
+        CHECKPOINTING: step(_checkpointed(stock), 0),
+    }
     for bits in 8, 4:
         every_way |= {f"{bits} bits": step(stock, bits), f"fused, {bits} bits": step(fused, bits)}
     runs = {way: every_way[way] for way in (STOCK, *ways)}

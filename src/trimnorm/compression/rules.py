@@ -136,7 +136,8 @@ def _max_pool(saved: Tensor, call: Call) -> Need | None:
     if saved.is_floating_point():
         # Elsewhere, as on Apple's GPUs, backward may look for the maximum in the input again.
         return Shape() if saved.is_cpu or saved.is_cuda else None
-    dims = _MAX_POOLS[call.function]
+    if not (dims := _MAX_POOLS.get(call.function)):  # an adaptive one's windows vary
+        return None
     kernel = call.argument(1, "kernel_size")
     given = (
         kernel,
@@ -181,8 +182,12 @@ _GATE_NODES = "Sigmoid", "Hardsigmoid", "Tanh", "Relu", "Silu", "Gelu"
 CONVOLUTIONS = _named(*(f"conv{kind}{dims}d" for kind in ("", "_transpose") for dims in (1, 2, 3)))
 _CHANNEL_NORMS = F.batch_norm, F.group_norm, F.instance_norm
 _TOKEN_NORMS = F.layer_norm, F.rms_norm
-_MAX_POOLS = {F.max_pool1d: 1, F.max_pool2d: 2, F.max_pool3d: 3}
-_MAX_POOLS |= {torch.max_pool1d: 1, torch.max_pool2d: 2, torch.max_pool3d: 3}
+_MAX_POOLS = {  # to the number of pooled dimensions
+    function: n
+    for n in (1, 2, 3)
+    for function in _named(f"max_pool{n}d", f"max_pool{n}d_with_indices")
+}
+_ADAPTIVE_MAX_POOLS = _named(*(f"adaptive_max_pool{n}d" for n in (1, 2, 3)))
 _AVERAGE_POOLS = _named(*(f"{kind}avg_pool{n}d" for kind in ("", "adaptive_") for n in (1, 2, 3)))
 _SMOOTH = _named("gelu", "silu", "mish", "hardswish", "elu", "selu", "celu", "softplus", "prelu")
 
@@ -202,6 +207,6 @@ _RULES: dict[Callable, Callable[[Tensor, Call], Need | None]] = {
     **dict.fromkeys([*_SMOOTH, F.glu], _activation),
     **dict.fromkeys(_named("mul"), _gate),
     **dict.fromkeys(_named("dropout"), _dropout),
-    **dict.fromkeys(_MAX_POOLS, _max_pool),
+    **dict.fromkeys([*_MAX_POOLS, *_ADAPTIVE_MAX_POOLS], _max_pool),
     **dict.fromkeys([*_AVERAGE_POOLS, F.pad], lambda saved, call: Shape()),
 }

@@ -89,6 +89,13 @@ def _tile(
 
 
 @triton.jit
+def _ceil(x: tl.tensor) -> tl.tensor:
+    """Of a number that fits an int32. `tl.ceil` would flush a tiny positive one to zero."""
+    whole = x.to(tl.int32).to(tl.float32)
+    return tl.where(x > whole, whole + 1, whole)
+
+
+@triton.jit
 def _grid(
     least: tl.tensor, largest: tl.tensor, BITS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
@@ -96,7 +103,7 @@ def _grid(
     step = (largest * 0.5 - least * 0.5) * (2 / ((1 << BITS) - 2 - _SLACK))
     step = tl.maximum(step, _SMALLEST_STEP)
     inverse = tl.div_rn(1.0, step)
-    return origin, step, inverse, tl.ceil((least - origin) * inverse)
+    return origin, step, inverse, _ceil((least - origin) * inverse)
 
 
 @triton.jit
@@ -123,7 +130,7 @@ def _pack_codes(
     tl.store(lows + block, least, is_block)
     tl.store(highs + block, largest, is_block)
     origin, _, inverse, first = _grid(least, largest, BITS)
-    found = tl.where(finite, tl.ceil((x - origin) * inverse) - first, (1 << BITS) - 1).to(tl.int32)
+    found = tl.where(finite, _ceil((x - origin) * inverse) - first, (1 << BITS) - 1).to(tl.int32)
     if BITS == 4:
         even, odd = tl.split(tl.reshape(found, (HEIGHT, LENGTH // 2, 2)))
         found = even | odd << 4
@@ -193,7 +200,10 @@ def _unpack_mask(
     found = tl.load(bits + byte, byte * 8 < count, other=0).to(tl.int32)
     is_set = tl.reshape(found[:, None] >> tl.arange(0, 8)[None, :] & 1, (LENGTH,))
     i = start + tl.arange(0, LENGTH)
-    tl.store(values + i, rounded_for(values, tl.where(is_set != 0, on, off)), i < count)
+    if values.dtype.element_ty == tl.uint8:  # bools
+        tl.store(values + i, is_set.to(tl.uint8), i < count)
+    else:
+        tl.store(values + i, rounded_for(values, tl.where(is_set != 0, on, off)), i < count)
 
 
 @triton.jit

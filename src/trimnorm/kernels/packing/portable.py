@@ -22,7 +22,9 @@ def pack_codes(x: Tensor, codes: Tensor, ranges: Tensor, bits: int, axis: int) -
         least = blocks.nan_to_num(math.inf, math.inf, math.inf).amin(axis + 1)
         largest = blocks.nan_to_num(-math.inf, -math.inf, -math.inf).amax(axis + 1)
         extremes.copy_(torch.stack([least, largest]))
-        origin, _, inverse, first = _grid(*extremes.unsqueeze(axis + 2), bits)
+        origin, _, inverse, first = _grid(
+            least.unsqueeze(axis + 1), largest.unsqueeze(axis + 1), bits
+        )
         unused = 2**bits - 1
         found = (blocks - origin).mul_(inverse).ceil_().sub_(first)
         found = found.nan_to_num_(unused, unused, unused).to(torch.uint8)
