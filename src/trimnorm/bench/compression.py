@@ -158,7 +158,7 @@ def _checkpointed(stock: nn.Module) -> nn.Module:
     elif isinstance(model, models.EfficientNet):
         blocks.append(model.features[0])
     for block in blocks:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        vars(block)["forward"] = partial(checkpoint, block.forward, use_reentrant=False)
     return model
 
 

@@ -256,7 +256,8 @@ class _Compressor:
             thread.current.packable.append(weakref.ref(saved))
         return saved
 
-    def unpack(self, packed: SavedTensor) -> Tensor:  # type: ignore[override]
+    def unpack(self, packed: object) -> Tensor:
+        assert isinstance(packed, SavedTensor)
         self.has_unpacked = True
         return packed.unpack()
 

@@ -57,7 +57,7 @@ class SavedStorage:
     """
 
     def __init__(self, tensor: Tensor, entry: Entry) -> None:
-        self.storage: torch.UntypedStorage | None = tensor.untyped_storage()
+        self.storage = tensor.untyped_storage()
         self.entry = entry
         self.views: list[tuple[weakref.ref[SavedTensor], Need]] = []
         self.norm_output: tuple[SavedTensor, Callable[[], Tensor]] | None = None
@@ -76,7 +76,7 @@ class SavedStorage:
         return count_holders(self.storage) > 1 + own
 
     def pack(self, bits: int) -> None:
-        """Replace the saved tensors by their packed forms, and let go of the memory."""
+        """Replace the saved tensors by their packed forms. The memory goes with this object."""
         views = [(saved, need) for ref, need in self.views if (saved := ref()) is not None]
         # Views of the same values share one form, such as a ReLU's output and its reshape that the
         # next layer saves. Codes come first, since they hold the signs too.
@@ -97,10 +97,9 @@ class SavedStorage:
                 forms[key] = _Form(need.pack(x, bits))
             found[saved] = forms[key], x.shape, x.stride()
 
-        self.storage, self.norm_output = None, None
         nbytes = sum(form.packed.nbytes for form in forms.values())
         if nbytes >= self.entry.before:
-            self.entry.reason = "no smaller if packed"
+            self.entry.reason, self.norm_output = "no smaller if packed", None
             return
         self.entry.exact, self.entry.packed = 0, self.entry.packed + nbytes
         for saved, _ in views:
