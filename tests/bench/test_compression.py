@@ -23,8 +23,15 @@ def test_each_way_is_measured_against_the_stock_model():
     assert 0 < fused["error %"] < 2
     assert math.isnan(checkpointing["kept"])
     assert four["kept"] < eight["kept"] < eight["peak"] < 1
-    assert eight["peak"] < eight["with gradients"] < 1
+    assert four["with gradients"] < 1
     assert checkpointing["peak"] < 1
+
+
+def test_only_the_second_peak_counts_the_weights_gradients():
+    layers = torch.nn.Sequential(*(torch.nn.Linear(64, 64, bias=False) for _ in range(8)))
+    step = compression._Step(layers, 0, torch.randn(1, 64), torch.tensor([0]), autocast=False)
+    one = layers[0].weight.nbytes
+    assert step.peak(new_gradients=False) < 2 * one < 8 * one <= step.peak(new_gradients=True)
 
 
 def test_checkpointed_resnet_is_the_same_function_with_its_weights_in_order():
