@@ -42,7 +42,9 @@ def title(record: Record) -> str:
 def method(record: Record) -> str:
     """What the harm is, and how the operands were scaled."""
     if record["measure"] == "output":
-        text = "Harm is the output's change, as a share of each channel's deviation."
+        text = (
+            "Harm is the output's change over each channel's deviation; class scores count a third."
+        )
     else:
         direction = "higher" if record["higher_is_better"] else "lower"
         text = (
