@@ -136,6 +136,24 @@ def test_after_a_residual_the_block_packs_only_what_keeps_the_mask(coding, activ
         assert torch.equal(got.grads["residual"], got.exact["residual"])
 
 
+@pytest.mark.parametrize("layout", DENSE)
+@pytest.mark.parametrize("packed", [False, True])
+def test_backward_overwrites_no_output_that_is_needed_again(layout, packed):
+    x = layout(torch.randn(8, 6, 300)).requires_grad_()
+    norm, grad, opened = trimnorm.FilteredBatchNorm1d(6, activation="relu"), x.cos(), Block(8)
+    if packed:
+        opened.unpack = torch.clone
+    token = block.current.set(opened)
+    y = norm(x.sin(), residual=x)
+    block.current.reset(token)
+    want = y.detach().clone()
+    first, second = (torch.autograd.grad(y, x, grad, retain_graph=True)[0] for _ in range(2))
+    assert torch.equal(y, want)
+    assert torch.equal(first, second)
+    exact = torch.autograd.grad(norm(x.sin(), residual=x), x, grad)[0]
+    assert error(first, exact) < 0.01
+
+
 @pytest.mark.parametrize("floor", [0.0, 0.01])
 @pytest.mark.parametrize("wild", [1e3, -1e3, 1e7, -1e7])
 def test_wild_value_does_not_spoil_its_channel(coding, wild, floor):

@@ -253,7 +253,9 @@ class _Compressor:
         if not isinstance(need, Exact):
             if (previous := thread.current.last_packable()) is not None:
                 saved.previous = weakref.ref(previous)
-            thread.current.packable.append(weakref.ref(saved))
+            # A fused norm unpacks its own copy, so that a backward in parts can free the other.
+            if thread.call is not None or not tensor.is_contiguous():
+                thread.current.packable.append(weakref.ref(saved))
         return saved
 
     def unpack(self, packed: object) -> Tensor:

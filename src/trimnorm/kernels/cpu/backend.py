@@ -7,6 +7,7 @@ import torch
 from numba.core.registry import cpu_target
 from torch import Tensor
 
+from trimnorm._torch import count_holders
 from trimnorm.kernels import channels, contract, layout
 from trimnorm.kernels.autograd import Call
 from trimnorm.kernels.base import Stepwise
@@ -23,7 +24,7 @@ from trimnorm.kernels.contract import (
 from trimnorm.kernels.cpu import coding, stages
 from trimnorm.kernels.cpu.activations import CODES
 from trimnorm.kernels.cpu.compiling import STORED_AS
-from trimnorm.kernels.cpu.memory import HUGE_PAGES_FROM, add_one, advise_huge_pages, empty_like
+from trimnorm.kernels.cpu.memory import add_one, advise_huge_pages, empty_like
 from trimnorm.kernels.cpu.plan import Plan, plan_for
 from trimnorm.kernels.cpu.shortcut import Shortcut
 
@@ -136,7 +137,12 @@ class Numba(Stepwise):
 
     def backward(self, grad: Tensor, saved: Saved, settings: Settings) -> Gradients:
         x, weight, bias, extra, stats, codes = saved
-        out, g, wide = empty_like(x), None if extra is None else empty_like(x), _wide(x)
+        out, g, wide = empty_like(x), None, _wide(x)
+        if extra is not None:
+            # What `compress` has unpacked for this call alone may be overwritten. That spares a
+            # tensor where a ResNet's memory peaks.
+            is_spare = codes is not None and count_holders(extra.untyped_storage()) == 2
+            g = extra.detach() if is_spare else empty_like(x)
         grad_weight = None if weight is None else torch.empty_like(weight, dtype=wide)
         grad_bias = None if bias is None else torch.empty_like(bias, dtype=wide)
         tensors = Tensors(*saved[:5], out, grad_weight, grad_bias, g, grad)
@@ -154,7 +160,6 @@ class Numba(Stepwise):
         per_channel = weight, bias, *(running[:2] if running else ())
         if (
             residual is not None
-            or x.nbytes >= HUGE_PAGES_FROM
             or layout.dense(x) is not x
             or not all(each is not None and _fits(each, _wide(x)) for each in per_channel)
         ):

@@ -1,4 +1,4 @@
-"""A small layer's training call, with nothing left to decide.
+"""A layer's training call, with nothing left to decide.
 
 Python takes several times as long as a small layer's kernels. So this does what `autograd` and
 `backend` do, for one signature of the plainest kind, in a quarter of the calls.
@@ -14,7 +14,7 @@ from trimnorm._torch import has_storage
 from trimnorm.kernels import layout
 from trimnorm.kernels.autograd import Call, backward_of
 from trimnorm.kernels.contract import Inputs, Running, Saved
-from trimnorm.kernels.cpu.memory import add_one
+from trimnorm.kernels.cpu.memory import add_one, empty_like
 from trimnorm.kernels.cpu.plan import Plan
 
 _NO_RUNNING = None, None, 0.0, None
@@ -38,7 +38,7 @@ class _Normalise(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rest: tuple, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         shortcut, (mean, var, momentum, steps), tally = rest
-        y, stats = torch.empty_like(x), tally.new_empty(shortcut.stats_shape)
+        y, stats = empty_like(x), tally.new_empty(shortcut.stats_shape)
         tensors = x, weight, bias, None, stats, y, None, None, None, None, mean, var, tally
         shortcut.forward.launch((*tensors, None, None, None), momentum)
         if steps is not None:
@@ -60,7 +60,7 @@ class _Normalise(torch.autograd.Function):
             or ctx.addresses != (x.data_ptr(), weight.data_ptr(), bias.data_ptr())
         ):
             return None, *backward_of(shortcut.call, grad, Saved(x, weight, bias, None, stats))[:3]
-        found = torch.empty_like(x), torch.empty_like(weight), torch.empty_like(bias)
+        found = empty_like(x), torch.empty_like(weight), torch.empty_like(bias)
         tensors = x, weight, bias, None, stats, *found, None, grad, None, None, None
         shortcut.backward.launch((*tensors, None, None, None))
         return None, *found
