@@ -3,6 +3,7 @@ import io
 import itertools
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -17,6 +18,7 @@ from torch import nn
 import trimnorm
 from tests.study import own
 from tests.study.own import METRIC, PARTS, WORST
+from trimnorm.common.tables import styled
 from trimnorm.errors import UserError
 
 
@@ -196,7 +198,11 @@ def test_a_sweep_and_its_summary_print_in_any_encoding(study, encoding):
     study["arms"]["σ"] = {"norm": "none"}
     with redirect_stdout(io.TextIOWrapper(io.BytesIO(), encoding, write_through=True)) as stdout:
         print(trimnorm.sweep(study, device="cpu"))
-    assert stdout.buffer.getvalue().count(b"u03c3") >= 2
+        print(styled("−1.00"))
+    printed = stdout.buffer.getvalue()
+    assert set(re.findall(rb"\\u(\w{4})", printed)) <= {b"03c3", b"201c", b"201d"}
+    assert printed.count(b"u03c3") >= 2
+    assert printed.split()[-1] == b"-1.00"
 
 
 def test_a_dict_is_named_after_its_folder(study):

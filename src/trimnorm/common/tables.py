@@ -4,6 +4,7 @@
 """
 
 import io
+import sys
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -48,21 +49,25 @@ def printable(text: str, replacement: str = " ") -> str:
     return "".join(character if character.isprintable() else replacement for character in text)
 
 
-def encodable(text: str, encoding: str | None) -> str:
-    """Escape the characters that a stream's encoding lacks, as Python does on stderr."""
-    return text.encode(encoding or "utf-8", "backslashreplace").decode(encoding or "utf-8")
+def encodable(text: str) -> str:
+    """Escape what stdout's encoding lacks. A minus sign becomes "-", so that it stays one."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    if not encoding.lower().startswith("utf"):
+        text = text.translate(str.maketrans("−–─", "---"))
+    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def styled(text: str, classes: str = "") -> "Text":
     """Turn text into rich's, never read as markup, in the colours of these `Cell` styles."""
     from rich.text import Text
 
-    return Text(printable(text), " ".join(filter(None, map(_STYLES.get, classes.split()))))
+    style = " ".join(filter(None, map(_STYLES.get, classes.split())))
+    return Text(encodable(printable(text)), style)
 
 
 def print_line(console: "Console", text: str) -> None:
     """Print one line without wrapping it, so that a path in it can be copied."""
-    console.print(styled(encodable(text, console.encoding)), soft_wrap=True)
+    console.print(styled(text), soft_wrap=True)
 
 
 def print_table(table: Table, console: "Console") -> None:

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from os import PathLike
@@ -77,7 +76,7 @@ class Result(ABC, Generic[RecordT]):
         return path
 
     def __repr__(self) -> str:
-        return encodable(self._summary(), getattr(sys.stdout, "encoding", None))
+        return encodable(self._summary())
 
     def _repr_html_(self) -> str:
         return in_frame(self._page(), f"trimnorm {self.noun}")

@@ -127,8 +127,12 @@ def _lead(
     for record in stored.values():
         if record.status == "finished":
             check_judged(record, record.metrics)
-        if record.status in records.DONE:
-            _restore_history(folder, record)
+        last = record.history[-1] if record.history else {}
+        whole = (last.get("kind"), last.get("step")) == ("eval", record.steps)
+        if record.status in records.DONE and not whole:  # its checkpoint has the log too
+            with lock_folder(own_folder := folder / record.folder):
+                if checkpoint := load_checkpoint(own_folder):
+                    write_history(own_folder / records.METRICS_FILE, checkpoint["journal"]["lines"])
     to_run = [trial for name, trial in mine.items() if stored[name].status not in records.DONE]
     # Seed by seed, so that an unfinished study can compare its arms; earlier failures last.
     to_run.sort(key=lambda trial: (stored[trial.folder].status == "failed", trial.seed))
@@ -233,12 +237,3 @@ def _execute(
         forget_data()
         devices = local.worker_devices(options.device, options.workers)
         local.run(folder, trials, devices=devices, threads=threads)
-
-
-def _restore_history(folder: Path, record: TrialRecord) -> None:
-    """Write a done trial's log again from its checkpoint, if the log lacks its last line."""
-    last = record.history[-1] if record.history else {}
-    if (last.get("kind"), last.get("step")) != ("eval", record.steps):
-        with lock_folder(own_folder := folder / record.folder):
-            if checkpoint := load_checkpoint(own_folder):
-                write_history(own_folder / records.METRICS_FILE, checkpoint["journal"]["lines"])

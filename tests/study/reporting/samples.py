@@ -6,9 +6,16 @@ import random
 import zlib
 from dataclasses import replace
 
+from pydantic import TypeAdapter
+
 from trimnorm.datasets import DataConfig
 from trimnorm.study.reporting.results import Summary
 from trimnorm.study.store.records import StudyRecord, Trial, TrialRecord
+
+
+def planned_part(stored):
+    keys = {"swept", *Trial.__annotations__} & stored.keys()
+    return TypeAdapter(Trial).validate_python({key: stored[key] for key in keys})
 
 
 def trial(arm, seed, top1=80.0, *, varied=None, condition=None, status="finished", **changes):
@@ -48,7 +55,7 @@ def trial(arm, seed, top1=80.0, *, varied=None, condition=None, status="finished
         "history": history,
     }
     record |= changes
-    planned = vars(Trial.from_json(record))
+    planned = vars(planned_part(record))
     del record["swept"]
     return TrialRecord(**record | planned)
 
@@ -100,7 +107,7 @@ def save(summary, folder):
             (path / "trial.json").write_text(json.dumps({"format_version": 1, **record.to_json()}))
             lines = (f"{json.dumps(line)}\n" for line in record.history)
             (path / "metrics.jsonl").write_text("".join(lines))
-    plan = [Trial.from_json(record.to_json()).to_json() for record in study["trials"]]
+    plan = [planned_part(record.to_json()).to_json() for record in study["trials"]]
     folder.mkdir(exist_ok=True)
     (folder / "study.json").write_text(json.dumps(study | {"format_version": 1, "trials": plan}))
     return folder

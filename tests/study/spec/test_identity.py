@@ -3,6 +3,7 @@ import shutil
 from dataclasses import replace
 
 import pytest
+from pydantic import TypeAdapter
 
 from tests.study.studies import plan, sweep, trials
 from trimnorm.datasets.loading import EMBEDDED_FOLDER
@@ -76,7 +77,7 @@ def test_a_study_keeps_the_defaults_that_it_began_with(tmp_path, monkeypatch):
 
 def test_a_trial_reads_back_as_it_was_stored(tmp_path):
     (trial,) = trials(tmp_path, "arms.control.lr=[0.1]")
-    assert Trial.from_json(json.loads(json.dumps(trial.to_json()))) == trial
+    assert TypeAdapter(Trial).validate_json(json.dumps(trial.to_json())) == trial
 
 
 def test_moved_data_keeps_the_trial(tmp_path):

@@ -56,11 +56,6 @@ class Trial:
         tables = {name: vars(table) for name, table in vars(self.config).items()}
         return stored | {"swept": self.varied, "config": tables}
 
-    @staticmethod
-    def from_json(stored: Json) -> "Trial":
-        """Return the trial that `to_json` gave, or the planned part of such a record."""
-        return _TRIAL.validate_python({k: v for k, v in stored.items() if k not in _OUTCOME})
-
 
 @dataclass(frozen=True)
 class TrialRecord(Trial):
@@ -109,8 +104,7 @@ class _StudyJson:
     judge_by: str | None = None
 
 
-_TRIAL, _RECORD, _STUDY = TypeAdapter(Trial), TypeAdapter(TrialRecord), TypeAdapter(_StudyJson)
-_OUTCOME = {key.name for key in fields(TrialRecord)} - {key.name for key in fields(Trial)}
+_RECORD, _STUDY = TypeAdapter(TrialRecord), TypeAdapter(_StudyJson)
 
 
 def load_study(folder: Path) -> StudyRecord:

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from trimnorm.study.schema import Json
-from trimnorm.study.store.history import NOT_METRICS
 from trimnorm.surgery import status
 
 GUARD_COUNTS = ("samples", "flagged", "too_large", "not_finite")
@@ -70,11 +69,6 @@ class Journal:
         tables = {"filtered": filtered, "guarded": self.guarded, "step_guard": steps}
         self.dropped, self.guarded, self.step_guard = {}, {}, step_guard
         return {name: table for name, table in tables.items() if table}
-
-    def final_metrics(self) -> Json:
-        """Return the metrics of the last evaluation."""
-        last = next((line for line in reversed(self.lines) if line["kind"] == "eval"), {})
-        return {key: value for key, value in last.items() if key not in NOT_METRICS}
 
 
 def take_mean(losses: list[float]) -> float:

@@ -68,17 +68,13 @@ class Loop:
                     self._log("diagnostics", diagnose(trainer, batch, journal.step))
                 try:
                     # The first step that finds the optimizer's state in place is a typical one.
-                    if journal.peak_memory is None and journal.step >= min(
-                        1, trainer.total_steps - 1
-                    ):
+                    if journal.peak_memory is None and (journal.step or trainer.total_steps == 1):
                         loss, journal.peak_memory = trainer.measure_step(batch, journal.step)
                     else:
                         loss = trainer.take_step(batch, journal.step)
                 except DivergenceError:  # the step guard has given up
-                    journal.diverged, loss = (
-                        True,
-                        torch.tensor(math.nan, device=self.replica.device),
-                    )
+                    journal.diverged = True
+                    loss = torch.tensor(math.nan, device=self.replica.device)
                 self._unread_losses.append(loss)
                 journal.step += 1
 

@@ -14,6 +14,7 @@ from trimnorm.datasets.workers import workers_kept
 from trimnorm.errors import UserError
 from trimnorm.study.store.checkpoint import weights_sha256
 from trimnorm.study.store.folder import lock_folder
+from trimnorm.study.store.history import NOT_METRICS
 from trimnorm.study.store.records import (
     DONE,
     TRACEBACK_FILE,
@@ -86,11 +87,12 @@ def train(folder: Path, record: TrialRecord, replica: Replica, threads: int | No
         journal = loop.journal
         update(steps=journal.step, total_steps=trainer.total_steps)
         loop.run()
+    last = next((line for line in reversed(journal.lines) if line["kind"] == "eval"), {})
     update(
         status="diverged" if journal.diverged else "finished",
         backend=journal.backend,
         weights_sha256=weights_sha256(trainer.model),
-        metrics=journal.final_metrics(),
+        metrics={key: value for key, value in last.items() if key not in NOT_METRICS},
         steps=journal.step,
         seconds=round(journal.seconds, 3),
         peak_memory=journal.peak_memory,
