@@ -7,6 +7,7 @@ import inspect
 import logging
 import marshal
 import os
+import re
 import sys
 import time
 from collections import Counter
@@ -17,6 +18,7 @@ from functools import cached_property
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any
 
 from trimnorm.common.user_code import file_of, find_module, is_installed
 from trimnorm.errors import UserError
@@ -30,6 +32,7 @@ _DYNAMIC_IMPORTS = {
     "run_path",
     "exec",
 }
+_MANGLED = re.compile(r"__\w*(?<!__)")  # a class stores such a method under another name
 _PLAIN = str, bool, int, float, tuple, list, dict
 _NOT_CONSTANT = ast.Call, ast.Lambda, ast.comprehension, ast.NamedExpr, ast.Set
 # When this program began, near enough: torch and IPython import logging before any user's module.
@@ -207,8 +210,10 @@ def overridden_names(file: UserFile) -> dict[str, object]:
             if isinstance(part, ast.Name) and writes[part.id] > 1:
                 return
         with suppress(Exception):  # it may name what is no longer there
-            value = repr(eval(compile(ast.Expression(written), "", "eval"), vars(module)))
-            if value not in (repr(loaded), "[]", "{}"):  # other code fills an empty one
+            code = compile(ast.Expression(written), "", "eval")
+            # Twice, since a new object's repr may hold its address. An empty one is filled later.
+            value, again = map(repr, [eval(code, vars(module)) for _ in range(2)])
+            if value == again and value not in (repr(loaded), "[]", "{}"):
                 overridden[label] = loaded
 
     scopes = [("", file.tree.body, dict(vars(module)))]
@@ -222,23 +227,21 @@ def overridden_names(file: UserFile) -> dict[str, object]:
                         compare(prefix + name, scope.get(name), value)
                 case ast.ClassDef(name) if isinstance(scope.get(name), type) and not writes[name]:
                     scopes.append((f"{prefix}{name}.", node.body, dict(vars(scope[name]))))
-                case ast.FunctionDef(name, args) if name[:2] != "__" or name[-2:] == "__":
-                    found = inspect.unwrap(getattr(scope.get(name), "fget", scope.get(name)))
+                case ast.FunctionDef(name, args, _, decorators) if not _MANGLED.fullmatch(name):
+                    stored: Any = scope.get(name)
+                    found = inspect.unwrap(getattr(stored, "fget", stored))
+                    first_line = decorators[0].lineno if decorators else node.lineno
                     if getattr(found, "__code__", None) not in compiled:
-                        # A decorator or a base class may have put another module's object there.
-                        ours = getattr(found, "__globals__", {}).get("__name__")
-                        if ours in (module.__name__, "__main__") or (
-                            not (writes[name] or node.decorator_list)
-                            and not (prefix and name in scope)
-                        ):
+                        # A decorator or a base class may have put a library's object there.
+                        may_be_wrapped = decorators or writes[name] or (prefix and name in scope)
+                        home = getattr(found, "__globals__", {}).get("__name__")
+                        if home in (module.__name__, "__main__") or not may_be_wrapped:
                             overridden[prefix + name] = found
-                    elif found.__code__.co_firstlineno == [*node.decorator_list, node][0].lineno:
-                        given = [
-                            *(found.__defaults__ or ()),
-                            *(found.__kwdefaults__ or {}).values(),
-                        ]
+                    elif found.__code__.co_firstlineno == first_line:
+                        by_name = found.__kwdefaults__ or {}
+                        loaded = *(found.__defaults__ or ()), *by_name.values()
                         defaults = filter(None, args.defaults + args.kw_defaults)
-                        for index, pair in enumerate(zip(given, defaults, strict=False)):
+                        for index, pair in enumerate(zip(loaded, defaults, strict=False)):
                             compare(f"{prefix}{name}({index})", *pair)
     return overridden
 

@@ -131,6 +131,8 @@ SIZES = {"hidden": 8}
 FILLED = {"a": 1}
 FILLED["root"] = ROOT
 COUNT = 0
+ROWS = torch.utils.data.TensorDataset(torch.ones(1))
+BOTH = ROWS + ROWS
 
 class Level(enum.IntEnum):
     LOW = 1
