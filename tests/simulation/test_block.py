@@ -2,8 +2,6 @@
 
 import copy
 import pickle
-import subprocess
-import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -210,13 +208,7 @@ def test_a_model_that_is_offloaded_to_disk_is_rounded_alike(tmp_path, like):
     assert results[0] == results[1]
 
 
-@pytest.mark.slow
 def test_a_model_that_is_first_compiled_in_the_block_is_rounded():
-    program = """
-import torch, trimnorm
-model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU(), torch.nn.Linear(8, 4))
-x = torch.randn(32, 8)
-with trimnorm.simulate(model, [x], "int4", "int4"):
-    assert torch.equal(model(x), torch.compile(model, backend="eager")(x))
-"""
-    subprocess.run([sys.executable, "-c", program], check=True)
+    model, x = brittle(), torch.randn(32, 8)
+    with simulate(model, [x], "int4", "int4"):
+        assert torch.equal(model(x), torch.compile(model, backend="eager")(x))

@@ -52,9 +52,11 @@ def method(record: Record) -> str:
             f"{record['wide_score']:.4g}; {direction} scores count as better."
         )
     if record["block_size"]:
-        text += f" Blocks of {record['block_size']} share a scale."
+        text = f"Blocks of {record['block_size']} share a scale. {text}"
+    elif record["scale"]:
+        text = f'Scales: "{record["scale"]}". {text}'
     elif not record["like"]:
-        text += f' Scales: "{record["scale"]}".' if record["scale"] else " Nothing is scaled."
+        text = f"Nothing is scaled. {text}"
     if any(layer["group"] > 1 for layer in record["layers"]):
         text += " A ~ marks an equal share of the harm of several layers, rounded together."
     return text
