@@ -19,7 +19,7 @@ from trimnorm.common.jit import inlined
 from trimnorm.kernels.cpu import coding, simd, threads
 from trimnorm.kernels.cpu.coding import LANES
 from trimnorm.kernels.cpu.compiling import STORED_AS, c_function
-from trimnorm.kernels.cpu.simd import Vector, larger
+from trimnorm.kernels.cpu.simd import Values, Vector, larger
 from trimnorm.kernels.cpu.worker import Program
 from trimnorm.kernels.packing import vectors
 from trimnorm.kernels.packing.grid import BLOCK, SLACK, SMALLEST_STEP
@@ -101,7 +101,14 @@ def _share(tasks: int, thread: int, threads: int) -> range:
 
 
 @inlined
-def _load_finite(values: int, index: int, count: int) -> Vector:
+def _matrix_job(address: int, like: np.number) -> tuple[Values, int, Values, int, int]:
+    """Return the values, the codes' address, the ranges, and the numbers of rows and columns."""
+    job = simd.pointer(_I64, vectors.as_integer(address))
+    return simd.pointer(like, job[0]), job[1], simd.pointer(_F32, job[2]), job[3], job[4]
+
+
+@inlined
+def _load_finite(values: Values, index: int, count: int) -> Vector:
     """NaN stands for an inf too, and fills the lanes past `count`."""
     x = simd.load(values, index, count, _splat(math.nan))
     return simd.multiply_add(x, _splat(0.0), x)
@@ -136,9 +143,7 @@ def _pack_along_rows(like: np.number, bits: int) -> Kernel:
     """A thread owns whole blocks, and reads each a second time from the L1 cache."""
 
     def kernel(address: int, phase: int, thread: int, threads: int) -> None:
-        job = simd.pointer(_I64, vectors.as_integer(address))
-        values, codes, ranges = simd.pointer(like, job[0]), job[1], simd.pointer(_F32, job[2])
-        rows, width = job[3], job[4]
+        values, codes, ranges, rows, width = _matrix_job(address, like)
         per_row, row_bytes = (width + BLOCK - 1) // BLOCK, (width * bits + 7) >> 3
         for block in _share(rows * per_row, thread, threads):
             row, start = block // per_row, block % per_row * BLOCK
@@ -160,9 +165,7 @@ def _pack_along_rows(like: np.number, bits: int) -> Kernel:
 
 def _unpack_along_rows(like: np.number, bits: int) -> Kernel:
     def kernel(address: int, phase: int, thread: int, threads: int) -> None:
-        job = simd.pointer(_I64, vectors.as_integer(address))
-        values, codes, ranges = simd.pointer(like, job[0]), job[1], simd.pointer(_F32, job[2])
-        rows, width = job[3], job[4]
+        values, codes, ranges, rows, width = _matrix_job(address, like)
         per_row, row_bytes = (width + BLOCK - 1) // BLOCK, (width * bits + 7) >> 3
         for block in _share(rows * per_row, thread, threads):
             row, start = block // per_row, block % per_row * BLOCK
@@ -181,9 +184,7 @@ def _pack_down_columns(like: np.number, bits: int) -> Kernel:
     """A thread owns tiles of BLOCK rows, and reads each a second time from the L2 cache."""
 
     def kernel(address: int, phase: int, thread: int, threads: int) -> None:
-        job = simd.pointer(_I64, vectors.as_integer(address))
-        values, codes, ranges = simd.pointer(like, job[0]), job[1], simd.pointer(_F32, job[2])
-        rows, width = job[3], job[4]
+        values, codes, ranges, rows, width = _matrix_job(address, like)
         bands, strips = (rows + BLOCK - 1) // BLOCK, (width + _STRIP - 1) // _STRIP
         row_bytes = (width * bits + 7) >> 3
         for tile in _share(bands * strips, thread, threads):
@@ -219,9 +220,7 @@ def _pack_down_columns(like: np.number, bits: int) -> Kernel:
 
 def _unpack_down_columns(like: np.number, bits: int) -> Kernel:
     def kernel(address: int, phase: int, thread: int, threads: int) -> None:
-        job = simd.pointer(_I64, vectors.as_integer(address))
-        values, codes, ranges = simd.pointer(like, job[0]), job[1], simd.pointer(_F32, job[2])
-        rows, width = job[3], job[4]
+        values, codes, ranges, rows, width = _matrix_job(address, like)
         bands, row_bytes = (rows + BLOCK - 1) // BLOCK, (width * bits + 7) >> 3
         for run in _share((rows + _RUN - 1) // _RUN, thread, threads):
             band = run * _RUN // BLOCK
