@@ -197,6 +197,14 @@ def test_the_summary_names_no_scale_where_none_is_used():
         lambda sound, frail: (sound, frail.argmax(-1)),
         lambda sound, frail: {"logits": frail / 1000, "other": sound},
         lambda sound, frail: 300 + frail,
+        lambda sound, frail: 1e-25 * frail,
+        lambda sound, frail: {"logits": frail.masked_fill(sound[..., :4] > 0.5, -1e9)},
+        lambda sound, frail: frail - 1e4 * (sound[..., :4] > 0),
+        lambda sound, frail: torch.cat([sound, 100 * frail - 2e4], -1),
+        lambda sound, frail: {"logits": torch.cat([640 * sound[..., :4], frail.sigmoid()], -1)},
+        lambda sound, frail: (sound, torch.distributions.Normal(frail, 1.0)),
+        lambda sound, frail: (sound, frail.numpy()),
+        lambda sound, frail: frail > frail.quantile(0.97),
     ],
 )
 def test_a_ruined_part_of_the_output_is_found(join):

@@ -1,4 +1,5 @@
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -98,6 +99,7 @@ def test_sixteen_bits_keep_their_outputs_exactly(dtype):
     [
         lambda self, x: self.fc(y := self.norm(x)) + y,
         lambda self, x: (self.fc(y := self.norm(x)), y),
+        lambda self, x: (self.fc(y := self.norm(x)), SimpleNamespace(features=y)),
         lambda self, x: self.fc(F.gelu(self.norm(x))),
         lambda self, x: self.fc((y := self.norm(x)) * y),
         lambda self, x: self.fc(self.norm(x)) + self.fc(x),

@@ -5,18 +5,20 @@ output's change is the 4-norm mean of its channels', so that a few ruined ones s
 model's is that of its worst output.
 """
 
+import dataclasses
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from trimnorm.common import hooks
-from trimnorm.common.batches import Forward, call_model, map_tensors, named_tensors
+from trimnorm.common.batches import Forward, call_model, map_tensors
 from trimnorm.errors import UserError
 
 FEW_BATCHES = 4  # on which outputs are compared
@@ -24,6 +26,7 @@ _MOST_VALUES, _FEWEST_ROWS = 2**20, 128  # kept of each output of a batch
 # Class scores bear more change than a regression does: docs/evidence/narrow-formats.md.
 _CLASS_SCORE_WEIGHT = 1 / 3
 _FEW_CLASSES, _MANY_CLASSES = 5, 100
+_MASKED_BELOW = -5e3  # models mask scores with −1e4, −1e9 or the least float
 
 
 class _View(NamedTuple):
@@ -65,12 +68,12 @@ class OutputChange:
         for batch in self.batches:
             # A copy, since a model may overwrite its input.
             outputs = model_outputs(model, map_tensors(Tensor.clone, batch), self.forward)
-            for path, output in named_tensors(outputs[-1]):
+            for path, output in outputs[-1].items():
                 output = torch.view_as_real(output) if output.is_complex() else output
                 shapes.append((path, output.shape))
                 for view in self._views(path, output):
                     parts[view].append(_rows(output, view))
-        found = {view: torch.cat(rows) for view, rows in parts.items()}
+        found = {view: _comparable(torch.cat(rows), view) for view, rows in parts.items()}
 
         if self.shapes is None:
             self.shapes = shapes
@@ -87,11 +90,13 @@ class OutputChange:
             )
         worst = 0.0
         for view, (reference, variances) in self.references.items():
-            if not reference.is_floating_point():  # classes, say: the share of them that changed
-                change = (found[view] != reference).float().mean()
+            if not reference.is_floating_point():
+                # Classes, say. The commonest, such as a background, must not hide the others' ruin.
+                others = len(reference) - reference.unique(return_counts=True)[1].max()
+                change = (found[view] != reference).sum() / others.clamp(min(len(reference), 10))
             else:
                 usable = reference.isfinite()  # a mask may leave −inf
-                errors = (found[view] - reference).where(usable, 0).square().sum(0).double()
+                errors = (found[view] - reference).where(usable, 0).double().square().sum(0)
                 change = (errors / usable.sum(0).clamp(min=1) / variances).square().mean() ** 0.25
             worst = max(worst, view.weight * change.nan_to_num(math.inf, math.inf).item())
         return worst
@@ -105,11 +110,15 @@ class OutputChange:
         # An output that a layer made has that layer's channels, however it was permuted since.
         dims = [dim for dim in sizes if (sizes[dim], output.numel()) in self.output_sizes]
         if path.endswith("logits"):
+            # Logits that are pieced together may hold boxes, which would rule each row's mean.
+            centrings = [True] if dims else [True, False]
             latest = self.output_sizes[-1][0] if self.output_sizes else None
             dims = dims or [dim for dim in sizes if sizes[dim] == latest]
             dims = dims or [output.dim() - 1 if output.dim() < 4 else 1]
             if views := [
-                _View(path, d, sizes[d], True, _CLASS_SCORE_WEIGHT) for d in dims if sizes[d] > 1
+                _View(path, dim, sizes[dim], centred, _CLASS_SCORE_WEIGHT)
+                for dim, centred in itertools.product(dims, centrings)
+                if sizes[dim] > 1
             ]:
                 return views
         if not dims:  # it is pieced together, as boxes and scores are, along any dimension
@@ -124,14 +133,41 @@ class OutputChange:
         return views
 
 
-def model_outputs(model: nn.Module, batch: object, forward: Forward | None) -> list[object]:
-    """Run a batch. Return the output of each call of the model, and last any of `forward`."""
+def model_outputs(
+    model: nn.Module, batch: object, forward: Forward | None
+) -> list[dict[str, Tensor]]:
+    """Run a batch. Return the tensors of each call of the model, and last any of `forward`."""
     outputs: list[object] = []
     with ExitStack() as stack:
         if forward is not None:
             hooks.after(stack, model, lambda _, output: outputs.append(output))
         returned = call_model(model, batch, forward)
-    return outputs if returned is None and outputs else [*outputs, returned]
+    if returned is not None or not outputs:
+        outputs.append(returned)
+    return [dict(_arrays_in(output, "", ())) for output in outputs]
+
+
+def _arrays_in(value: object, path: str, parents: tuple[int, ...]) -> Iterator[tuple[str, Tensor]]:
+    """Yield each tensor or NumPy array in containers and in objects, such as a distribution.
+
+    A cache, such as a language model's keys and values, is no result, and is left out.
+    """
+    parts: Iterable[tuple[object, object]] = ()
+    if isinstance(value, Tensor):
+        yield path, value
+    elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        yield path, torch.from_numpy(value.copy())
+    elif isinstance(value, Mapping):
+        parts = value.items()
+    elif isinstance(value, tuple | list):
+        parts = enumerate(value)
+    elif dataclasses.is_dataclass(value):
+        parts = [(each.name, getattr(value, each.name, None)) for each in dataclasses.fields(value)]
+    elif not callable(value) and not type(value).__name__.endswith("Cache"):
+        parts = getattr(value, "__dict__", {}).items()
+    for key, part in parts:
+        if id(part) not in parents:
+            yield from _arrays_in(part, f"{path}.{key}", (*parents, id(value)))
 
 
 def keep_first(batches: Iterable[object], kept: list[object]) -> Iterator[object]:
@@ -153,9 +189,17 @@ def _rows(output: Tensor, view: _View) -> Tensor:
         chosen = torch.arange(0, count, step, device=output.device)
         moved = moved[torch.unravel_index(chosen, moved.shape[:-1])]
     is_narrow = output.is_floating_point() and output.itemsize < 4
-    rows = moved.reshape(-1, view.channels).to(
+    return moved.reshape(-1, view.channels).to(
         "cpu", torch.float32 if is_narrow else None, copy=True
     )
+
+
+def _comparable(rows: Tensor, view: _View) -> Tensor:
+    """Turn a mask's values into −inf, so that they set no scale, and centre the rows if asked."""
+    if rows.is_floating_point() and (masked := rows < _MASKED_BELOW).any():
+        apart = rows[masked].max() < -10 * rows.where(~masked, 0).nan_to_num(0, 0, 0).abs().max()
+        # A channel that is far below throughout may be a regression's, and has a scale of its own.
+        rows.masked_fill_(masked & apart & (view.centred | ~masked.all(0)), -math.inf)
     if view.centred:
         rows -= rows.where(rows.isfinite(), math.nan).nanmean(1, keepdim=True).nan_to_num()
     return rows

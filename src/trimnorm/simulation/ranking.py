@@ -67,7 +67,8 @@ def sensitivity(
     Without `score`, the harm is the change in the worst of the model's outputs on the first four
     batches. Each channel's change is taken over its own deviation, and the channels that change
     most weigh most. Class scores count a third: those are `logits`, or the 100 or more outputs of
-    a last layer. Of integers, the share that changed counts.
+    a last layer. Of integers, the number that changed is taken over the number that are not
+    the commonest. Masked scores, such as −1e9, are left out.
 
     Args:
         model: The model. It is left as it was.
