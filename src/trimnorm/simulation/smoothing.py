@@ -36,7 +36,8 @@ def smooth(
 
     The pairs are found by running the model. A channel that anything else reads, such as a residual
     sum or an output, is left alone, and a change is kept only if the outputs on the first four
-    batches stay as they were. Hidden states between a pair do change.
+    batches stay as they were. Hidden states between a pair do change, and so does the effect of
+    code that reads them only in training, such as added noise.
 
     The model remains an ordinary one, with the same keys. A Hugging Face head that is tied to the
     embedding gets a weight of its own, and `config.tie_word_embeddings` becomes False.
