@@ -213,7 +213,8 @@ def test_report_gives_the_bytes_that_autograd_holds_and_the_largest_exact_tensor
     assert " ".join(lines[3].split()) == "6 (8, 8, 16, 16) 65.5 kB saved by softmax"
 
 
-def test_parts_called_one_by_one_are_one_pass():
+def test_parts_called_one_by_one_are_one_pass(monkeypatch):
+    monkeypatch.setattr("trimnorm.compression.convolution._BYTES_PER_THREAD", 1)
     model, x = small_cnn(), images()
     whole = step(model, x, 8).saved
     with trimnorm.compress(model) as saved:

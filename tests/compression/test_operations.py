@@ -36,8 +36,6 @@ CODED = {
     "silu": nn.SiLU(inplace=True),
     "mish": nn.Mish(),
     "elu": nn.ELU(inplace=True),
-    "celu": nn.CELU(),
-    "softplus": nn.Softplus(),
     "prelu": nn.PReLU(),
     "glu": nn.GLU(1),
     "hardswish": nn.Hardswish(inplace=True),
@@ -68,6 +66,7 @@ EXACT = {
     "div": lambda x: 1 / x,
     "softmax": nn.Softmax(1),
     "sigmoid": nn.Sigmoid(),
+    "softplus": nn.Softplus(beta=100),
     "mul": lambda x: x * (x + 1),
     "scaled_dot_product_attention": lambda x: F.scaled_dot_product_attention(x, x, x),
     "float64": lambda x: F.gelu(x.double()),
@@ -177,6 +176,38 @@ def test_small_tokens_keep_their_precision_in_a_layer_norm():
     sizes = torch.logspace(-2, 2, 100).view(100, 1)
     model = Around(nn.LayerNorm(64), nn.Linear(64, 64, bias=False))
     assert 0 < compared(model, torch.randn(4, 100, 64) * sizes)[0] < 0.02
+
+
+def test_small_tokens_keep_their_precision_if_a_linear_layer_saves_them_first():
+    linear, norm = nn.Linear(64, 64), nn.LayerNorm(64)
+    model = Around(lambda x: linear(x) + norm(x), nn.Linear(64, 64, bias=False))
+    x = torch.randn(400, 64) * torch.logspace(-3, 0, 400).view(400, 1)
+    found = []
+    for bits in 0, 8:
+        step(model, x.requires_grad_(), bits)
+        found.append(x.grad)
+        x.grad = None
+    assert 0 < error(found[1], found[0]) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("side", "layout"), [(4, torch.contiguous_format), (17, torch.channels_last)]
+)
+def test_small_samples_keep_their_precision_in_a_group_norm(side, layout):
+    model = Around(nn.GroupNorm(2, 32), nn.Conv2d(3, 32, 1, bias=False))
+    x = torch.randn(8, 3, side, side) * torch.tensor([100, 0.1]).repeat(4).view(8, 1, 1, 1)
+    assert 0 < compared(model, x.contiguous(memory_format=layout))[0] < 0.02
+
+
+@pytest.mark.parametrize("activation", [F.gelu, F.silu, F.mish, F.elu, F.selu, F.hardswish])
+def test_masked_values_leave_an_activations_slope_at_their_neighbours(activation):
+    found, kept = compared(*wide(lambda x: activation(x.masked_fill(x > 5, -1e4))))
+    assert 0 < found < 0.02
+    assert kept < 0.4
+
+
+def test_convolution_with_a_part_of_its_own_input_stays_exact():
+    assert compared(*wide(lambda x: F.conv2d(x, x.detach()[:2, :, :3, :3]))) == (0, 1)
 
 
 def test_multi_head_attention_packs_the_inputs_of_its_linear_layers():

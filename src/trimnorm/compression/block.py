@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from trimnorm._torch import (
     can_set_saved_tensor_hooks,
     count_graph_breaks,
+    in_backward,
     is_compiled,
     under_fake_or_proxy_mode,
     without_function_modes,
@@ -260,7 +261,7 @@ class _Compressor:
 
     def unpack(self, packed: object) -> Tensor:
         assert isinstance(packed, SavedTensor)
-        self.has_unpacked = True
+        self.has_unpacked |= in_backward()  # `convolve` also reads saved tensors
         return packed.unpack()
 
     def accepts(self, x: Tensor) -> bool:

@@ -41,28 +41,44 @@ class Values:
     channel_dim: int
 
     def pack(self, x: Tensor, bits: int) -> Packed:
-        if x.numel() < SMALLEST:  # a part of a large tensor, such as its first token
-            return Exact("small").pack(x, bits)
         codes = Codes(x, bits, self.channel_dim)
         return Packed(codes.unpack, codes.nbytes)
 
 
 @dataclass(frozen=True)
-class Tokens(Values):
-    """The values, each token's to within a share of its own size.
+class Normalised(Values):
+    """The values, each token's or sample's to within a share of its own size over `dims`.
 
-    A layer norm divides a token by its size. That would amplify the error of a small token whose
+    A layer or group norm divides it by its size. That would amplify the error of a small one whose
     codes shared their range with large ones.
     """
 
+    dims: tuple[int, ...]
+
     def pack(self, x: Tensor, bits: int) -> Packed:
-        sizes = x.abs().mean(-1, keepdim=True)
+        sizes = x.abs().mean(self.dims, keepdim=True)
         sizes = sizes.where(sizes > 0, 1)
         shape, strides = x.shape, x.stride()
         unpack, nbytes = super().pack(torch.div(x, sizes, out=torch.empty_like(x)), bits)
         return Packed(
             lambda: unpack().as_strided(shape, strides).mul_(sizes), nbytes + sizes.nbytes
         )
+
+
+@dataclass(frozen=True)
+class Clamped:
+    """The values between two bounds, beyond which an activation's slope is constant.
+
+    A wild value would otherwise widen its neighbours' steps past the bend of the curve.
+    """
+
+    channel_dim: int
+    low: float
+    high: float
+
+    def pack(self, x: Tensor, bits: int) -> Packed:
+        clamped = torch.clamp(x, self.low, self.high, out=torch.empty_like(x))
+        return Values(self.channel_dim).pack(clamped, bits)
 
 
 @dataclass(frozen=True)

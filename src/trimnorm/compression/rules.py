@@ -2,7 +2,7 @@
 
 An operation is listed only if a small error in a saved value makes a small error in the gradient.
 All others keep their tensors exact: an exponential, a quotient or a softmax would amplify the
-error, and so would a sigmoid or a tanh near saturation.
+error, and so would a softplus, a sigmoid or a tanh near saturation.
 """
 
 import math
@@ -17,16 +17,18 @@ from torch.autograd.graph import Node
 from trimnorm._torch import base_of_view
 from trimnorm.compression.needs import (
     SIGNS,
+    Clamped,
     Exact,
     Indices,
     Interval,
     Kinked,
     Need,
+    Normalised,
     Shape,
-    Tokens,
     Values,
 )
 from trimnorm.kernels.packing import Window
+from trimnorm.kernels.packing.grid import BLOCK
 
 PACKED_TYPES = torch.float32, torch.float16, torch.bfloat16
 
@@ -51,7 +53,7 @@ def need_of(saved: Tensor, call: Call) -> Need:
     need = rule(saved, call) if rule else None
     if need is None:
         return Exact(f"saved by {getattr(call.function, '__name__', call.function)}")
-    if isinstance(need, Values | Kinked | Interval) and saved.dtype not in PACKED_TYPES:
+    if isinstance(need, Values | Clamped | Kinked | Interval) and saved.dtype not in PACKED_TYPES:
         return Exact(str(saved.dtype).removeprefix("torch."))
     return need
 
@@ -65,7 +67,7 @@ def is_parameter(x: object) -> bool:
 
 def _convolution(saved: Tensor, call: Call) -> Need:
     x, weight = call.argument(0, "input"), call.argument(1, "weight")
-    if not _is_copy_of(saved, x):
+    if not _is_copy_of(saved, x) or _is_copy_of(weight, x):
         return _WEIGHTS_OR_INPUT
     # Only the weight's gradient reads the input.
     return Values(saved.dim() - 1 - (weight.dim() - 2)) if weight.requires_grad else Shape()
@@ -95,11 +97,17 @@ def _norm(saved: Tensor, call: Call) -> Need | None:
     """The input, but not the statistics."""
     if saved.numel() != call.argument(0, "input").numel():
         return None
-    return Tokens(-1) if call.function in _TOKEN_NORMS else Values(1)
+    if call.function in _TOKEN_NORMS:
+        return Normalised(-1, (-1,))
+    if call.function is F.group_norm and saved.stride(1) < BLOCK:  # a block may span samples
+        return Normalised(1, tuple(range(1, saved.dim())))
+    return Values(1)
 
 
 def _activation(saved: Tensor, call: Call) -> Need:
     channel_dim = call.channel_dim if saved.dim() > 1 else 0
+    if call.function in _BENDS:
+        return Clamped(channel_dim, *_BENDS[call.function])
     return Kinked(channel_dim, 3.0) if call.function is F.hardswish else Values(channel_dim)
 
 
@@ -189,7 +197,11 @@ _MAX_POOLS = {  # to the number of pooled dimensions
 }
 _ADAPTIVE_MAX_POOLS = _named(*(f"adaptive_max_pool{n}d" for n in (1, 2, 3)))
 _AVERAGE_POOLS = _named(*(f"{kind}avg_pool{n}d" for kind in ("", "adaptive_") for n in (1, 2, 3)))
-_SMOOTH = _named("gelu", "silu", "mish", "hardswish", "elu", "selu", "celu", "softplus", "prelu")
+_BENDS = {  # beyond these bounds, the slope is within 0.0001 of its limit
+    **dict.fromkeys(_named("gelu"), (-5.0, 5.0)),
+    **dict.fromkeys(_named("silu", "mish"), (-12.0, 12.0)),
+    **dict.fromkeys(_named("elu", "selu"), (-17.0, 1.0)),  # elu + 1 may be divided by
+}
 
 # An activation has no channel dimension of its own, so it takes that of the last of these.
 CHANNEL_DIMS = {
@@ -204,7 +216,7 @@ _RULES: dict[Callable, Callable[[Tensor, Call], Need | None]] = {
     **dict.fromkeys([*_CHANNEL_NORMS, *_TOKEN_NORMS], _norm),
     **dict.fromkeys(_named("relu", "leaky_relu"), lambda saved, call: SIGNS),
     **dict.fromkeys(_named("relu6", "hardtanh", "hardsigmoid"), _clamping),
-    **dict.fromkeys([*_SMOOTH, F.glu], _activation),
+    **dict.fromkeys([*_BENDS, *_named("hardswish", "prelu"), F.glu], _activation),
     **dict.fromkeys(_named("mul"), _gate),
     **dict.fromkeys(_named("dropout"), _dropout),
     **dict.fromkeys([*_MAX_POOLS, *_ADAPTIVE_MAX_POOLS], _max_pool),

@@ -13,7 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from trimnorm._torch import count_holders, version_of
-from trimnorm.compression.needs import SIGNS, Exact, Need, Packed, Values
+from trimnorm.compression.needs import (
+    SIGNS,
+    SMALLEST,
+    Clamped,
+    Exact,
+    Need,
+    Normalised,
+    Packed,
+    Values,
+)
 from trimnorm.compression.report import Entry
 
 
@@ -79,18 +88,23 @@ class SavedStorage:
         """Replace the saved tensors by their packed forms. The memory goes with this object."""
         views = [(saved, need) for ref, need in self.views if (saved := ref()) is not None]
         # Views of the same values share one form, such as a ReLU's output and its reshape that the
-        # next layer saves. Codes come first, since they hold the signs too.
+        # next layer saves. The forms that can stand in for others come first.
         forms: dict[tuple, _Form] = {}
+        views.sort(key=lambda view: {Normalised: 0, Values: 1}.get(type(view[1]), 2))
         if self.norm_output is not None:
             output, rebuild = self.norm_output
             if (y := output.unchanged()) is not None:
                 forms[_region(y), Values] = _Form(Packed(rebuild, 0))
         found: dict[SavedTensor | None, tuple[_Form, torch.Size, tuple[int, ...]]] = {}
-        for saved, need in sorted(views, key=lambda view: not isinstance(view[1], Values)):
+        for saved, need in views:
             if (x := saved.unchanged()) is None:
                 continue
             region = _region(x)
-            is_coded = isinstance(need, Values) or (need == SIGNS and (region, Values) in forms)
+            if x.numel() < SMALLEST:  # a part of a large tensor, such as its first token
+                need = Exact("small")
+            # Codes hold the signs too, and a fused norm's are fine near zero whatever their range.
+            shares = need == SIGNS or (isinstance(need, Clamped) and self.norm_output is not None)
+            is_coded = isinstance(need, Values) or (shares and (region, Values) in forms)
             key = region, Values if is_coded else need
             x = x if _is_dense(x) else x.clone()
             if key not in forms:
