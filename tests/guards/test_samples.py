@@ -137,6 +137,7 @@ SOUND_TABLES = {
         (15 + 1.5 * torch.randn(n)).exp() * sometimes(0.1, n)
     ),
     "gaps set to zero": lambda n: beside_small_ones((2000 + torch.randn(n)) * sometimes(0.9, n)),
+    "years, half set to zero": lambda n: (2000 + 5 * torch.randn(n, 8)) * sometimes(0.52, n, 8),
     "rare flags": lambda n: sometimes(torch.logspace(-3, -0.5, 8), n, 8).float(),
     "standardised flags": lambda n: (sometimes(0.01, n, 8).float() - 0.01) / 0.1,
     "two clusters": lambda n: beside_small_ones(5 + torch.randn(n) + 1e4 * sometimes(0.45, n)),
@@ -199,6 +200,14 @@ def test_forty_wholly_bad_batches_are_caught_and_teach_it_nothing(shape, size, s
     x = torch.randn(64, *shape)
     assert torch.equal(guard(x), x)
     assert guard(255 * x).std() < 3
+
+
+def test_forty_batches_with_one_column_in_other_units_do_not_pass_for_its_tail():
+    guard, units = warm((6,)), torch.tensor([200.0, 1, 1, 1, 1, 1])
+    for x in torch.randn(40, 64, 6) * units:
+        y = guard(x)
+        assert y.abs().max() < 50
+        assert torch.equal(y[:, 1:], x[:, 1:])
 
 
 @pytest.mark.parametrize("shape", [(12,), (2, 10)])

@@ -110,7 +110,10 @@ def learn(
     known = old.inverse_scale > 0
     change, tolerance = spread * old.inverse_scale, limit * _doubt(count)
     overruled |= 2 * (2 * change > tolerance).sum() > known.sum()  # most channels have swollen
-    grown, shrunk = overruled | rejected, known & (change * tolerance < 1)
+    # With half its values 0, a column's median jumps between 0 and the rest, and its spread with
+    # it. An average of the two would fit neither, so such an update disagrees too.
+    grown = overruled | rejected | (change > tolerance)
+    shrunk = known & (change * tolerance < 1)
     agreement = torch.where(count > 0, (count / FEWEST_SAMPLES).clamp(min=1), 0)
     support = old.support + torch.where(grown | shrunk, -1, agreement)
     afresh = (support < 0) | ~known
@@ -148,8 +151,8 @@ def learn(
     log_size_bound = least + (2 * tail - 4 * _BIN_WIDTH).clamp(min=0) + few.log()
 
     # The reach climbs a channel's tail, as long as each step stays within the bound so far. The
-    # longer that tail, the longer the next step may be.
-    distance = torch.where(log_size[:, None] > log_size_bound, 0, distance)
+    # longer that tail, the longer the next step may be. A run of bad batches is no such tail.
+    distance = torch.where((log_size[:, None] > log_size_bound) | (grown & ~afresh), 0, distance)
     reach = (torch.where(afresh & shrunk, 0, old.reach) * inverse_scale).clamp(min=1)
     doubt = _doubt(total)
     for _ in range(3):
