@@ -138,6 +138,29 @@ def test_a_wrapped_layer_keeps_the_guard_and_a_replaced_one_says_that_it_is_gone
         model(spoiled())
 
 
+@pytest.mark.parametrize("validated", [False, True])
+@pytest.mark.parametrize(
+    "call", [lambda model, x: model.forward(None, x), lambda model, x: model.head(x)]
+)
+def test_training_that_goes_round_the_guard_warns_once(call, validated):
+    model = Ranker()
+    add_guard(model, [ranked()])
+    if validated:  # as Lightning does before it trains
+        model.eval()(None, table())
+    with pytest.warns(UserWarning, match="Ranker is being trained, but its guard") as caught:
+        call(model.train(), table()).sum().backward()
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("train", [False, True])
+def test_training_through_the_guard_does_not_warn(train):
+    model = Ranker().train(train)
+    add_guard(model, [ranked()])
+    model(None, spoiled()).sum().backward()
+    assert model.head.weight.grad.isfinite().all()
+
+
 def test_an_untaught_guard_learns_from_the_first_batch():
     model = Ranker()
     guard = attach_guard(model)

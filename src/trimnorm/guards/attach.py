@@ -2,6 +2,8 @@
 
 import inspect
 import itertools
+import warnings
+import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, TypedDict, Unpack
@@ -42,7 +44,8 @@ def add_guard(
 
     The model is not run, so its weights and statistics stay as they are. So do its class, its
     signature and its keys. The guard's own keys are added, and a checkpoint without them still
-    loads. It acts whenever the model is called, and goes on learning in train mode.
+    loads. It acts on each `model(...)`, and goes on learning in train mode. A call of
+    `model.forward` or of a submodule goes round it; training that way warns at the first backward.
 
     Args:
         model: the module whose input to guard, before it is compiled or wrapped for DDP.
@@ -90,7 +93,9 @@ def add_guard(
         guard = SampleGuard(**settings).to(device)
         values = map(argument.value_in, itertools.chain([first], calls))
         guard.teach(value for value in values if value is not None)
-    return attach_guard(model, guard, argument)
+    attach_guard(model, guard, argument)
+    _warn_if_bypassed(model, guard)
+    return guard
 
 
 @dataclass(frozen=True)
@@ -171,6 +176,34 @@ def attach_guard(
         # unguarded twin. It does notice this attribute, which Python's `for` ignores.
         vars(model)["__iter__"] = model.__iter__
     return guard
+
+
+def _warn_if_bypassed(model: nn.Module, guard: SampleGuard) -> None:
+    """Warn if the model's first gradient comes before the guard has seen a batch.
+
+    Gradients show this whatever route the call took. It is no error, since a graph exported from
+    the model shares its parameters, and guards without counting.
+    """
+    taught, owner = int(guard.num_batches_tracked), weakref.ref(model)  # a cycle would leak it
+
+    def check(parameter: Tensor) -> None:
+        for handle in handles:
+            handle.remove()
+        if (model := owner()) is None or guard not in model.modules():  # it was taken out
+            return
+        if not guard.counts[0] or (guard.training and guard.num_batches_tracked == taught):
+            warnings.warn(
+                f"{type(model).__name__} is being trained, but its guard has not seen the input. "
+                "The guard acts on model(...), or self(...) in a training_step; if your code calls "
+                "forward or a submodule, call the model instead, or give add_guard that submodule",
+                stacklevel=1,
+            )
+
+    handles = [
+        parameter.register_post_accumulate_grad_hook(check)
+        for parameter in model.parameters()
+        if parameter.requires_grad and not nn.parameter.is_lazy(parameter)
+    ]
 
 
 class _Called(BaseException):
