@@ -14,9 +14,10 @@ from trimnorm.bench.unet import UNet
 
 def test_each_way_is_measured_against_the_stock_model():
     network = replace(compression.UNET, build=partial(UNet, widths=(8, 16)), sample=(1, 32, 32))
+    network = replace(network, channels_last=True)
     ways = "checkpointing", "8 bits", "4 bits", "fused, 8 bits"
     table = compression.compare(network, ways, Setup(torch.device("cpu"), 2, 8), timed=True)
-    assert table.title == "compress: U-Net with batch norm, 4×1×32×32"
+    assert table.title == "compress: U-Net with batch norm, 4×1×32×32, channels-last"
     assert all(row.ratios["stock"].median > 0 for row in table.rows)
     checkpointing, eight, four, fused = (row.figures for row in table.rows)
     assert checkpointing["error %"] == 0 < eight["error %"] < min(2, four["error %"])

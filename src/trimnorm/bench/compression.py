@@ -190,4 +190,4 @@ class _Step:
     def gradient(self) -> Tensor:
         """Return that of the model's last step."""
         grads = [each.grad for each in self.model.parameters() if each.grad is not None]
-        return nn.utils.parameters_to_vector(grads).double()
+        return torch.cat([grad.flatten() for grad in grads]).double()
