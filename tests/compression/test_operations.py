@@ -206,6 +206,13 @@ def test_masked_values_leave_an_activations_slope_at_their_neighbours(activation
     assert kept < 0.4
 
 
+def test_activation_does_not_clamp_what_another_operation_saved():
+    conv = nn.Conv2d(32, 32, 1)
+    model, x = wide(lambda x: F.gelu(x) + F.elu(x) + conv(x))
+    model.conv = conv
+    assert 0 < compared(model, 10 * x)[0] < 0.02
+
+
 def test_convolution_with_a_part_of_its_own_input_stays_exact():
     assert compared(*wide(lambda x: F.conv2d(x, x.detach()[:2, :, :3, :3]))) == (0, 1)
 

@@ -77,8 +77,8 @@ class Clamped:
     high: float
 
     def pack(self, x: Tensor, bits: int) -> Packed:
-        clamped = torch.clamp(x, self.low, self.high, out=torch.empty_like(x))
-        return Values(self.channel_dim).pack(clamped, bits)
+        """Overwrites `x`, since a copy would raise a transformer's peak. Its version stays."""
+        return Values(self.channel_dim).pack(x.data.clamp_(self.low, self.high), bits)
 
 
 @dataclass(frozen=True)

@@ -108,6 +108,9 @@ class SavedStorage:
             key = region, Values if is_coded else need
             x = x if _is_dense(x) else x.clone()
             if key not in forms:
+                # Memory that cannot be resized is borrowed, as from NumPy.
+                if isinstance(need, Clamped) and (len(views) > 1 or not self.storage.resizable()):
+                    x = x.clone()
                 forms[key] = _Form(need.pack(x, bits))
             found[saved] = forms[key], x.shape, x.stride()
 
