@@ -79,7 +79,7 @@ def test_stock_module_is_fused_and_comes_back(name):
     assert fused(model, x) == {"0": name, "2": name}
     torch.testing.assert_close(model(x), want)
     trimnorm.revert(model)
-    assert [type(step) for step in model] == [nn.BatchNorm1d, stock] * 2
+    assert [type(step) for step in (*model[:2], *model[2])] == [nn.BatchNorm1d, stock] * 2
     torch.testing.assert_close(model(x), want)
 
 
