@@ -55,7 +55,7 @@ def filtered_batch_norm(
     Returns:
         `activation(norm(x) + residual)`, in the shape of `x`.
 
-    Example:
+    Examples:
         >>> x = torch.randn(32, 8, 4, 4)
         >>> y = trimnorm.functional.filtered_batch_norm(x, None, None, training=True)
     """

@@ -56,7 +56,7 @@ def compress(model: nn.Module, bits: int = 8) -> AbstractContextManager[MemoryRe
     Raises:
         UserError: If `bits` is not 8 or 4, or the model is already in a `compress` block.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3))
         >>> with trimnorm.compress(model, bits=8) as saved:
         ...     model(torch.randn(8, 3, 32, 32)).sum().backward()

@@ -32,7 +32,7 @@ class MemoryReport:
         before: The bytes that the pass would have kept outside the block.
         after: The bytes that it kept.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Conv2d(16, 16, 3))
         >>> with trimnorm.compress(model) as saved:
         ...     model(torch.randn(8, 3, 32, 32)).sum().backward()

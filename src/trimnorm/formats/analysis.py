@@ -63,7 +63,7 @@ def fit_gaussian(format: str | Format, mean: float = 0.0, std: float = 1.0) -> G
     Returns:
         The values in use, the entropy, and the signal-to-noise ratio.
 
-    Example:
+    Examples:
         >>> fit_gaussian("float4_e2m1fn", mean=0, std=2).values
         15
     """
@@ -101,7 +101,7 @@ def best_std(format: str | Format, mean: float = 0.0) -> BestStd:
     Returns:
         The deviation with the highest signal-to-noise ratio, to 1%; of equals, the nearest to 1.
 
-    Example:
+    Examples:
         >>> round(best_std("int8").std)
         32
     """

@@ -26,7 +26,7 @@ class Format:
             "none" every code is a number, and "int" is the same with a single zero.
         signed: Whether there is a sign bit.
 
-    Example:
+    Examples:
         >>> Format("mine", exponent_bits=4, mantissa_bits=2, bias=7).largest
         224.0
     """
@@ -131,7 +131,7 @@ def get_format(name: str | Format) -> Format:
     Returns:
         The format, which knows its limits.
 
-    Example:
+    Examples:
         >>> trimnorm.formats.get_format("float8_e4m3fn").largest
         448.0
     """

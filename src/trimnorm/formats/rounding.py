@@ -49,7 +49,7 @@ def round_to(
     Returns:
         The rounded values, in the dtype and on the device of `x`.
 
-    Example:
+    Examples:
         >>> round_to(torch.tensor([0.3, 100.0, 500.0]), "float8_e4m3fn", saturate=True)
         tensor([  0.3125,  96.0000, 448.0000])
     """

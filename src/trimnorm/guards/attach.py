@@ -59,7 +59,7 @@ def add_guard(
     Returns:
         The guard, which is now a submodule of the model.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(3, 1)
         >>> guard = trimnorm.add_guard(model, torch.randn(1000, 3).split(100))
         >>> bool(model(torch.tensor([[0.5, float("nan"), -9999]])).abs() < 10)

@@ -42,7 +42,7 @@ class SampleGuard(nn.Module):
     Attributes:
         flagged: a bool for each sample of the last call, true if it was changed.
 
-    Example:
+    Examples:
         >>> guard = trimnorm.SampleGuard()
         >>> x = torch.randn(64, 3)
         >>> x[5, 0] = -9999
@@ -145,7 +145,7 @@ class SampleGuard(nn.Module):
             inputs: batches as the guard is called with them. Of many samples it draws 65,536 at
                 most, or fewer if they have over 64 channels.
 
-        Example:
+        Examples:
             >>> guard = trimnorm.SampleGuard().eval()
             >>> guard.teach(torch.randn(1000, 3).split(100))
         """

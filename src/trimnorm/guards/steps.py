@@ -59,7 +59,7 @@ class StepGuard:
         DivergenceError: a RuntimeError from the 100th step in a row that is not finite. It says if
             the inputs, the outputs or only the gradients were at fault.
 
-    Example:
+    Examples:
         >>> model = torch.nn.Linear(4, 1)
         >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         >>> steps = trimnorm.StepGuard(model, optimizer)
@@ -146,7 +146,7 @@ class StepGuard:
         Returns:
             The outputs and the targets of the sound rows: the same two tensors if all are sound.
 
-        Example:
+        Examples:
             >>> model = torch.nn.Linear(4, 1)
             >>> steps = trimnorm.StepGuard(model, torch.optim.SGD(model.parameters(), lr=0.1))
             >>> x, y = torch.randn(64, 4), torch.randn(64, 1)

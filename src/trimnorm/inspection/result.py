@@ -25,7 +25,7 @@ class Inspection(Result[Record]):
     gradients' before inputs', the widest first), and says so under "omitted". The summary and the
     page need none of them, and `to_dict` has them all. A loaded file is saved again as it was.
 
-    Example:
+    Examples:
         >>> found = trimnorm.inspect(model, batches)
         >>> found.save("suspects.csv")
         >>> found.to_dict()["suspects"][0]
@@ -46,7 +46,7 @@ class Inspection(Result[Record]):
         Returns:
             The inspection, to print, show or save again.
 
-        Example:
+        Examples:
             >>> Inspection.load("found.json").save("found.html")
         """
         from pydantic import Discriminator

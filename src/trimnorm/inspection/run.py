@@ -68,7 +68,7 @@ def inspect(
     Returns:
         An `Inspection`, to print, save or show in a notebook.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16))
         >>> x = torch.randn(256, 8)
         >>> x[41, 2] = -9999

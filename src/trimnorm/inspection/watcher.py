@@ -70,7 +70,7 @@ def watch(
     Returns:
         A `Watcher`, to use as a context manager around the loop.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16))
         >>> with trimnorm.watch(model) as watcher:
         ...     for step in range(10):
@@ -90,7 +90,7 @@ def watch(
 class Watcher:
     """The context manager that `trimnorm.watch` returns. Its results outlast the block.
 
-    Example:
+    Examples:
         >>> with trimnorm.watch(model) as watcher:
         ...     train(model)
         >>> watcher.result().save("training.html")
@@ -144,7 +144,7 @@ class Watcher:
             labels: A whole number or a string for each input.
             ids: A name for each input.
 
-        Example:
+        Examples:
             >>> watcher.label(targets, ids=file_names)
             >>> loss = criterion(model(images), targets)
         """
@@ -156,7 +156,7 @@ class Watcher:
         Args:
             loss: As it is before any `GradScaler`. It is ignored in validation.
 
-        Example:
+        Examples:
             >>> loss = criterion(model(images), targets)
             >>> watcher.loss(loss)
         """
@@ -186,7 +186,7 @@ class Watcher:
             An `Inspection` that also has the spikes and each step's maxima. A sample counts again
             in each epoch.
 
-        Example:
+        Examples:
             >>> print(watcher.result())
         """
         self._finish_step(wait_for_gradients=False)

@@ -52,7 +52,7 @@ def backend(name: str) -> Iterator[None]:
     Returns:
         A context manager.
 
-    Example:
+    Examples:
         >>> layer = trimnorm.FilteredBatchNorm1d(3)
         >>> with trimnorm.backend("reference"):
         ...     y = layer(torch.randn(40, 3))

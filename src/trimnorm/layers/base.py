@@ -72,7 +72,7 @@ class FilteredNorm(nn.Module):
         Returns:
             `activation(norm(input) + residual)`, in the input's shape.
 
-        Example:
+        Examples:
             >>> norm = trimnorm.FilteredBatchNorm2d(8, activation="relu")
             >>> x = torch.randn(32, 8, 4, 4)
             >>> y = norm(x, residual=x)

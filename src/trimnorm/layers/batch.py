@@ -204,7 +204,7 @@ class FilteredBatchNorm2d(FilteredBatchNorm, nn.BatchNorm2d):
             (exact), applied last and inside the kernel. The layer then has no stock equivalent:
             call `revert` before you freeze it, or fold it into a convolution.
 
-    Example:
+    Examples:
         >>> norm = trimnorm.FilteredBatchNorm2d(64, activation="relu")
         >>> x = torch.randn(8, 64, 14, 14)
         >>> y = norm(x)  # relu(norm(x))
@@ -222,7 +222,7 @@ class FilteredBatchNorm1d(FilteredBatchNorm, nn.BatchNorm1d):
     Args:
         num_features: The number of channels, C.
 
-    Example:
+    Examples:
         >>> norm = trimnorm.FilteredBatchNorm1d(16, threshold=3)
         >>> y = norm(torch.randn(128, 16))
     """
@@ -238,7 +238,7 @@ class FilteredBatchNorm3d(FilteredBatchNorm, nn.BatchNorm3d):
     Args:
         num_features: The number of channels, C.
 
-    Example:
+    Examples:
         >>> norm = trimnorm.FilteredBatchNorm3d(16)
         >>> y = norm(torch.randn(2, 16, 8, 8, 8))
     """

@@ -24,7 +24,7 @@ class FilteredGroupNorm(FilteredNorm, nn.GroupNorm):
         num_groups: The number of groups, which must divide `num_channels`.
         num_channels: The number of channels, C, of an input of shape (N, C, ...).
 
-    Example:
+    Examples:
         >>> norm = trimnorm.FilteredGroupNorm(32, 256, activation="silu")
         >>> y = norm(torch.randn(1, 256, 14, 14))
     """

@@ -41,7 +41,7 @@ class SyncFilteredBatchNorm(_Synchronised, nn.BatchNorm2d, metaclass=ABCMeta):
         num_features: The number of channels, C.
         process_group: The ranks to join; by default all.
 
-    Example:
+    Examples:
         >>> norm = trimnorm.SyncFilteredBatchNorm(64)
         >>> y = norm(torch.randn(2, 64, 14, 14))
     """

@@ -26,7 +26,7 @@ class Result(ABC, Generic[RecordT]):
     Args:
         record: The figures. They are kept, not copied.
 
-    Example:
+    Examples:
         >>> found = trimnorm.inspect(model, batches)
         >>> print(found)
         >>> found.save("found.html")
@@ -44,7 +44,7 @@ class Result(ABC, Generic[RecordT]):
         Returns:
             The figures, under the JSON file's keys. None stands for a number that is not finite.
 
-        Example:
+        Examples:
             >>> found.to_dict()["layers"][0]["name"]
             'bn1'
         """
@@ -60,7 +60,7 @@ class Result(ABC, Generic[RecordT]):
         Raises:
             UserError: If the suffix is another, or the file cannot be written.
 
-        Example:
+        Examples:
             >>> found.save("reports/found.html")
         """
         path = self.check_destination(path)

@@ -120,7 +120,7 @@ def conv1d_to_linear(model: nn.Module) -> nn.Module:
     Returns:
         The same model.
 
-    Example:
+    Examples:
         >>> quantize_(conv1d_to_linear(gpt2), Int8DynamicActivationInt8WeightConfig())
     """
     linears: dict[nn.Module, nn.Linear] = {}

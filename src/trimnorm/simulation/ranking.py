@@ -89,7 +89,7 @@ def sensitivity(
     Returns:
         The ranking. Print it, save it, or pass its `skip` on.
 
-    Example:
+    Examples:
         >>> found = trimnorm.sensitivity(model, batches, like="torchao-int8")
         >>> print(found)
         >>> found.skip

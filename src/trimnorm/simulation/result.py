@@ -16,7 +16,7 @@ class Sensitivity(Result[Record]):
     `layers` (worst first, each with `name`, `harm` and `cause`), `recovery`, `skip`, `unrounded`,
     and `smoothed`: the harm with all layers rounded after `smooth`, if that was tried.
 
-    Example:
+    Examples:
         >>> found = trimnorm.sensitivity(model, batches)
         >>> found.save("sensitivity.html")
     """
@@ -33,7 +33,7 @@ class Sensitivity(Result[Record]):
         Returns:
             The result.
 
-        Example:
+        Examples:
             >>> Sensitivity.load("sensitivity.json").skip
             ['lm_head']
         """
@@ -61,7 +61,7 @@ class Sensitivity(Result[Record]):
         Raises:
             UserError: If a layer has no node in the file, or the formats are not static int8.
 
-        Example:
+        Examples:
             >>> options = found.onnxruntime_options("model.onnx")
             >>> quantize_static("model.onnx", "int8.onnx", reader, **options)
         """

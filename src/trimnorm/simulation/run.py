@@ -65,7 +65,7 @@ def simulate(
     Returns:
         A context manager that yields the model.
 
-    Example:
+    Examples:
         >>> with trimnorm.simulate(model, batches, like="torchao-int8", skip="lm_head"):
         ...     print(evaluate(model))
     """

@@ -50,7 +50,7 @@ def smooth(
     Returns:
         The same model.
 
-    Example:
+    Examples:
         >>> trimnorm.smooth(model, batches)
         >>> quantize_(model, Int8DynamicActivationInt8WeightConfig())
     """

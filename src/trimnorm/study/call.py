@@ -61,7 +61,7 @@ def sweep(
         UserError: for a mistake in the study, or if a module that it uses has been edited since
             it was imported.
 
-    Example:
+    Examples:
         >>> study = {
         ...     "seeds": range(3),
         ...     "data": {"name": "fashion-mnist-small"},

@@ -37,7 +37,7 @@ def calibrate(model: Model, batches: Iterable[object], *, forward: Forward | Non
         ValueError: If a filtered batch norm lacks γ, β or running statistics, or none gets a
             usable input. The model is then unchanged.
 
-    Example:
+    Examples:
         >>> model = trimnorm.convert(nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)))
         >>> model = trimnorm.calibrate(model, [torch.randn(16, 3, 8, 8) for _ in range(4)])
     """

@@ -69,7 +69,7 @@ def convert(
         ValueError: If nothing can be converted, or a trained layer cannot keep its outputs. The
             model is then unchanged.
 
-    Example:
+    Examples:
         >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
         >>> model = trimnorm.convert(model, fuse=True)
     """

@@ -82,7 +82,7 @@ def status(model: nn.Module, *, reset: bool = False) -> Status:
         A list of `LayerStatus` records that prints as a table. Its `guards` holds those of the
         sample guards.
 
-    Example:
+    Examples:
         >>> model = trimnorm.convert(nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8)))
         >>> y = model(torch.randn(64, 4))
         >>> trimnorm.status(model)[0].filtering

@@ -30,7 +30,7 @@ def revert(model: Model) -> Model:
         ValueError: If a layer has no stock equivalent: it filters in eval mode, as a group norm
             does, or it has been called with a residual. The model is then unchanged.
 
-    Example:
+    Examples:
         >>> model = trimnorm.convert(nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8)))
         >>> type(trimnorm.revert(model)[1])
         <class 'torch.nn.modules.batchnorm.BatchNorm2d'>

@@ -46,7 +46,7 @@ class Spike:
         ids: Those that `Watcher.label` was given for the batch.
         suspects: The batch's suspects, as in `Inspection.to_dict()["suspects"]`.
 
-    Example:
+    Examples:
         >>> spike = watcher.spikes[0]
         >>> output = model(*spike.args, **spike.kwargs)  # replays the batch
     """

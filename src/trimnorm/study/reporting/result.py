@@ -20,7 +20,7 @@ class StudySummary(Result[Summary]):
     Attributes:
         folder: the study's folder, which holds `report.html` and every trial.
 
-    Example:
+    Examples:
         >>> results = trimnorm.sweep("quickstart")
         >>> print(results)
         >>> results.save("quickstart.html")
@@ -35,22 +35,22 @@ class StudySummary(Result[Summary]):
     def to_dict(self) -> Json:
         """Copy what `summary.json` holds.
 
+        - `format_version`: 1. Later releases may add keys.
+        - `name`: the study's. `baseline`: the label of the arm that others are compared with.
+        - `trials`: those that have ended, each with its `arm`, `settings`, `seed`, `status`
+          (`"finished"`, `"diverged"` or `"failed"`), `metrics` by name, `peak_memory` in
+          bytes, `backend` (the kernels that ran), `weights_sha256`, `folder` and `error`.
+        - `unfinished`: how many trials have not ended.
+        - `comparisons`: one for each other arm at each value of the lists, with its `arm`,
+          `settings`, deciding `metric`, `verdict` (`"better"`, `"worse"`, `"undecided"`,
+          `"identical"`, `"unstable"` or `"too_few"`) and `differences`: for each metric the
+          number of `pairs`, their `mean`, their standard deviation `spread`, the `interval`
+          and the `seeds_to_settle`.
+
         Returns:
-            A dict with these keys. A figure that is not finite, or was not measured, is None.
+            A dict with those keys. A figure that is not finite, or was not measured, is None.
 
-            - `format_version`: 1. Later releases may add keys.
-            - `name`: the study's. `baseline`: the label of the arm that others are compared with.
-            - `trials`: those that have ended, each with its `arm`, `settings`, `seed`, `status`
-              (`"finished"`, `"diverged"` or `"failed"`), `metrics` by name, `peak_memory` in
-              bytes, `backend` (the kernels that ran), `weights_sha256`, `folder` and `error`.
-            - `unfinished`: how many trials have not ended.
-            - `comparisons`: one for each other arm at each value of the lists, with its `arm`,
-              `settings`, deciding `metric`, `verdict` (`"better"`, `"worse"`, `"undecided"`,
-              `"identical"`, `"unstable"` or `"too_few"`) and `differences`: for each metric the
-              number of `pairs`, their `mean`, their standard deviation `spread`, the `interval`
-              and the `seeds_to_settle`.
-
-        Example:
+        Examples:
             >>> results.to_dict()["comparisons"][0]["verdict"]
             'undecided'
         """
