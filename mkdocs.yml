@@ -13,9 +13,10 @@ validation:
   unrecognized_links: warn
   anchors: warn
 
+hooks: [scripts/document_commands.py]
+
 plugins:
   - search
-  - mkdocs-typer2
   - mkdocstrings:
       handlers:
         python:

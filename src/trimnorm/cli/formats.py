@@ -10,7 +10,7 @@ def formats(
     names: Annotated[
         list[str] | None,
         Argument(
-            metavar="FORMAT...",
+            metavar="[FORMAT]...",
             help="Such as int8, float8_e4m3fn, or widths such as e5m4.  [default: the usual ones]",
         ),
     ] = None,
