@@ -1,7 +1,7 @@
 site_name: trimnorm
 site_description: Train PyTorch models in less memory and through bad data, and ship them in narrow formats
 site_dir: build/site
-use_directory_urls: false  # so that the site opens from the disk
+use_directory_urls: false  # so that it opens from the disk too; search needs `mkdocs serve`
 
 theme:
   name: material
@@ -28,6 +28,7 @@ plugins:
             heading_level: 3
             merge_init_into_class: true
             separate_signature: true
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
             members_order: source
             filters: ["!^_", "!^extra_repr$", "!^scratch_attributes$"]
 
@@ -38,7 +39,7 @@ markdown_extensions:
   - toc: {permalink: true, toc_depth: 3}
 
 nav:
-  - index.md
+  - Start: index.md
   - Guides:
       - guides/memory.md
       - guides/sample-guard.md

@@ -2,7 +2,7 @@
 
 
 def doctor() -> None:
-    """Show which backend each device gets and why, check it, and time it against stock."""
+    """Show, check and time the backend that each device gets."""
     from trimnorm.bench import doctor
 
     doctor.run()

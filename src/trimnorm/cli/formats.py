@@ -21,7 +21,7 @@ def formats(
     ] = None,
     out: Annotated[Path, Option(help="The page with the plots.")] = Path("formats.html"),
 ) -> None:
-    """Show how well number formats hold a Gaussian, and at which deviation best."""
+    """Show how well each number format holds a Gaussian."""
     from trimnorm.formats.reporting import report_formats
 
     report_formats(names or [], mean, std or [], out)

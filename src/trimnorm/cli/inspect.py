@@ -55,7 +55,7 @@ def inspect(
     train: Annotated[bool, Option("--train", help="Run the model in train mode.")] = False,
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
 ) -> None:
-    """Name the suspect inputs, and show a model's outliers and which number formats fit."""
+    """Find bad samples, outliers, and the number formats that fit."""
     from trimnorm.datasets.examples import Feed
     from trimnorm.formats.catalog import USUAL_FORMATS
     from trimnorm.inspection import Inspection, run

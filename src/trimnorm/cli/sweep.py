@@ -45,7 +45,7 @@ def sweep(
         bool, Option("--tensorboard", help="Write TensorBoard's files as training goes.")
     ] = False,
 ) -> None:
-    """Train every arm of a study with every seed, and compare them.
+    """Train a study's variants with every seed, and compare them.
 
     The same command again runs only what is missing.
     """
