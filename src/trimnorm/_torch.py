@@ -61,7 +61,7 @@ def can_set_saved_tensor_hooks() -> bool:
     """Whether they are allowed here, and none are set, such as checkpointing's."""
     hooks = torch._C._autograd
     return (
-        hooks._saved_tensors_hooks_is_enabled()
+        hooks._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
         and hooks._top_saved_tensors_default_hooks(False) is None
     )
 
