@@ -26,7 +26,7 @@ from trimnorm.errors import UserError
 
 Handler = Callable[[Callable, tuple, dict], object]  # (operation, args, kwargs) to its result
 
-_EAGER_REASON = "trimnorm runs this model eagerly within its block; compile without fullgraph=True"
+EAGER_REASON = "trimnorm runs this model eagerly within its block; compile without fullgraph=True"
 _WRAPPED_METHODS = "forward", "__getstate__", REPLICATE_METHOD
 _watched: dict[str, WeakSet[nn.Module]] = defaultdict(WeakSet)
 
@@ -73,7 +73,7 @@ def watch_operations(
             "or use a copy of the model"
         )
     mode = _Mode(handlers, otherwise, around, outermost, when)
-    graph_breaks = count_graph_breaks(_EAGER_REASON)
+    graph_breaks = count_graph_breaks(EAGER_REASON)
     _watched[block].update(claimed)
     try:
         for name, module in modules.items():
@@ -84,7 +84,7 @@ def watch_operations(
         _watched[block].difference_update(claimed)
         for module in modules.values():
             _unwrap(vars(module), only_closed=True)
-        if count_graph_breaks(_EAGER_REASON) > graph_breaks:
+        if count_graph_breaks(EAGER_REASON) > graph_breaks:
             torch.compiler.reset()  # a compiled caller would keep the break for good
 
 
@@ -210,7 +210,7 @@ def _wrap(module: nn.Module, name: str, mode: _Mode) -> None:
     signed = getattr(module.forward, "__func__", type(module).forward)
     functools.update_wrapper(forward, signed, updated=())
     forward.__name__ = "forward"
-    functions = torch.compiler.disable(forward, reason=_EAGER_REASON), getstate, replicate
+    functions = torch.compiler.disable(forward, reason=EAGER_REASON), getstate, replicate
     for key, function in zip(_WRAPPED_METHODS, functions, strict=True):
         vars(function)["trimnorm_wrapper"] = _Wrapper(mode, function, replaced[key])
         vars(module)[key] = MethodType(function, module)

@@ -20,7 +20,7 @@ from trimnorm._torch import (
     without_function_modes,
 )
 from trimnorm.common.batches import named_tensors
-from trimnorm.common.operations import watch_operations
+from trimnorm.common.operations import EAGER_REASON, watch_operations
 from trimnorm.compression import rules
 from trimnorm.compression.convolution import convolve
 from trimnorm.compression.needs import SMALLEST, Exact, Need, Values
@@ -33,7 +33,6 @@ from trimnorm.kernels.route import needs_plain_torch
 # Of the tensors that are still in use, so many are looked at before each operation. There are
 # more only where a model collects many in a list, and each operation must not cost a look at all.
 _MOST_CHECKED = 16
-_BREAK_REASON = "trimnorm runs this model eagerly"  # as `watch_operations` tells the compiler
 _FAST_PATHS = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
 
 
@@ -118,7 +117,7 @@ class _Compressor:
 
     @contextmanager
     def watching(self, model: nn.Module) -> Iterator[MemoryReport]:
-        self.graph_breaks = count_graph_breaks(_BREAK_REASON)
+        self.graph_breaks = count_graph_breaks(EAGER_REASON)
         if any(map(is_compiled, model.modules())):
             self.warn_of_compiler()
         with watch_operations(
@@ -160,7 +159,7 @@ class _Compressor:
     def running_module(self, name: str) -> Iterator[None]:
         thread = self.thread
         if is_outermost := not thread.layers:
-            if count_graph_breaks(_BREAK_REASON) > self.graph_breaks:  # the caller is compiled
+            if count_graph_breaks(EAGER_REASON) > self.graph_breaks:  # the caller is compiled
                 self.warn_of_compiler()
             # A loop may call the model's parts one by one, as Lightning's `training_step` does.
             # They are one pass until its graph is freed or backward reads it.
